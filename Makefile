@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format screenshots bench
+
+demo: $(VENV)/.runs
+	$(BIN)/gpufleet --demo
+
+test: $(VENV)/.tests
+	$(BIN)/pytest -n 2 --dist loadgroup -q -rs
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.tests
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+screenshots: $(VENV)/.tests
+	$(BIN)/python -m screenshots.take
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runs: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.tests: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev,runpod]'
+	touch $@ $(VENV)/.runs

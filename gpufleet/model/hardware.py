@@ -1,0 +1,142 @@
+"""Machines and their cards. Throughout the model, None means unknown and money is in US dollars."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from gpufleet.model.record import Record, node_id, volume_id
+
+Action = Literal["logs", "shell", "terminate", "stop", "start"]
+CardState = Literal["used", "free", "unavailable", "unknown"]
+CostSource = Literal["billed", "rate", "list"]
+NodeStatus = Literal["starting", "ready", "cordoned", "down", "stopping", "stopped", "terminating", "unknown"]
+
+
+class Gpu(Record, frozen=True, kw_only=True):
+    """One physical card."""
+
+    index: int
+    state: CardState
+    model: str | None = None  # only where it differs from its node's
+    jobs: tuple[str, ...] = ()  # ids
+    load: float | None = None  # measured, 0 to 100
+    memory_gib: float | None = None
+    memory_used_gib: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    uuid: str | None = None
+    fault: str | None = None
+
+
+def cards(
+    *, used: int = 0, free: int = 0, unavailable: int = 0, unknown: int = 0, memory_gib: float | None = None
+) -> tuple[Gpu, ...]:
+    """Cards for a source that only knows how many are in each state."""
+    counts: dict[CardState, int] = {
+        "used": used,
+        "free": free,
+        "unavailable": unavailable,
+        "unknown": unknown,
+    }
+    states = [state for state, count in counts.items() for _ in range(count)]
+    return tuple(Gpu(index=index, state=state, memory_gib=memory_gib) for index, state in enumerate(states))
+
+
+class CardCounts(NamedTuple):
+    total: int = 0
+    used: int = 0
+    free: int = 0
+    unavailable: int = 0
+    unknown: int = 0
+
+
+class Slice(Record, frozen=True, kw_only=True):
+    """MIG slices or time-shares of one kind, counted beside the physical cards."""
+
+    name: str
+    total: int
+    used: int | None
+
+
+class Room(Record, frozen=True, kw_only=True):
+    """What a node has left for one more job, apart from cards."""
+
+    cpus: float | None = None
+    memory_gib: float | None = None
+    replicas: int | None = None
+
+
+class Node(Record, frozen=True, kw_only=True, dict=True):
+    """One machine, owned or rented."""
+
+    provider: str
+    key: str  # stable, and unique within the provider
+    name: str
+    status: NodeStatus = "ready"
+    raw_status: str | None = None
+    reason: str | None = None  # why cards are not free or not counted, or what else is notable
+    fault: str | None = None  # what is wrong with a machine that is not simply down
+    status_since: datetime | None = None  # for a silent host, when it was last seen
+    gpu_model: str | None = None  # the catalog's name
+    cards: tuple[Gpu, ...] | None = ()  # None where their number cannot be derived
+    slices: tuple[Slice, ...] = ()
+    room: Room | None = None
+    rented: bool = False  # it bills until it is terminated; an owned node is never torn down
+    cost_per_hour: float | None = None  # the whole node in its present status
+    cost_source: CostSource | None = None
+    instance_type: str | None = None
+    region: str | None = None
+    spot: bool = False
+    address: str | None = None
+    owner: str | None = None
+    labels: Mapping[str, str] = {}  # as they came: pass them through `plain` to show them
+    created_at: datetime | None = None
+    lease_expires_at: datetime | None = None
+    launch_id: str | None = None  # set on what gpufleet launched
+    actions: frozenset[Action] = frozenset()
+    handle: Any = None  # the provider's own; never shown or stored
+
+    @cached_property
+    def id(self) -> str:
+        return node_id(self.provider, self.key)
+
+    @cached_property
+    def counts(self) -> CardCounts:
+        """All zero where `cards` is None."""
+        states: list[str] = [card.state for card in self.cards or ()]
+        return CardCounts(len(states), *map(states.count, ("used", "free", "unavailable", "unknown")))
+
+    @cached_property
+    def load(self) -> float | None:
+        """The mean over the cards that have a reading."""
+        loads = [card.load for card in self.cards or () if card.load is not None]
+        return sum(loads) / len(loads) if loads else None
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.cards is None or bool(self.cards or self.slices)
+
+    @property
+    def cost_per_gpu_hour(self) -> float | None:
+        return self.cost_per_hour / len(self.cards) if self.cards and self.cost_per_hour is not None else None
+
+    def model_of(self, card: Gpu) -> str | None:
+        return card.model or self.gpu_model
+
+
+class Volume(Record, frozen=True, kw_only=True):
+    """Storage that bills apart from any machine."""
+
+    provider: str
+    key: str
+    name: str
+    attached: bool | None
+    size_gb: float | None = None
+    region: str | None = None
+    cost_per_hour: float | None = None
+    created_at: datetime | None = None
+
+    @property
+    def id(self) -> str:
+        return volume_id(self.provider, self.key)

@@ -1,0 +1,70 @@
+"""What a provider reports."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from gpufleet.model.hardware import Node, Volume
+from gpufleet.model.record import Record
+from gpufleet.model.work import Job
+
+
+class Quota(Record, frozen=True, kw_only=True):
+    namespace: str
+    name: str
+    resource: str
+    limit: float
+    used: float | None
+
+
+class Credit(Record, frozen=True, kw_only=True):
+    """A prepaid balance."""
+
+    balance: float
+    spend_per_hour: float | None = None
+
+    @property
+    def hours_left(self) -> float | None:
+        return max(0.0, self.balance) / self.spend_per_hour if self.spend_per_hour else None
+
+
+class Inventory(Record, frozen=True, kw_only=True):
+    """Everything that one provider has. What is absent from it is gone, unless it is `partial`."""
+
+    nodes: Sequence[Node] = ()
+    jobs: Sequence[Job] = ()
+    volumes: Sequence[Volume] = ()
+    quotas: Sequence[Quota] = ()
+    credit: Credit | None = None
+    partial: str | None = None  # which nodes or jobs could not be read, and the fix
+    nodes_hidden: bool = False  # the user may not list nodes, so capacity is unknown
+    loading: bool = False  # from `watch` only: the first rows, with more to come
+
+
+class Event(Record, frozen=True, kw_only=True):
+    at: datetime | None
+    reason: str
+    message: str
+    subject: str | None = None
+    warning: bool = False
+    count: int = 1
+
+
+class Fact(Record, frozen=True, kw_only=True):
+    label: str
+    value: str
+
+
+class Details(Record, frozen=True, kw_only=True):
+    """What is fetched only when the user looks at one row."""
+
+    facts: Sequence[Fact] = ()
+    events: Sequence[Event] = ()
+
+
+class Check(Record, frozen=True, kw_only=True):
+    """One line of `gpufleet doctor`."""
+
+    outcome: Literal["ok", "warning", "failed"]
+    finding: str
+    fix: str | None = None

@@ -1,0 +1,118 @@
+"""What to run, where it could run, and what would be sent."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from gpufleet.model.record import Record
+from gpufleet.secret import Secret
+
+OfferSource = Literal["live", "cache", "bundled"]
+OWNED_TIER = "owned"
+
+
+class Offer(Record, frozen=True, kw_only=True):
+    """One machine for rent, or room on the user's own nodes."""
+
+    provider: str
+    key: str  # what the provider calls this kind of machine; it comes back to `plan`
+    gpu_model: str | None
+    gpus: int  # per machine; on the user's own nodes, the most that are free together
+    region: str | None = None
+    tier: str = "on-demand"  # or the vendor's word, "spot", or OWNED_TIER
+    price_per_hour: float | None = None  # for all of `gpus`
+    available: bool | None = None
+    stock: str | None = None  # a word or two: "low", "19 free"
+    gpu_memory_gib: float | None = None  # per card
+    cpus: float | None = None
+    memory_gib: float | None = None
+    source: OfferSource = "live"
+    as_of: datetime | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.provider}/offer/{self.key!a}/{self.gpus}/{self.region}/{self.tier}"
+
+    @property
+    def owned(self) -> bool:
+        return self.tier == OWNED_TIER
+
+    @property
+    def price_per_gpu_hour(self) -> float | None:
+        return self.price_per_hour / self.gpus if self.gpus and self.price_per_hour is not None else None
+
+
+class GitSource(msgspec.Struct, frozen=True, kw_only=True):
+    url: str
+    ref: str | None = None
+
+
+class RegistryLogin(msgspec.Struct, frozen=True, kw_only=True):
+    server: str
+    username: str
+    password: Secret
+
+
+class Task(msgspec.Struct, frozen=True, kw_only=True):
+    """One way to run a job. A task file with alternative resources gives several."""
+
+    name: str
+    nodes: int = 1
+    gpus: float = 0  # per node
+    gpu_model: str | None = None  # None: any; "H100" matches every variant
+    gpu_memory_gib: float | None = None  # this and the next three are minimums
+    cpus: float | None = None
+    memory_gib: float | None = None
+    disk_gib: float | None = None
+    gpu_vendor: str | None = None
+    infra: str | None = None  # a provider's name, or a type's name or alias
+    region: str | None = None  # or a Kubernetes context
+    tier: str | None = None
+    instance_type: str | None = None
+    spot: bool = False
+    fast_network: bool = False
+    image: str | None = None  # None: the provider's default, or no container on a machine
+    command: tuple[str, ...] = ()  # an argument list; it takes the place of `run`
+    setup: str | None = None  # shell text
+    run: str | None = None  # shell text
+    env: Mapping[str, str] = {}
+    secrets: Mapping[str, Secret] = {}
+    registry: RegistryLogin | None = None
+    ports: tuple[int, ...] = ()
+    labels: Mapping[str, str] = {}
+    queue: str | None = None
+    priority_class: str | None = None
+    workdir: Path | GitSource | None = None
+    file_mounts: Mapping[str, Path] = {}  # destination to local source
+    config: Mapping[str, Any] = {}  # by provider type: {"kubernetes": {"pod_config": ...}}
+    lease_seconds: int | None = None
+    down: bool = False  # tear a rented machine down once the job has succeeded
+
+    @property
+    def uploads(self) -> bool:
+        """Whether local files must travel to where it runs."""
+        return isinstance(self.workdir, Path) or bool(self.file_mounts)
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """A launch, worked out but not sent."""
+
+    task: Task
+    offer: Offer
+    launch_id: str
+    request: Any  # JSON data in which each secret is a `Secret`, so that showing it masks them
+    warnings: tuple[str, ...] = ()  # each field of the task that is ignored, and why
+    changes: tuple[str, ...] = ()  # what the provider's overlays added or overrode
+    enforces_own_lease: bool = False  # the request carries the task's lease
+    handle: Any = None
+
+
+class Launched(Record, frozen=True, kw_only=True):
+    """What a launch created: a rented machine, or a job on the user's own nodes."""
+
+    kind: Literal["node", "job"]
+    key: str
+    name: str

@@ -1,0 +1,33 @@
+"""What all records share."""
+
+import msgspec
+
+from gpufleet.text import plain
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """A frozen value made of outside data. Its text fields are made safe to show when it is built."""
+
+    def __post_init__(self) -> None:
+        for name, value in zip(self.__struct_fields__, msgspec.structs.astuple(self), strict=True):
+            # A key goes back to its source as it came, and is only shown as part of an id.
+            if type(value) is str and name != "key" and (safe := plain(value)) != value:
+                msgspec.structs.force_setattr(self, name, safe)
+
+
+def node_id(provider: str, key: str) -> str:
+    return _identify(provider, "node", key)
+
+
+def job_id(provider: str, key: str) -> str:
+    return _identify(provider, "job", key)
+
+
+def volume_id(provider: str, key: str) -> str:
+    return _identify(provider, "volume", key)
+
+
+def _identify(provider: str, kind: str, key: str) -> str:
+    if not key.isprintable():
+        key = key.encode("unicode_escape").decode()  # Dropping characters could make two keys equal.
+    return plain(f"{provider}/{kind}/{key}")

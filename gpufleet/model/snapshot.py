@@ -1,0 +1,164 @@
+"""The whole fleet at one moment: the only thing that views read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from gpufleet.model.hardware import Gpu, Node, Volume
+from gpufleet.model.inventory import Credit, Quota
+from gpufleet.model.launching import Offer
+from gpufleet.model.readings import CardHistory
+from gpufleet.model.record import Record
+from gpufleet.model.work import Job, Target
+
+ProviderStatus = Literal["loading", "ok", "partial", "stale", "error"]
+ProblemKind = Literal[
+    "idle", "pending", "unhealthy", "stuck", "finished", "stopped", "lease", "unconfirmed", "budget"
+]
+Remedy = Literal["terminate", "launch", "lease", "logs", "describe"]
+
+
+class ProviderState(Record, frozen=True, kw_only=True):
+    name: str
+    type: str
+    status: ProviderStatus  # "loading" lasts until its first answer or deadline, so scripts never see it
+    error: str | None = None
+    as_of: datetime | None = None  # when its rows were last known to be right
+    simulated: bool = False
+    experimental: bool = False
+    aliases: tuple[str, ...] = ()  # other names of its type
+    can_launch: bool = False
+    sells: bool = False
+    queues: bool = False  # it accepts a job that does not fit yet
+    nodes_hidden: bool = False
+    credit: Credit | None = None
+    quotas: Sequence[Quota] = ()
+    offers_error: str | None = None
+    load_error: str | None = None
+
+
+class Problem(Record, frozen=True, kw_only=True):
+    kind: ProblemKind
+    key: str  # stable while the problem lasts
+    subject: str  # the id of a node, job or volume; otherwise a provider's name, or "fleet"
+    name: str  # the subject, as people call it
+    provider: str | None = None
+    message: str  # a plain sentence
+    summary: str  # a few words for the subject's own row: "idle 9h, $330 lost"
+    details: tuple[str, ...] = ()  # reasons per node and ways out, a line each
+    owner: str | None = None
+    cost_per_hour: float | None = None  # what it wastes
+    cost_so_far: float | None = None
+    since: datetime | None = None
+    remedy: Remedy = "describe"
+    offer: Offer | None = None  # for a waiting job, the cheapest place where it fits now
+    snoozed_until: datetime | None = None
+
+
+class Totals(msgspec.Struct, frozen=True, kw_only=True):
+    """Sums of what is known, with how much is not."""
+
+    gpus: int
+    gpus_used: int
+    gpus_free: int
+    gpus_unavailable: int
+    gpus_unknown: int
+    gpus_unpriced: int
+    nodes_uncounted: int
+    cost_per_hour: float
+
+    @classmethod
+    def of(cls, nodes: Iterable[Node]) -> "Totals":
+        nodes = list(nodes)
+        counts = [node.counts for node in nodes]
+        gpus, used, free, unavailable, unknown = map(sum, zip(*counts, strict=True)) if nodes else (0,) * 5
+        return cls(
+            gpus=gpus,
+            gpus_used=used,
+            gpus_free=free,
+            gpus_unavailable=unavailable,
+            gpus_unknown=unknown,
+            gpus_unpriced=sum(node.counts.total for node in nodes if node.cost_per_hour is None),
+            nodes_uncounted=sum(node.cards is None for node in nodes),
+            cost_per_hour=round(sum((node.cost_per_hour or 0.0 for node in nodes), 0.0), 4),
+        )
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    """A record that has not changed is the same object in the next snapshot, so caches can test identity."""
+
+    taken_at: datetime
+    providers: Sequence[ProviderState] = ()
+    nodes: Sequence[Node] = ()  # with and without GPUs
+    jobs: Sequence[Job] = ()  # likewise
+    volumes: Sequence[Volume] = ()
+    offers: Sequence[Offer] = ()
+    problems: Sequence[Problem] = ()  # costliest first, snoozed ones last
+    wasted_per_hour: float = 0  # no dollar is counted twice
+    history: Mapping[tuple[str, int], CardHistory] = {}  # by node id and card index
+
+    @cached_property
+    def totals(self) -> Totals:
+        return Totals.of(node for node in self.nodes if shown_by_default(node))
+
+    @cached_property
+    def nodes_by_id(self) -> Mapping[str, Node]:
+        return {node.id: node for node in self.nodes}
+
+    @cached_property
+    def jobs_by_id(self) -> Mapping[str, Job]:
+        return {job.id: job for job in self.jobs}
+
+    @cached_property
+    def _jobs_by_node(self) -> Mapping[str, list[Job]]:
+        jobs: dict[str, list[Job]] = {}
+        for job in self.jobs:
+            for node in job.nodes:
+                jobs.setdefault(node, []).append(job)
+        return jobs
+
+    def find(self, target_id: str) -> Target | None:
+        return self.nodes_by_id.get(target_id) or self.jobs_by_id.get(target_id)
+
+    def provider(self, name: str) -> ProviderState | None:
+        return next((provider for provider in self.providers if provider.name == name), None)
+
+    def jobs_on(self, node: Node) -> Sequence[Job]:
+        """Finished jobs included."""
+        return self._jobs_by_node.get(node.id, ())
+
+    def nodes_of(self, job: Job) -> list[Node]:
+        return [self.nodes_by_id[node] for node in job.nodes if node in self.nodes_by_id]
+
+    def cards_of(self, job: Job) -> list[tuple[Node, Gpu]]:
+        return [
+            (node, card) for node in self.nodes_of(job) for card in node.cards or () if job.id in card.jobs
+        ]
+
+    def load_of(self, job: Job) -> float | None:
+        loads = [card.load for _, card in self.cards_of(job) if card.load is not None]
+        return sum(loads) / len(loads) if loads else None
+
+    def cost_of(self, job: Job) -> float | None:
+        """A job's share of its nodes per hour, by the cards it holds. Unknown if any share is."""
+        if job.cost_per_hour is not None:
+            return job.cost_per_hour
+        if not job.replicas and job.status not in ("queued", "succeeded", "failed"):
+            return None
+        cost = 0.0
+        for replica in job.replicas:
+            if replica.gpus:
+                node = self.nodes_by_id.get(replica.node or "")
+                if node is None or node.cost_per_gpu_hour is None:
+                    return None
+                cost += replica.gpus * node.cost_per_gpu_hour
+        return None if job.gpus is None and not job.gpus_held and not job.finished else cost
+
+
+def shown_by_default(target: Target) -> bool:
+    """Nodes and jobs without GPUs are hidden, unless gpufleet launched them."""
+    has_gpus = target.has_gpus if isinstance(target, Node) else target.gpus != 0
+    return has_gpus or target.launch_id is not None

@@ -1,0 +1,51 @@
+"""Values that must never be shown or stored."""
+
+import threading
+
+MASK = "********"
+# Masking "1" or "true" wherever it occurs would garble the output and hide nothing.
+SHORTEST_MASKED = 6
+
+_remembering = threading.Lock()
+_known: frozenset[str] = frozenset()
+_longest_first: tuple[str, ...] = ()
+
+
+class Secret:
+    """A key, token or password. It prints as a mask, and `redact` removes it from any other text."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: str) -> None:
+        self._value = value
+        _remember(value)
+
+    def reveal(self) -> str:
+        """The value, to put straight into a request. Do not keep it in a variable."""
+        return self._value
+
+    def __repr__(self) -> str:
+        return MASK
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secret) and other._value == self._value
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+
+def redact(text: str) -> str:
+    """Mask every secret that this process has seen."""
+    for value in _longest_first:
+        if value in text:
+            text = text.replace(value, MASK)
+    return text
+
+
+def _remember(value: str) -> None:
+    global _known, _longest_first
+    # Logs are masked line by line, so each line of a secret counts too.
+    parts = {part.strip() for part in (value, *value.splitlines())}
+    with _remembering:
+        _known |= {part for part in parts if len(part) >= SHORTEST_MASKED}
+        _longest_first = tuple(sorted(_known, key=len, reverse=True))

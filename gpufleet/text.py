@@ -1,0 +1,31 @@
+"""Outside text made safe to show."""
+
+import re
+
+from gpufleet.secret import redact
+
+_ESCAPE_SEQUENCE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor movement
+    r"|\x1b[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)"  # titles, links, clipboard
+    r"|\x1b[ -/]*[0-~]"
+)
+_LINE_BREAKS = re.compile(r"[\t\n\r\x0b\x0c\x85\u2028\u2029]+")
+# Controls, direction overrides (they reorder what follows) and lone surrogates (they cannot be encoded).
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """One line, with no control characters and no secrets."""
+    if not text.isprintable():
+        text = _CONTROLS.sub("", _LINE_BREAKS.sub(" ", _ESCAPE_SEQUENCE.sub("", text))).strip()
+    return redact(text)
+
+
+def plain_lines(text: str) -> str:
+    """As `plain`, keeping the line breaks."""
+    return "\n".join(plain(line) for line in redact(text).splitlines())
+
+
+def counted(count: float, noun: str) -> str:
+    """`1 node`, `2 nodes`, `0.5 GPUs`."""
+    return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from gpufleet.storage import Folders
+
+pytest_plugins = [f"tests.fixtures.{path.stem}" for path in Path(__file__).parent.glob("fixtures/[a-z]*.py")]
+
+# Anything that could lead a test to the developer's own clusters, accounts or files.
+OUTSIDE_PREFIXES = (
+    "KUBE",
+    "RUNPOD",
+    "LAMBDA",
+    "FLUIDSTACK",
+    "GPUFLEET",
+    "SKYPILOT",
+    "XDG_",
+    "SSH_",
+    "TEXTUAL",
+)
+OUTSIDE_NAMES = ("NO_COLOR", "TMUX", "STY")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """An empty home folder, and an environment with no credentials."""
+    for name in list(os.environ):
+        if name.startswith(OUTSIDE_PREFIXES) or name in OUTSIDE_NAMES or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("LANG", "C.UTF-8")
+    return folder
+
+
+@pytest.fixture
+def folders(tmp_path):
+    return Folders(tmp_path / "state", tmp_path / "cache")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # One worker runs all that needs the real cluster, so that it is started once.
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))

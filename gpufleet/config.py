@@ -1,0 +1,107 @@
+"""The config file's envelope. Providers check their own settings, and `tasks.policy` the policy."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from gpufleet.documents import Located, Seconds, convert, load_yaml, nearest, path_from
+from gpufleet.errors import UsageError
+
+VERSION = 1
+
+_Dollars = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class ProviderEntry(msgspec.Struct, frozen=True, kw_only=True):
+    type: str
+    settings: Located  # without `type`
+    where: str  # file:line
+
+
+class Idle(msgspec.Struct, frozen=True, kw_only=True):
+    """A card is idle once its load has stayed below `load_percent` for `after_seconds`."""
+
+    load_percent: Annotated[float, msgspec.Meta(ge=0, le=100)] = 5.0
+    after_seconds: Seconds = msgspec.field(default=3600, name="after")
+
+
+class Budget(msgspec.Struct, frozen=True, kw_only=True):
+    per_hour: _Dollars | None = None
+    per_day: _Dollars | None = None
+    per_month: _Dollars | None = None
+
+
+class _Sections(msgspec.Struct, frozen=True, kw_only=True):
+    policy: Located | None = None
+    price_files: tuple[Path, ...] = ()
+    idle: Idle = Idle()
+    budget: Budget = Budget()
+    theme: str | None = None
+    keys: Mapping[str, str] = {}
+
+
+class _File(_Sections, frozen=True, kw_only=True):
+    version: int = VERSION
+    providers: Mapping[str, Located] = {}
+
+
+class Config(_Sections, frozen=True, kw_only=True):
+    path: Path | None = None  # None where there is no file
+    providers: Mapping[str, ProviderEntry] | None = None  # None: discover them
+
+
+def default_config_path() -> Path:
+    folder = Path(os.environ.get("XDG_CONFIG_HOME", ""))
+    return (folder if folder.is_absolute() else Path.home() / ".config") / "gpufleet" / "config.yaml"
+
+
+def load_config(path: Path | None) -> Config:
+    """Read `path`, else the file that GPUFLEET_CONFIG names, else the default one if it exists."""
+    named = str(path) if path else os.environ.get("GPUFLEET_CONFIG", "").strip()
+    path = path_from(named, Path()) if named else default_config_path()
+    if not named and not os.path.lexists(path):
+        _refuse_misnamed(path)
+        return Config()
+    document = load_yaml(path, "config file")
+    _check_version(document)
+    file = convert(document, _File)
+    providers = {name: _provider_entry(name, entry) for name, entry in file.providers.items()}
+    return Config(
+        path=path,
+        providers=providers if "providers" in document.entries() else None,
+        **{name: getattr(file, name) for name in _Sections.__struct_fields__},
+    )
+
+
+def _refuse_misnamed(default: Path) -> None:
+    """Passing over `config.yml` would drop its policy without a word."""
+    if os.path.lexists(misnamed := default.with_suffix(".yml")):
+        raise UsageError(f"{misnamed} is not read", f"Rename it to {default.name}.")
+
+
+def _check_version(document: Located) -> None:
+    # Before the keys, of which a newer file may have unknown ones.
+    version = document.entries().get("version")
+    if version is None or (number := convert(version, int)) == VERSION:
+        return
+    raise version.error(
+        f"this config file is version {number}, and this gpufleet reads version {VERSION}",
+        "Upgrade gpufleet." if number > VERSION else f"Write `version: {VERSION}`.",
+    )
+
+
+def _provider_entry(name: str, entry: Located) -> ProviderEntry:
+    if not name or not name.isprintable() or " " in name or "/" in name:
+        raise entry.error(f"{name!r} cannot name a provider", "Use a name with no spaces or slashes.")
+    settings = dict(entry.entries())
+    kind = settings.pop("type", None)
+    if kind is None:
+        if typo := nearest("type", settings):
+            raise settings[typo].error(f"unknown key {settings[typo].name}", "Did you mean `type`?")
+        raise entry.error(f"the provider {entry.name} needs a `type`", "Add one, such as `type: kubernetes`.")
+    return ProviderEntry(
+        type=kind.text().strip().lower(), settings=entry.holding(settings), where=entry.where
+    )

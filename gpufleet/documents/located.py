@@ -1,0 +1,116 @@
+"""YAML values that remember where they were written."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpufleet.errors import UsageError
+
+TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBERS = (
+    (re.compile(r"[-+]?(0|[1-9][0-9]{0,18})"), int),
+    (re.compile(r"0o?[0-7]{1,21}"), lambda text: int(text, 8)),  # file modes: 0644
+    (re.compile(r"0x[0-9a-fA-F]{1,16}"), lambda text: int(text, 16)),
+    (re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+][0-9]+)?"), float),
+)
+
+
+class Source(msgspec.Struct, frozen=True):
+    name: str  # as errors show it
+    folder: Path  # what relative paths in it start from
+
+    @classmethod
+    def of(cls, path: Path) -> "Source":
+        return cls(str(path), path.absolute().parent)
+
+
+class Located(msgspec.Struct, frozen=True, kw_only=True):
+    """A scalar's text as written, None for a null, a list or a mapping."""
+
+    value: "str | tuple[Located, ...] | Mapping[str, Located] | None"
+    source: Source
+    line: int = 1  # in a mapping, the line of its key
+    key: str = ""  # the nearest key above it
+    quoted: bool = False  # text, even if it looks like a number
+
+    def __repr__(self) -> str:
+        return f"<{self.name} at {self.where}>"  # The value may be a secret.
+
+    @property
+    def where(self) -> str:
+        return f"{self.source.name}:{self.line}"
+
+    @property
+    def name(self) -> str:
+        return f"`{shown_key(self.key)}`" if self.key else "the file"
+
+    def error(self, cause: str, fix: str = "") -> UsageError:
+        return UsageError(f"{self.where}: {cause}", fix)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Give this value's file and line to a UsageError that has none."""
+        try:
+            yield
+        except UsageError as error:
+            if error.cause.startswith(f"{self.source.name}:"):
+                raise
+            raise self.error(error.cause, error.fix) from None
+
+    def text(self) -> str:
+        if isinstance(self.value, str):
+            return self.value
+        if self.value is None:
+            raise self.error(f"{self.name} has no value")
+        raise self.error(
+            f"{self.name} must be a single value, not {self._shape}",
+            "If it is text that has `: ` in it or starts with a bracket, put it in quotes.",
+        )
+
+    def entries(self) -> Mapping[str, "Located"]:
+        """A mapping's values by key. A null is an empty mapping."""
+        if isinstance(self.value, str | tuple):
+            raise self.error(
+                f"{self.name} must be a mapping, not {self._shape}",
+                "Write `key: value` lines, with a space after the colon.",
+            )
+        return self.value or {}
+
+    def items(self) -> tuple["Located", ...]:
+        """A list's items. A null is an empty list, and a single value a list of one."""
+        if isinstance(self.value, Mapping):
+            raise self.error(f"{self.name} must be a list, not a mapping", "Start each item with `- `.")
+        return (self,) if isinstance(self.value, str) else self.value or ()
+
+    def holding(self, value: "str | Mapping[str, Located]") -> "Located":
+        """Another value at the same place."""
+        return msgspec.structs.replace(self, value=value)
+
+    def data(self) -> Any:
+        """Plain JSON data. Unquoted numbers and booleans are read as kubectl reads them."""
+        if isinstance(self.value, Mapping):
+            return {key: value.data() for key, value in self.value.items()}
+        if isinstance(self.value, tuple):
+            return [item.data() for item in self.value]
+        if self.value is None or self.quoted:
+            return self.value
+        for pattern, parse in _NUMBERS:
+            if pattern.fullmatch(self.value) and math.isfinite(number := parse(self.value)):
+                return number
+        return TRUTH.get(self.value.lower(), self.value)
+
+    @property
+    def _shape(self) -> str:
+        if isinstance(self.value, str):
+            return "a single value"
+        return "a list" if isinstance(self.value, tuple) else "a mapping"
+
+
+def shown_key(key: str) -> str:
+    """A key, without the value that `TOKEN=abc` or `TOKEN:abc` leaves in it by mistake."""
+    return re.sub(r"(?s)(?<=[=:]).+|(?<=^.{60}).+", "...", key, count=1)

@@ -1,0 +1,163 @@
+"""YAML text to `Located` trees. They are built from the parser's events, so that the limits act at once."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from gpufleet.documents.files import MIB, read_text
+from gpufleet.documents.located import Located, Source
+from gpufleet.errors import UsageError
+
+MAX_YAML_BYTES = 4 * MIB
+MAX_DEPTH = 64
+# These two count an alias as all that it stands for.
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 16 * MIB
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in "str int float bool null seq map".split()}
+_QUOTE_IT = "If this is text, put it in quotes."
+
+
+def load_yaml(path: Path, what: str) -> Located:
+    """The one document in a file. `what` names the file in errors: "config file"."""
+    return parse_yaml(read_text(path, what, limit=MAX_YAML_BYTES), Source.of(path))
+
+
+def parse_yaml(text: str, source: Source) -> Located:
+    """The one document in `text`; a null if there is none."""
+    documents = parse_documents(text, source)
+    if len(documents) > 1:
+        raise documents[1].error("a second YAML document starts here", "Remove the `---` above it.")
+    return documents[0] if documents else Located(value=None, source=source)
+
+
+def parse_documents(text: str, source: Source) -> list[Located]:
+    """Each document that is not empty."""
+    import yaml
+
+    loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+    if unprintable := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        line = text.count("\n", 0, unprintable.start()) + 1
+        raise UsageError(
+            f"{source.name}:{line}: YAML does not allow the character U+{ord(unprintable[0]):04X}",
+            "Remove it.",
+        )
+    try:
+        return _Composer(yaml.parse(text, Loader=loader), source).documents()
+    except yaml.MarkedYAMLError as error:
+        # Not chained: the parser's own message shows the line, which may hold a secret.
+        raise _syntax_error(error, text, source) from None
+
+
+def _syntax_error(error: Any, text: str, source: Source) -> UsageError:
+    lines = text.rstrip("\n").split("\n")
+    number = min(error.problem_mark.line + 1, len(lines))
+    cause = f"{source.name}:{number}: this is not valid YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line + 1 < number:
+        cause += f" ({error.context} from line {error.context_mark.line + 1})"
+    line = lines[number - 1]
+    if set(line.removesuffix(line.lstrip())) - {" "}:
+        return UsageError(cause, "Indent with plain spaces, not tabs or no-break spaces.")
+    return UsageError(cause, "Check the indentation, and put text that has `: ` or brackets in quotes.")
+
+
+class _Anchor(NamedTuple):
+    target: Located
+    values: int
+    characters: int
+    height: int
+
+
+class _Composer:
+    def __init__(self, events: Iterator[Any], source: Source) -> None:
+        self._events = events
+        self._source = source
+        self._anchors: dict[str, _Anchor] = {}
+        self._values = 0
+        self._characters = 0
+        self._deepest = 0
+
+    def documents(self) -> list[Located]:
+        starts = (event for event in self._events if _kind(event) == "DocumentStart")
+        documents = [self._compose(next(self._events), "", 0) for _ in starts]
+        return [document for document in documents if document.value is not None]
+
+    def _compose(self, event: Any, key: str, depth: int) -> Located:
+        place = Located(value=None, source=self._source, line=event.start_mark.line + 1, key=key)
+        if _kind(event) == "Alias":
+            return self._follow(event.anchor, place, depth)
+        if event.tag and event.tag not in _STANDARD_TAGS:
+            raise place.error("a value that starts with `!` is a YAML tag, and is not supported", _QUOTE_IT)
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = depth
+        self._count(place, 1, len(getattr(event, "value", "")), depth)
+        located = self._fill(event, place, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchor(
+                located, self._values - values, self._characters - characters, self._deepest - depth
+            )
+        self._deepest = max(deepest, self._deepest)
+        return located
+
+    def _fill(self, event: Any, place: Located, depth: int) -> Located:
+        if _kind(event) == "MappingStart":
+            return replace(place, value=self._mapping(depth + 1))
+        if _kind(event) == "SequenceStart":
+            items = (self._compose(item, place.key, depth + 1) for item in self._until("SequenceEnd"))
+            return replace(place, value=tuple(items))
+        quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
+        value = None if not quoted and event.value in _NULLS else event.value
+        return replace(place, value=value, quoted=quoted)
+
+    def _mapping(self, depth: int) -> Mapping[str, Located]:
+        own: dict[str, Located] = {}
+        merged: dict[str, Located] = {}
+        for event in self._until("MappingEnd"):
+            key = self._compose(event, "", depth)
+            name = event.value if _kind(event) == "Scalar" else key.value
+            if not isinstance(name, str):
+                raise key.error("a key must be text, not a list or a mapping", _QUOTE_IT)
+            value = replace(self._compose(next(self._events), name, depth), line=key.line)
+            if name == "<<" and not key.quoted:
+                for other in value.value if isinstance(value.value, tuple) else (value,):
+                    merged = {**other.entries(), **merged}
+            elif name in own:
+                raise value.error(
+                    f"{value.name} is already set on line {own[name].line}", "Keep one of them."
+                )
+            else:
+                own[name] = value
+        return merged | own
+
+    def _follow(self, name: str, place: Located, depth: int) -> Located:
+        anchor = self._anchors.get(name)
+        if anchor is None:
+            raise place.error(
+                "a value that starts with `*` is an alias, and this one has no anchor", _QUOTE_IT
+            )
+        self._count(place, anchor.values, anchor.characters, depth + anchor.height)
+        return replace(anchor.target, line=place.line, key=place.key)
+
+    def _count(self, place: Located, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise place.error(f"this is nested deeper than the limit of {MAX_DEPTH} levels")
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            raise place.error(
+                f"with its aliases expanded, the file is over the limit of {MAX_VALUES:,} keys and values"
+                f" or {MAX_CHARACTERS // MIB} MiB of text"
+            )
+
+    def _until(self, end: str) -> Iterator[Any]:
+        while _kind(event := next(self._events)) != end:
+            yield event
+
+
+def _kind(event: Any) -> str:
+    """By name, since importing the classes would load yaml for every command."""
+    return type(event).__name__.removesuffix("Event")

@@ -1,0 +1,51 @@
+"""What listing and launching must agree on."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+LAUNCH_ID_LABEL = "gpufleet.dev/launch-id"
+OWNER_LABEL = "gpufleet.dev/owner"
+
+# These only keep pods without GPUs away, so a node that has one is still free, and a launch tolerates it.
+# A value of None stands for any value.
+GPU_TAINTS: Mapping[str, str | None] = {
+    "nvidia.com/gpu": None,
+    "amd.com/gpu": None,
+    "google.com/tpu": None,
+    "aws.amazon.com/neuron": None,
+    "habana.ai/gaudi": None,
+    "sku": "gpu",
+}
+
+
+def job_key(namespace: str, kind: str, name: str) -> str:
+    """`Job.key` of a workload: `ml/job/train`."""
+    return f"{namespace}/{kind.lower()}/{name}"
+
+
+class Taint(msgspec.Struct, frozen=True, gc=False):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+    @property
+    def repels(self) -> bool:
+        return self.effect in ("NoSchedule", "NoExecute")
+
+    @property
+    def marks_gpus(self) -> bool:
+        return self.key in GPU_TAINTS and GPU_TAINTS[self.key] in (None, self.value)
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}" if self.value else self.key
+
+
+class NodeHandle(msgspec.Struct, frozen=True, kw_only=True):
+    """`Node.handle`: what a pod must say to get this node's cards."""
+
+    resource: str | None = None  # the extended resource to ask for: `nvidia.com/gpu`
+    device_class: str | None = None  # set instead where the cards are only offered through DRA
+    model_label: tuple[str, str] | None = None  # the key and raw value that tell its model
+    taints: tuple[Taint, ...] = ()
+    allocatable: Mapping[str, float] = {}  # cpu in cores, memory in bytes

@@ -1,0 +1,203 @@
+"""A task as one command and its environment, the same on every provider.
+
+The script is POSIX sh, since an image may have nothing else. It reads these variables:
+
+GPUFLEET_BUNDLE       the archive of the task's local files
+GPUFLEET_WORKDIR      where the task runs; ~/sky_workdir by default
+SKYPILOT_NODE_IPS     with several nodes, their names, which it turns into addresses
+"""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpufleet.errors import Rejected
+from gpufleet.model import GitSource, Task
+
+MASTER_PORT = 29500
+RANK_VARIABLES = ("SKYPILOT_NODE_RANK", "SKYPILOT_SETUP_NODE_RANK", "NODE_RANK", "PET_NODE_RANK")
+MASTER_VARIABLES = ("MASTER_ADDR", "PET_MASTER_ADDR")
+PEER_VARIABLES = ("SKYPILOT_NODE_IPS", "SKYPILOT_SETUP_NODE_IPS")
+LONGEST_SCRIPT_BYTES = 128_000  # Linux passes no single argument above 128 KiB.
+PEER_WAIT_SECONDS = 1800
+# A node's name stops resolving when it ends, and its peers may have cached "no such name" for 30 s.
+PEER_LINGER_SECONDS = 35
+
+_MOUNTS_FOLDER = ".gpufleet-mounts"
+
+# A shell runs no trap while a command is in the foreground, so each step runs in the background.
+_SUPERVISION = """\
+fail() { printf 'gpufleet: %s\\n' "$1" >&2; exit "${2:-1}"; }
+end_tree() {
+  set -- "$1" $(cat /proc/"$1"/task/*/children 2>/dev/null || pgrep -P "$1" 2>/dev/null)
+  kill "$1" 2>/dev/null; shift
+  for descendant do end_tree "$descendant"; done
+}
+step() {
+  (exec "$@") & child=$!
+  until interrupted=; wait "$child"; status=$?; [ -z "$interrupted" ]; do :; done
+  child=
+  [ -z "$stopping" ] || exit $((status ? status : 143))
+  return "$status"
+}
+child= stopping=
+trap 'stopping=1 interrupted=1; [ -n "$child" ] || exit 143; end_tree "$child"' TERM INT HUP
+"""
+
+# An image run as an arbitrary user has no home folder to write to.
+_ENTER_WORKDIR = """\
+task_folder=${GPUFLEET_WORKDIR:-$HOME/sky_workdir}
+mkdir -p "$task_folder" 2>/dev/null || task_folder=${GPUFLEET_WORKDIR:-$(mktemp -d)}
+[ -n "$task_folder" ] && cd "$task_folder" || fail "cannot create the workdir: set GPUFLEET_WORKDIR to a writable folder"
+"""
+
+_FIND_PEERS = f"""\
+address_of() {{
+  if command -v getent >/dev/null; then getent hosts "$1" | {{ read -r address rest; echo "$address"; }}
+  else ping -c 1 -w 1 "$1" 2>/dev/null | sed -n '1s/^[^(]*(\\([^)]*\\)).*/\\1/p'; fi
+}}
+give_up=$(($(date +%s) + ${{GPUFLEET_PEER_WAIT_SECONDS:-{PEER_WAIT_SECONDS}}})) addresses=
+for peer in $SKYPILOT_NODE_IPS; do
+  told=
+  until address=$(address_of "$peer"); [ -n "$address" ]; do
+    [ "$(date +%s)" -lt "$give_up" ] || fail "node $peer did not appear: it has not started, or DNS fails"
+    [ -n "$told" ] || echo "gpufleet: waiting for node $peer" >&2
+    told=1; step sleep 1
+  done
+  addresses="$addresses $address"
+done
+SKYPILOT_NODE_IPS=$(printf '%s\\n' $addresses)
+export SKYPILOT_NODE_IPS SKYPILOT_SETUP_NODE_IPS="$SKYPILOT_NODE_IPS"
+stay_until=$(($(date +%s) + ${{GPUFLEET_PEER_LINGER_SECONDS:-{PEER_LINGER_SECONDS}}}))
+"""
+_STAY_FOR_PEERS = 'while [ "$(date +%s)" -lt "$stay_until" ]; do step sleep 1; done\n'
+
+_CLONE = """\
+command -v git >/dev/null || fail "the workdir is a git repository, but there is no git here: \
+use an image that has git, or a local workdir"
+with_token='!f() { echo username=x-access-token; echo "password=$GIT_TOKEN"; }; f'
+remote_git() { step env GIT_TERMINAL_PROMPT=0 git ${GIT_TOKEN:+-c "credential.helper=$with_token"} "$@"; }
+[ -d .git ] || remote_git clone -q -- "$url" . || fail "cannot clone $url"
+[ -z "$ref" ] || git checkout -q "$ref" -- 2>/dev/null ||
+  { remote_git fetch -q origin "$ref" && git checkout -q FETCH_HEAD; } || fail "$url has no ref $ref"
+[ ! -f .gitmodules ] || step env GIT_TERMINAL_PROMPT=0 git submodule -q update --init --recursive ||
+  fail "cannot clone the submodules of $url"
+"""
+
+_UNPACK = """\
+[ -f "$GPUFLEET_BUNDLE" ] || fail "the task's files did not arrive"
+step tar -xzpf "$GPUFLEET_BUNDLE" || fail "cannot unpack the task's files: that takes tar, gzip and free disk"
+"""
+
+_PLACE = """\
+place() {
+  if [ -d "$1" ]; then mkdir -p "$2" && cp -RPf "$1/." "$2"; else mkdir -p "${2%/*}/" && cp -f "$1" "$2"; fi ||
+    fail "cannot write the file mount $2: choose a destination that this user may write to"
+}
+"""
+
+# One line, so that errors give the task's own line numbers. The trap makes the shell outlast a command
+# that is saving its state.
+_CHOOSE_SHELL = """\
+shell=sh prelude='trap exit TERM; '
+if command -v bash >/dev/null; then
+  shell=bash prelude='[ ! -f ~/.bashrc ] || . ~/.bashrc; \
+[ "$(type -t conda)" != file ] || . "$(conda info --base)/etc/profile.d/conda.sh"; '$prelude
+fi
+"""
+
+
+def job_command(task: Task) -> list[str]:
+    """The task's own arguments where they suffice, else a script. Empty if the task runs nothing itself."""
+    if not (task.command or task.run or task.setup):
+        return []
+    if task.command and not (task.setup or task.workdir or task.file_mounts):
+        return list(task.command)
+    script = "".join(_script_parts(task))
+    if "\0" in script:
+        raise Rejected(
+            "The task's commands hold a NUL character, which no program can be given", "Remove it."
+        )
+    if len(script.encode(errors="replace")) > LONGEST_SCRIPT_BYTES:
+        raise Rejected(
+            f"The task's setup and run are longer than {LONGEST_SCRIPT_BYTES // 1000} kB together",
+            "Move them into a script in the workdir.",
+        )
+    return ["sh", "-c", script]
+
+
+def job_environment(task: Task, *, launch_id: str, provider: str, region: str | None) -> dict[str, str]:
+    """The variables of a task on one node, without its secrets. The task's own values win.
+
+    For several nodes, a provider replaces RANK_VARIABLES, MASTER_VARIABLES and PEER_VARIABLES.
+    """
+    gpus = math.ceil(task.gpus)
+    cluster = {"cluster_name": task.name, "cloud": provider, "region": region, "zone": None}
+    provided = {
+        "PYTHONUNBUFFERED": "1",
+        "SKYPILOT_TASK_ID": f"sky-{launch_id}_{task.name}_1",
+        "SKYPILOT_CLUSTER_INFO": json.dumps(cluster),
+        **dict.fromkeys(("SKYPILOT_NUM_NODES", "PET_NNODES"), str(task.nodes)),
+        **dict.fromkeys(("SKYPILOT_NUM_GPUS_PER_NODE", "SKYPILOT_SETUP_NUM_GPUS_PER_NODE"), str(gpus)),
+        "PET_NPROC_PER_NODE": str(max(1, gpus)),
+        **dict.fromkeys(RANK_VARIABLES, "0"),
+        **dict.fromkeys((*MASTER_VARIABLES, *PEER_VARIABLES), "127.0.0.1"),
+        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(MASTER_PORT)),
+    }
+    return {name: value for name, value in {**provided, **task.env}.items() if name not in task.secrets}
+
+
+def bundled_mounts(task: Task) -> Iterator[tuple[str, Path, str]]:
+    """Each file mount's path in the bundle, its source and its destination. The workdir is the root."""
+    for index, (destination, source) in enumerate(sorted(task.file_mounts.items())):
+        name = "files" if source.name in ("", "..") else source.name
+        yield f"{_MOUNTS_FOLDER}/{index}/{name}", source, destination
+
+
+def _script_parts(task: Task) -> Iterator[str]:
+    yield _SUPERVISION
+    if task.nodes > 1:
+        yield _FIND_PEERS
+    yield _ENTER_WORKDIR
+    if isinstance(task.workdir, GitSource):
+        yield _clone(task.workdir)
+    if task.uploads:
+        yield _UNPACK
+    if task.file_mounts:
+        yield _PLACE
+        for bundled, _, destination in bundled_mounts(task):
+            yield f"place {shlex.quote(bundled)} {_destination(destination)}\n"
+        yield f"rm -rf {_MOUNTS_FOLDER}\n"
+    yield from _steps(task)
+    if task.nodes > 1:
+        yield _STAY_FOR_PEERS
+
+
+def _clone(source: GitSource) -> str:
+    ref = source.ref or ""
+    if ref.startswith("-"):
+        raise Rejected(f"The workdir's ref {ref!r} is not a branch, a tag or a commit")
+    return f"url={shlex.quote(source.url)} ref={shlex.quote(ref)}\n{_CLONE}"
+
+
+def _destination(path: str) -> str:
+    if path == "~" or path.startswith("~/"):
+        return f'"$HOME"/{shlex.quote(path[2:])}'
+    return shlex.quote(path if path.startswith("/") else f"./{path}")
+
+
+def _steps(task: Task) -> Iterator[str]:
+    if task.setup or not task.command:
+        yield _CHOOSE_SHELL
+    if task.setup:
+        yield f'{_in_shell(task.setup, "setup")} || fail "setup failed with exit code $status" "$status"\n'
+    if task.command:
+        yield f"step {shlex.join(task.command)} || exit\n"
+    elif task.run:
+        yield f"{_in_shell(task.run, 'run')} || exit\n"
+
+
+def _in_shell(text: str, name: str) -> str:
+    return f'step "$shell" -c "$prelude"{shlex.quote(text)} {name}'

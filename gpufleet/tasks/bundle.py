@@ -1,0 +1,205 @@
+"""A task's local files as one archive, which `providers.script` unpacks where the task runs."""
+
+import io
+import os
+import stat
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import UsageError
+from gpufleet.model import Task
+from gpufleet.providers.protocols import Progress
+from gpufleet.providers.script import bundled_mounts
+from gpufleet.storage import make_private_folder
+
+LARGEST_BUNDLE_BYTES = 500_000_000  # before compression
+MOST_FILES = 200_000
+
+_IGNORE_FILES = (".gitignore", ".skyignore")  # Where they disagree, the last decides.
+_LARGEST_SHOWN = 5
+_FAST_COMPRESSION = 1
+_HOW_TO_SHRINK = "List what the job does not need in .gitignore or .skyignore, and download data in `setup`."
+
+
+class _Entry(NamedTuple):
+    name: str  # in the archive
+    path: Path
+    status: os.stat_result
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size if stat.S_ISREG(self.status.st_mode) else 0
+
+
+class _Rules(NamedTuple):
+    folder: Path
+    patterns: GitIgnoreSpec
+
+
+class _MeteredFile(io.FileIO):
+    """Reports each read, so that one large file shows progress and can be cancelled."""
+
+    def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._on_read = on_read
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self._on_read(len(data))
+        return data
+
+
+def measure(task: Task) -> int:
+    """The bytes that `pack` would read. It raises what `pack` would, so call it before anything is paid."""
+    return sum(entry.size for entry in _entries(task, Deadline()))
+
+
+def pack(task: Task, folder: Path, progress: Progress, deadline: Deadline) -> Path:
+    """Write the workdir and file mounts to a new, private tar.gz in `folder`. The caller deletes it."""
+    entries = _entries(task, deadline)
+    with _explaining_failures():
+        descriptor, name = tempfile.mkstemp(
+            dir=make_private_folder(folder), prefix="bundle-", suffix=".tar.gz"
+        )
+        os.close(descriptor)
+        try:
+            _write(Path(name), entries, progress, deadline)
+        except BaseException:
+            Path(name).unlink()
+            raise
+    return Path(name)
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise UsageError(
+            f"Cannot pack the task's files: {where}{error.strerror or error}",
+            "Check `workdir` and `file_mounts`, or list the file in .skyignore.",
+        ) from error
+
+
+def _entries(task: Task, deadline: Deadline) -> list[_Entry]:
+    entries: list[_Entry] = []
+    with _explaining_failures():
+        for entry in _find(task):
+            deadline.check("the task's files to be listed")
+            if stat.S_ISREG(entry.status.st_mode):
+                entry.path.open("rb").close()  # An unreadable file must fail `measure` too.
+            entries.append(entry)
+            if len(entries) > MOST_FILES:
+                raise UsageError(
+                    f"The task has more than {MOST_FILES:,} files; the count ended in {entry.path.parent}",
+                    _HOW_TO_SHRINK,
+                )
+    _check_size(entries)
+    return entries
+
+
+def _check_size(entries: Sequence[_Entry]) -> None:
+    total = sum(entry.size for entry in entries)
+    if total > LARGEST_BUNDLE_BYTES:
+        largest = sorted(entries, key=lambda entry: entry.size, reverse=True)[:_LARGEST_SHOWN]
+        listed = ", ".join(f"{entry.path} ({entry.size / 1e6:,.1f} MB)" for entry in largest if entry.size)
+        raise UsageError(
+            f"The task's files take {total / 1e6:,.0f} MB, and the limit is "
+            f"{LARGEST_BUNDLE_BYTES / 1e6:,.0f} MB. The largest: {listed}",
+            _HOW_TO_SHRINK,
+        )
+
+
+def _find(task: Task) -> Iterator[_Entry]:
+    if isinstance(task.workdir, Path):
+        yield from _walk(task.workdir, "", ())
+    for name, source, _ in bundled_mounts(task):
+        entry = _Entry(name, source, source.stat())  # A link that the user names stands for its target.
+        if not (source.is_dir() or source.is_file()):
+            raise UsageError(f"The file mount {source} is neither a file nor a folder")
+        yield entry
+        if source.is_dir():
+            yield from _walk(source, f"{name}/", ())
+
+
+def _walk(folder: Path, prefix: str, inherited: Sequence[_Rules]) -> Iterator[_Entry]:
+    """Files, links and folders. As in git, nothing below an ignored folder is looked at."""
+    paths = sorted(folder.iterdir())
+    rules = [
+        *inherited,
+        *(_read_rules(path) for path in map(folder.joinpath, _IGNORE_FILES) if path.is_file()),
+    ]
+    for path in paths:
+        status = path.lstat()
+        is_folder = stat.S_ISDIR(status.st_mode)
+        travels = is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+        if travels and path.name != ".git" and not _ignored(path, is_folder, rules):
+            yield _Entry(prefix + path.name, path, status)
+            if is_folder:
+                yield from _walk(path, f"{prefix}{path.name}/", rules)
+
+
+def _read_rules(file: Path) -> _Rules:
+    lines = file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    return _Rules(file.parent, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over a line that it cannot read, where pathspec raises."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True
+
+
+def _ignored(path: Path, is_folder: bool, rules: Sequence[_Rules]) -> bool:
+    for folder, patterns in reversed(rules):
+        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _write(target: Path, entries: Sequence[_Entry], progress: Progress, deadline: Deadline) -> None:
+    total, done, shown = sum(entry.size for entry in entries) or 1, 0, -1
+
+    def advance(count: int) -> None:
+        nonlocal done, shown
+        deadline.check("the task's files to be packed")
+        done += count
+        if (percent := 100 * done // total) > shown:
+            shown = percent
+            progress("Packing files", done / total)
+
+    with tarfile.open(target, "w:gz", compresslevel=_FAST_COMPRESSION, format=tarfile.GNU_FORMAT) as archive:
+        for entry in entries:
+            advance(0)
+            if entry.size:
+                with _MeteredFile(entry.path, advance) as content:
+                    archive.addfile(_header(entry), content)
+            else:
+                archive.addfile(_header(entry))
+
+
+def _header(entry: _Entry) -> tarfile.TarInfo:
+    """With no owner: the local user does not exist where the task runs."""
+    header = tarfile.TarInfo(entry.name)
+    header.size = entry.size
+    header.mtime = int(entry.status.st_mtime)
+    header.mode = entry.status.st_mode & 0o777
+    if stat.S_ISDIR(entry.status.st_mode):
+        header.type = tarfile.DIRTYPE
+        header.mode |= stat.S_IRWXU  # It must be possible to unpack into it.
+    elif stat.S_ISLNK(entry.status.st_mode):
+        header.type = tarfile.SYMTYPE
+        header.linkname = str(entry.path.readlink())
+    return header

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from gpufleet.documents import Located, Seconds, convert, load_yaml, nearest, path_from
+from gpufleet.documents import Located, Seconds, convert, load_yaml, nearest, path_from, unknown_key
 from gpufleet.errors import UsageError
 
 VERSION = 1
@@ -100,7 +100,7 @@ def _provider_entry(name: str, entry: Located) -> ProviderEntry:
     kind = settings.pop("type", None)
     if kind is None:
         if typo := nearest("type", settings):
-            raise settings[typo].error(f"unknown key {settings[typo].name}", "Did you mean `type`?")
+            raise unknown_key(settings[typo], ["type"])
         raise entry.error(f"the provider {entry.name} needs a `type`", "Add one, such as `type: kubernetes`.")
     return ProviderEntry(
         type=kind.text().strip().lower(), settings=entry.holding(settings), where=entry.where

@@ -1,16 +1,18 @@
 """Files that people write: read however they were saved, and checked with errors that give file and line."""
 
-from gpufleet.documents.conversion import Seconds, check_keys, convert, nearest, suggest
+from gpufleet.documents.conversion import Seconds, convert, nearest, suggest, unknown_key
 from gpufleet.documents.files import path_from, read_text
 from gpufleet.documents.located import Located, Source
-from gpufleet.documents.parsing import load_yaml, parse_documents, parse_yaml
+from gpufleet.documents.parsing import MAX_YAML_BYTES, load_yaml, parse_documents, parse_yaml
+from gpufleet.documents.writing import dump_yaml
 
 __all__ = [
+    "MAX_YAML_BYTES",
     "Located",
     "Seconds",
     "Source",
-    "check_keys",
     "convert",
+    "dump_yaml",
     "load_yaml",
     "nearest",
     "parse_documents",
@@ -18,4 +20,5 @@ __all__ = [
     "path_from",
     "read_text",
     "suggest",
+    "unknown_key",
 ]

@@ -63,11 +63,8 @@ def convert(located: Located, kind: Any) -> Any:
     return _SCALARS[kind](located)
 
 
-def check_keys(located: Located, known: Collection[str]) -> None:
-    """Refuse a mapping's first unknown key, naming the nearest known one."""
-    for key, value in located.entries().items():
-        if key not in known:
-            raise value.error(f"unknown key {value.name}", suggest(shown_key(key), known))
+def unknown_key(entry: Located, known: Collection[str]) -> UsageError:
+    return entry.error(f"unknown key {entry.name}", suggest(shown_key(entry.key), known))
 
 
 def nearest(word: str, known: Collection[str]) -> str | None:
@@ -90,8 +87,10 @@ def _is_struct(kind: Any) -> bool:
 
 def _struct(located: Located, kind: type[msgspec.Struct]) -> msgspec.Struct:
     fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
-    check_keys(located, fields)
     entries = located.entries()
+    for key, entry in entries.items():
+        if key not in fields:
+            raise unknown_key(entry, fields)
     values = {}
     for key, field in fields.items():
         if key in entries and (entries[key].value is not None or field.required):

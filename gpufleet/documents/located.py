@@ -34,16 +34,21 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
 
     value: "str | tuple[Located, ...] | Mapping[str, Located] | None"
     source: Source
-    line: int = 1  # in a mapping, the line of its key
+    line: int | None = 1  # in a mapping, the line of its key; None for a flag
     key: str = ""  # the nearest key above it
     quoted: bool = False  # text, even if it looks like a number
+
+    @classmethod
+    def flag(cls, name: str, text: str | None, key: str) -> "Located":
+        """What the user typed for the flag `name`, to be read like the value of `key` in a file."""
+        return cls(value=text, source=Source(name, Path()), line=None, key=key, quoted=True)
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.where}>"  # The value may be a secret.
 
     @property
     def where(self) -> str:
-        return f"{self.source.name}:{self.line}"
+        return f"{self.source.name}:{self.line}" if self.line else self.source.name
 
     @property
     def name(self) -> str:
@@ -81,13 +86,17 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
             )
         return self.value or {}
 
+    def given(self) -> dict[str, "Located"]:
+        """The entries that have a value."""
+        return {key: entry for key, entry in self.entries().items() if entry.value is not None}
+
     def items(self) -> tuple["Located", ...]:
         """A list's items. A null is an empty list, and a single value a list of one."""
         if isinstance(self.value, Mapping):
             raise self.error(f"{self.name} must be a list, not a mapping", "Start each item with `- `.")
         return (self,) if isinstance(self.value, str) else self.value or ()
 
-    def holding(self, value: "str | Mapping[str, Located]") -> "Located":
+    def holding(self, value: "str | Mapping[str, Located] | None") -> "Located":
         """Another value at the same place."""
         return msgspec.structs.replace(self, value=value)
 
@@ -97,18 +106,21 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
             return {key: value.data() for key, value in self.value.items()}
         if isinstance(self.value, tuple):
             return [item.data() for item in self.value]
-        if self.value is None or self.quoted:
-            return self.value
-        for pattern, parse in _NUMBERS:
-            if pattern.fullmatch(self.value) and math.isfinite(number := parse(self.value)):
-                return number
-        return TRUTH.get(self.value.lower(), self.value)
+        return self.value if self.value is None or self.quoted else unquoted_value(self.value)
 
     @property
     def _shape(self) -> str:
         if isinstance(self.value, str):
             return "a single value"
         return "a list" if isinstance(self.value, tuple) else "a mapping"
+
+
+def unquoted_value(text: str) -> object:
+    """The number or boolean that `text` is without quotes, or else `text`."""
+    for pattern, parse in _NUMBERS:
+        if pattern.fullmatch(text) and math.isfinite(number := parse(text)):
+            return number
+    return TRUTH.get(text.lower(), text)
 
 
 def shown_key(key: str) -> str:

@@ -17,7 +17,9 @@ MAX_VALUES = 100_000
 MAX_CHARACTERS = 16 * MIB
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-_STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in "str int float bool null seq map".split()}
+_STANDARD_TAGS = {
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
+}
 _QUOTE_IT = "If this is text, put it in quotes."
 
 

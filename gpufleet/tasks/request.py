@@ -1,0 +1,219 @@
+"""What the user asks to launch: a task file in SkyPilot's format, with flags or the form over it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from gpufleet.documents import MAX_YAML_BYTES, Located, Source, convert, parse_documents, read_text
+from gpufleet.errors import UsageError
+from gpufleet.model import Task
+from gpufleet.tasks.findings import Findings
+from gpufleet.tasks.images import CONTAINER_PREFIX
+from gpufleet.tasks.resources import Price, read_resources
+from gpufleet.tasks.saving import task_file_text
+from gpufleet.tasks.task_config import OWN_SECTION, Lease, OwnSettings, read_provider_sections
+from gpufleet.tasks.uploads import read_file_mounts, read_workdir
+from gpufleet.tasks.variables import read_variables
+
+MAX_NODES = 10_000
+MAX_NAME_LENGTH = 100
+
+HONOURED = (
+    "name",
+    "resources",
+    "num_nodes",
+    "envs",
+    "secrets",
+    "setup",
+    "run",
+    "workdir",
+    "file_mounts",
+    "config",
+)
+IGNORED = {
+    "api_server_access": "there is no SkyPilot server to reach",
+    "event_callback": "no script is run when the job's status changes",
+    "inputs": "placement does not weigh the cost of moving data",
+    "outputs": "placement does not weigh the cost of moving data",
+    "pool": "the task runs once, not as a pool of workers",
+    "service": "the task runs once, with no replicas, readiness probe or load balancer",
+}
+REFUSED = {
+    "managed_secrets": "gpufleet stores no secrets. Name them under `secrets`, and export their values.",
+    "volumes": "gpufleet attaches no volumes. On Kubernetes, mount a claim through `pod_config`.",
+}
+
+_NodeCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_NODES)]
+
+
+class Overrides(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags or the form's fields, as typed. One that is None or blank leaves the file's value."""
+
+    name: str | None = None
+    gpus: str | None = None  # "H100:8"
+    nodes: str | None = None
+    image: str | None = None
+    env: Sequence[str] = ()  # "K=V", or "K" for the value in the environment
+    secrets: Sequence[str] = ()  # names; the values are in the environment
+    provider: str | None = None
+    max_price: str | None = None
+    lease: str | None = None  # "4h", or "off"
+    down: bool | None = None
+    command: Sequence[str] = ()  # an argument list
+    run: str | None = None  # shell text
+
+
+class LaunchRequest(msgspec.Struct, frozen=True, kw_only=True):
+    tasks: tuple[Task, ...]  # alternatives, of which one is launched
+    ordered: bool = False  # prefer the earlier ones, rather than the cheapest
+    max_price: float | None = None  # per hour, for the whole launch's rent
+    warnings: tuple[str, ...] = ()  # what is ignored, and why
+    changes: tuple[str, ...] = ()  # what policy did
+
+
+def build_request(task_file: Path | None, overrides: Overrides) -> LaunchRequest:
+    """Raises one UsageError for all that is refused."""
+    if task_file is None:
+        return _read(Located.flag("launch", None, ""), overrides, None)
+    text = read_text(task_file, "task file", limit=MAX_YAML_BYTES)
+    return _read(_only_task(text, Source.of(task_file)), overrides, task_file.stem)
+
+
+def parse_request(text: str, overrides: Overrides) -> LaunchRequest:
+    """As `build_request`, from a task file's text."""
+    return _read(_only_task(text, Source("task", Path())), overrides, None)
+
+
+def dump_request(request: LaunchRequest) -> str:
+    """A task file that gives this request again. Secrets are only named: their values must be exported."""
+    return task_file_text(request.tasks, ordered=request.ordered, max_price=request.max_price)
+
+
+def _only_task(text: str, source: Source) -> Located:
+    documents = parse_documents(text, source)
+    if not documents:
+        raise UsageError(f"{source.name}: the task file is empty", "Add `resources` and `run`.")
+    header: Mapping[str, Located] = {}
+    if len(documents) > 1 and set(documents[0].entries()) <= {"name"}:
+        header = documents.pop(0).entries()
+    if len(documents) > 1:
+        raise documents[1].error(
+            f"this is a pipeline of {len(documents)} tasks, and a launch runs one",
+            "Put each task in a file of its own.",
+        )
+    return documents[0].holding({**header, **documents[0].entries()})
+
+
+def _read(document: Located, overrides: Overrides, file_stem: str | None) -> LaunchRequest:
+    findings = Findings()
+    fields = findings.screen(document, HONOURED, IGNORED, REFUSED)
+    fields |= _flags(name=("--name", overrides.name), num_nodes=("--nodes", overrides.nodes))
+    own = _own_settings(fields, overrides, findings)
+    base = _base_task(fields, own, overrides, findings)
+    if not base.name:
+        base = replace(base, name=_default_name(file_stem, base))
+    section = fields.get("resources") or document.holding(None)
+    alternatives = read_resources(section, _resource_flags(overrides), base, findings)
+    findings.raise_refusals()
+    per_node = alternatives.max_node_price
+    return LaunchRequest(
+        tasks=alternatives.tasks,
+        ordered=alternatives.ordered,
+        max_price=own.max_price or (per_node and round(per_node * base.nodes, 6)),
+        warnings=findings.warnings,
+    )
+
+
+def _flags(**by_key: tuple[str, str | None]) -> dict[str, Located]:
+    """The flags that were given, by the key that each overrides."""
+    return {
+        key: Located.flag(flag, text, key) for key, (flag, text) in by_key.items() if text and text.strip()
+    }
+
+
+def _resource_flags(overrides: Overrides) -> dict[str, Located]:
+    image = (overrides.image or "").strip()
+    # `docker:27` is itself an image.
+    if image and not re.match(f"{CONTAINER_PREFIX}[^0-9]", image):
+        image = CONTAINER_PREFIX + image
+    return _flags(
+        accelerators=("--gpus", overrides.gpus),
+        image_id=("--image", image),
+        cloud=("--provider", overrides.provider),
+    )
+
+
+def _own_settings(fields: Mapping[str, Located], overrides: Overrides, findings: Findings) -> OwnSettings:
+    sections = findings.read(fields.get("config"), Located.entries) or {}
+    own = findings.read(sections.get(OWN_SECTION), partial(convert, kind=OwnSettings)) or OwnSettings()
+    if own.command and "run" in fields and fields["run"].value:
+        findings.refuse(
+            fields["run"].error("`config.gpufleet.command` takes the place of `run`", "Keep one.")
+        )
+    flags = _flags(lease=("--lease", overrides.lease), max_price=("--max-price", overrides.max_price))
+    kinds = {"lease": Lease, "max_price": Price}
+    changes = {key: findings.read(flag, partial(convert, kind=kinds[key])) for key, flag in flags.items()}
+    return replace(own, down=own.down if overrides.down is None else overrides.down, **changes)
+
+
+def _base_task(
+    fields: Mapping[str, Located], own: OwnSettings, overrides: Overrides, findings: Findings
+) -> Task:
+    """All that the alternatives share."""
+    read = findings.read
+    variables = read_variables(fields, overrides.env, overrides.secrets, findings)
+    typed = _flags(run=("run", overrides.run)).get("run")
+    command = tuple(overrides.command) or (() if typed else own.command)
+    mounts = read(
+        fields.get("file_mounts"), partial(read_file_mounts, variables=variables, findings=findings)
+    )
+    return Task(
+        name=read(fields.get("name"), _name) or "",
+        nodes=read(fields.get("num_nodes"), partial(convert, kind=_NodeCount)) or 1,
+        tier=own.tier,
+        command=command,
+        setup=read(fields.get("setup"), _script),
+        run=None if command else read(typed or fields.get("run"), _script),
+        env=variables.env,
+        secrets=variables.secrets,
+        registry=variables.registry,
+        workdir=read(fields.get("workdir"), partial(read_workdir, variables=variables, findings=findings)),
+        file_mounts=mounts or {},
+        config=read(fields.get("config"), partial(read_provider_sections, findings=findings)) or {},
+        lease_seconds=own.lease,
+        down=own.down,
+    )
+
+
+def _script(field: Located) -> str | None:
+    if isinstance(field.value, tuple | Mapping):
+        raise field.error(
+            f"{field.name} must be shell text", f"Write `{field.key}: |`, and indent the lines."
+        )
+    if "\0" in field.text():
+        raise field.error(f"{field.name} has a null character")
+    return field.text() if field.text().strip() else None
+
+
+def _name(field: Located) -> str:
+    name = field.text().strip()
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
+        raise field.error(
+            f"{name[:MAX_NAME_LENGTH]!r} cannot name a task",
+            f"Use up to {MAX_NAME_LENGTH} letters, digits, `.`, `_` and `-`, starting with a letter or digit.",
+        )
+    return name
+
+
+def _default_name(file_stem: str | None, task: Task) -> str:
+    """After the task file, the script that it runs, or its program."""
+    words = task.command or (task.run or "").split()
+    script = next((word for word in words if word.endswith((".py", ".sh"))), None)
+    program = task.command[0] if task.command else ""
+    name = re.sub(r"[^a-z0-9]+", "-", (file_stem or PurePath(script or program).stem).lower())
+    return name[:MAX_NAME_LENGTH].strip("-") or "task"

@@ -1,0 +1,95 @@
+"""Tasks written back as a task file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpufleet.documents import dump_yaml
+from gpufleet.model import GitSource, Task
+from gpufleet.secret import redact
+from gpufleet.tasks.accelerators import Accelerator
+from gpufleet.tasks.images import CONTAINER_PREFIX
+from gpufleet.tasks.resources import PRIORITY_LABEL, QUEUE_LABEL
+from gpufleet.tasks.task_config import OWN_SECTION
+from gpufleet.tasks.variables import REGISTRY_PASSWORD, REGISTRY_SERVER, REGISTRY_USERNAME
+from gpufleet.units import exact_duration
+
+
+def task_file_text(tasks: Sequence[Task], *, ordered: bool, max_price: float | None) -> str:
+    """The alternatives may differ only in their resources; the rest is taken from the first."""
+    task = tasks[0]
+    # A secret's value may also have been pasted into a script or a variable.
+    env = {name: redact(value) for name, value in task.env.items()}
+    secrets = dict.fromkeys(task.secrets)
+    if task.registry:
+        env |= {REGISTRY_SERVER: task.registry.server, REGISTRY_USERNAME: task.registry.username}
+        secrets[REGISTRY_PASSWORD] = None
+    own = _present(
+        command=[redact(argument) for argument in task.command],
+        lease=task.lease_seconds and exact_duration(task.lease_seconds),
+        down=task.down,
+        max_price=max_price,
+        tier=task.tier,
+    )
+    document = _present(
+        name=task.name,
+        resources=_factored([_resources(alternative) for alternative in tasks], ordered),
+        num_nodes=task.nodes if task.nodes > 1 else None,
+        workdir=_workdir(task.workdir),
+        file_mounts={destination: str(source) for destination, source in task.file_mounts.items()},
+        envs=env,
+        secrets=secrets,
+        setup=redact(task.setup or ""),
+        run=redact(task.run or ""),
+        config={**task.config, **_present(**{OWN_SECTION: own})},
+    )
+    return dump_yaml(document)
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value}
+
+
+def _workdir(workdir: Path | GitSource | None) -> object:
+    if isinstance(workdir, GitSource):
+        return _present(url=workdir.url, ref=workdir.ref)
+    return workdir and str(workdir)
+
+
+def _resources(task: Task) -> dict[str, Any]:
+    accelerator = Accelerator(task.gpus, task.gpu_model, task.gpu_memory_gib, task.gpu_vendor)
+    return _present(
+        accelerators=task.gpus and str(accelerator),
+        **_place(task),
+        instance_type=task.instance_type,
+        cpus=_at_least(task.cpus),
+        memory=_at_least(task.memory_gib),
+        disk_size=task.disk_gib and (int(task.disk_gib) if task.disk_gib % 1 == 0 else task.disk_gib),
+        image_id=task.image and CONTAINER_PREFIX + task.image,
+        ports=list(task.ports),
+        use_spot=task.spot,
+        network_tier="best" if task.fast_network else None,
+        labels={**task.labels, **_present(**{QUEUE_LABEL: task.queue, PRIORITY_LABEL: task.priority_class})},
+    )
+
+
+def _at_least(amount: float | None) -> str | None:
+    return f"{str(amount).removesuffix('.0')}+" if amount else None
+
+
+def _place(task: Task) -> Mapping[str, str | None]:
+    if "/" in f"{task.infra}{task.region}":
+        return {"cloud": task.infra, "region": task.region}
+    return {"infra": f"{task.infra or '*'}/{task.region}" if task.region else task.infra}
+
+
+def _factored(alternatives: Sequence[Mapping[str, Any]], ordered: bool) -> Mapping[str, Any]:
+    """What all the alternatives share, then a list of their differences."""
+    first, *others = alternatives
+    if not others:
+        return first
+    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    # A shared region would be lost under an alternative's own cloud.
+    shared = {key: value for key, value in shared.items() if key not in ("cloud", "region")}
+    differences = [{key: value for key, value in one.items() if key not in shared} for one in alternatives]
+    return {**shared, "ordered" if ordered else "any_of": differences}

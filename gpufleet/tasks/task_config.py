@@ -1,0 +1,44 @@
+"""A task file's `config`: a section for each type of provider, and one for gpufleet itself."""
+
+from importlib.metadata import entry_points
+from typing import Annotated, Any
+
+import msgspec
+
+from gpufleet.documents import Located, nearest
+from gpufleet.tasks.findings import Findings
+from gpufleet.tasks.resources import Price
+from gpufleet.units import parse_duration
+
+OWN_SECTION = "gpufleet"
+
+
+def parse_lease(text: str) -> int | None:
+    return None if text.strip().lower() == "off" else parse_duration(text)
+
+
+Lease = Annotated[int | None, parse_lease]
+
+
+class OwnSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """What SkyPilot's format has no key for."""
+
+    command: tuple[str, ...] = ()
+    lease: Lease = None
+    down: bool = False
+    max_price: Price | None = None  # for the whole launch
+    tier: str | None = None
+
+
+def read_provider_sections(config: Located, findings: Findings) -> dict[str, Any]:
+    """The sections that an installed type of provider will read, and answer for."""
+    types = entry_points(group="gpufleet.providers").names
+    sections = {}
+    for key, section in config.given().items():
+        if key in types:
+            if findings.read(section, Located.entries):
+                sections[key] = section.data()
+        elif key != OWN_SECTION:
+            meant = nearest(key, [*types, OWN_SECTION])
+            findings.ignore(section, "no provider reads it" + (f". Did you mean `{meant}`?" if meant else ""))
+    return sections

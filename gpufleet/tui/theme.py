@@ -1,0 +1,185 @@
+"""The look of every screen: themes, the style of each tone, and the styles that screens share.
+
+Draw in Unicode, with the symbols of `views.glyphs`: under `--ascii` the app translates all that it shows.
+In style sheets each tone is a variable, as in `color: $tone-muted`.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+from rich.segment import Segment
+from rich.style import Style
+from textual.app import App
+from textual.color import Color
+from textual.content import Content
+from textual.filter import LineFilter
+from textual.strip import Strip
+from textual.theme import Theme
+
+from gpufleet.errors import UsageError
+from gpufleet.views.cells import Cell, Tone
+from gpufleet.views.glyphs import to_ascii
+
+# A `.pane` is a bordered part of a screen. A modal screen holds one `.dialog`, or `.dialog.danger`.
+SHARED_CSS = """
+Screen { background: $background; color: $foreground; }
+* { scrollbar-size: 1 1; }
+.pane {
+    border: round $border-blurred;
+    border-title-color: $tone-accent;
+    border-title-style: bold;
+    border-subtitle-color: $tone-muted;
+    background: $background;
+}
+ModalScreen { align: center middle; background: $background 60%; }
+ModalScreen:ansi { background: transparent; }
+.dialog {
+    width: 76;
+    max-width: 100%;
+    height: auto;
+    max-height: 100%;
+    padding: 0 1;
+    background: $background;
+    border: round $tone-accent;
+    border-title-color: $tone-accent;
+    border-title-style: bold;
+    border-subtitle-color: $tone-muted;
+}
+.dialog.danger { border: round $tone-bad; border-title-color: $tone-bad; }
+ToastRack { margin-bottom: 2; }
+Toast { width: auto; max-width: 80%; padding: 0 1; margin-top: 0; background: $background; }
+Toast.-information { border: round $tone-accent; }
+Toast.-warning { border: round $tone-warning; }
+Toast.-error { border: round $tone-bad; }
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Palette:
+    """Colours are `#rrggbb`, or one of the terminal's own sixteen by name."""
+
+    name: str
+    dark: bool
+    background: str
+    surface: str
+    selection: str
+    border: str
+    tones: Mapping[Tone, str]
+
+    @property
+    def ansi(self) -> bool:
+        return self.background == "default"
+
+    def _css(self, colour: str) -> str:
+        return f"ansi_{colour}" if self.ansi else colour
+
+    @cached_property
+    def styles(self) -> Mapping[Tone, Style]:
+        """For a widget that draws its own lines. Each has a background, which such lines do not inherit."""
+        return {
+            tone: Style(
+                color=colour,
+                bgcolor=self.background,
+                bold=tone == "strong" or None,
+                dim=(self.ansi and tone in ("muted", "faint")) or None,
+            )
+            for tone, colour in self.tones.items()
+        }
+
+    @cached_property
+    def selected_styles(self) -> Mapping[Tone, Style]:
+        """The terminal's own colours are unknown, so only reverse video is sure to be readable there."""
+        if self.ansi:
+            return dict.fromkeys(self.tones, self.styles["text"] + Style(reverse=True))
+        return {tone: style + Style(bgcolor=self.selection) for tone, style in self.styles.items()}
+
+    def strip(self, line: Cell, width: int, *, selected: bool = False) -> Strip:
+        styles = self.selected_styles if selected else self.styles
+        segments = [Segment(text, styles[tone]) for text, tone in line]
+        return Strip(segments).adjust_cell_length(width, styles["text"]).simplify()
+
+    @cached_property
+    def theme(self) -> Theme:
+        tones = {tone: self._css(colour) for tone, colour in self.tones.items()}
+        background, border = self._css(self.background), self._css(self.border)
+        variables = {f"tone-{tone}": colour for tone, colour in tones.items()} | {
+            "border": tones["accent"],
+            "border-blurred": border,
+            "block-cursor-background": self._css(self.selection),
+            "block-cursor-foreground": tones["strong"],
+            "block-cursor-text-style": "reverse" if self.ansi else "bold",
+            "footer-background": background,
+            "footer-key-foreground": tones["accent"],
+            "scrollbar": tones["accent"] if self.ansi else tones["faint"],
+            **{f"scrollbar-background{state}": background for state in ("", "-hover", "-active")},
+            **({"ansi-background": background, "ansi-foreground": tones["text"]} if self.ansi else {}),
+        }
+        return Theme(
+            name=self.name,
+            dark=self.dark,
+            ansi=self.ansi,
+            primary=tones["accent"],
+            secondary=tones["busy"],
+            accent=tones["accent"],
+            success=tones["good"],
+            warning=tones["warning"],
+            error=tones["bad"],
+            foreground=tones["text"],
+            background=background,
+            surface=self._css(self.surface),
+            panel=self._css(self.surface),
+            variables=variables,
+        )
+
+
+def _tones(colours: str) -> Mapping[Tone, str]:
+    return dict(zip(get_args(Tone), colours.split(), strict=True))
+
+
+# In the order of `Tone`: text, strong, muted, faint, accent, good, warning, bad, busy, working.
+_DARK = _tones("#c5ccd8 #f2f5fa #8590a3 #4a5365 #5fd0e8 #6fdc8c #f5bd4f #ff7079 #6ca4ff #5a7fc0")
+_LIGHT = _tones("#2c3340 #0b0f17 #5f6b7c #aab2bf #00728c #17803b #a35d00 #c8232f #1f5fd6 #5c84cc")
+_ANSI = _tones("default default default default cyan green yellow red bright_blue blue")
+
+PALETTES: Mapping[str, Palette] = {
+    "dark": Palette("dark", True, "#0e1117", "#1a202b", "#222d42", "#333c4d", _DARK),
+    "light": Palette("light", False, "#fcfcfd", "#eceff4", "#dce7f9", "#bcc4d0", _LIGHT),
+    "ansi": Palette("ansi", True, "default", "default", "default", "default", _ANSI),
+}
+
+
+def choose_theme(configured: str | None, *, no_color: bool, color_system: str | None) -> str:
+    """What the user asked for, or else what suits the terminal."""
+    wanted = (configured or "auto").strip().lower()
+    if wanted != "auto" and wanted not in PALETTES:
+        raise UsageError(f"Unknown theme {configured!r}", f"Use auto, {', '.join(PALETTES)}.")
+    if no_color:
+        return "ansi"
+    if wanted != "auto":
+        return wanted
+    if color_system not in ("truecolor", "256"):
+        return "ansi"
+    return "light" if os.environ.get("COLORFGBG", "").endswith((";7", ";15")) else "dark"
+
+
+def palette_of(app: App[Any]) -> Palette:
+    return PALETTES.get(app.theme, PALETTES["dark"])
+
+
+def content(line: Cell) -> Content:
+    """For a `Static` or a border's title. The text is never read as markup."""
+    return Content.assemble(*((text, _markup_style(tone)) for text, tone in line))
+
+
+def _markup_style(tone: Tone) -> str:
+    return f"$tone-{tone} {'bold' if tone == 'strong' else 'not bold'}"
+
+
+class AsciiOnly(LineFilter):
+    """Applied to every line of every widget, borders and scroll bars included."""
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [Segment(to_ascii(text), style, control) for text, style, control in segments]

@@ -1,0 +1,123 @@
+"""Text with meaning instead of colour, and how it is fitted to a width."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+Tone = Literal["text", "strong", "muted", "faint", "accent", "good", "warning", "bad", "busy", "working"]
+Align = Literal["left", "right"]
+
+ELLIPSIS = "…"
+
+
+class Span(NamedTuple):
+    text: str
+    tone: Tone = "text"
+
+
+Cell = tuple[Span, ...]  # a table cell, or a whole line
+
+
+def cell(text: str | None, tone: Tone = "text") -> Cell:
+    return (Span(text, tone),) if text else ()
+
+
+def joined(cells: Iterable[Cell], separator: str = " ") -> Cell:
+    """The cells that are not empty, one after another."""
+    spans: list[Span] = []
+    for part in filter(None, cells):
+        spans += (Span(separator, "faint"), *part) if spans else part
+    return tuple(spans)
+
+
+def merged(spans: Iterable[Span]) -> Cell:
+    """Neighbours of one tone as one span, which costs fewer escape codes."""
+    runs = groupby(spans, key=lambda span: span.tone)
+    return tuple(Span("".join(span.text for span in run), tone) for tone, run in runs)
+
+
+def text_of(spans: Cell) -> str:
+    return "".join(span.text for span in spans)
+
+
+@lru_cache(maxsize=4096)
+def character_width(character: str) -> int:
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def text_width(text: str) -> int:
+    return len(text) if text.isascii() else sum(map(character_width, text))
+
+
+def width_of(spans: Cell) -> int:
+    return sum(text_width(span.text) for span in spans)
+
+
+def _head(text: str, width: int) -> str:
+    if text.isascii():
+        return text[:width]
+    for position, character in enumerate(text):
+        width -= character_width(character)
+        if width < 0:
+            return text[:position]
+    return text
+
+
+def cut(spans: Cell, width: int) -> Cell:
+    """At most `width` columns, with a mark where something is left out."""
+    if width_of(spans) <= width:
+        return spans
+    kept: list[Span] = []
+    left = width - 1
+    for text, tone in spans if width > 0 else ():
+        head = _head(text, left)
+        if head != text:
+            return (*kept, Span(head + ELLIPSIS, tone))
+        kept.append(Span(text, tone))
+        left -= text_width(text)
+    return ()
+
+
+def fit(spans: Cell, width: int, align: Align = "left") -> Cell:
+    """Exactly `width` columns."""
+    spare = width - width_of(spans)
+    if spare < 0:
+        spans = cut(spans, width)
+        spare = width - width_of(spans)
+    padding = cell(" " * spare)
+    return spans + padding if align == "left" else padding + spans
+
+
+def spread(left: Cell, right: Cell, width: int) -> Cell:
+    """One part at each end of a line. The left one gives way."""
+    right = cut(right, width)
+    return fit(left, width - width_of(right)) + right
+
+
+def flow(parts: Iterable[Cell], width: int, separator: str = "  ") -> list[Cell]:
+    """As many parts on each line as fit."""
+    lines: list[Cell] = []
+    for part in filter(None, parts):
+        if lines and width_of(lines[-1]) + text_width(separator) + width_of(part) <= width:
+            lines[-1] = joined((lines[-1], part), separator)
+        else:
+            lines.append(cut(part, width))
+    return lines
+
+
+def wrap(text: str, width: int, tone: Tone = "text") -> list[Cell]:
+    """All of the text, broken between words where it can be."""
+    width = max(2, width)
+    pieces = (cell(piece, tone) for word in text.split() for piece in _pieces(word, width))
+    return [cell(text_of(line), tone) for line in flow(pieces, width, " ")]
+
+
+def _pieces(word: str, width: int) -> Iterator[str]:
+    while word:
+        head = _head(word, width)
+        yield head
+        word = word[len(head) :]

@@ -1,0 +1,170 @@
+"""The small pictures and figures that several views share. Colour always has a word or a shape beside it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from gpufleet.model import CardHistory, CardState, Gpu, Problem, ProblemKind
+from gpufleet.units import brief_duration
+from gpufleet.views import glyphs
+from gpufleet.views.cells import Cell, Span, Tone, cell, merged
+from gpufleet.views.scene import Scene
+
+UNKNOWN = cell("?", "muted")
+NOTHING = cell("-", "faint")
+IDLE_BELOW, BUSY_FROM = 5, 60  # percent of load
+SPARKLINE_STEPS = 10
+SPARKLINE_CARDS = 16  # a larger job is sampled
+LEASE_WARNING_SECONDS = 30 * 60
+
+CARD_STATES: Mapping[CardState, Span] = {
+    "used": Span(glyphs.USED, "busy"),
+    "free": Span(glyphs.FREE, "good"),
+    "unavailable": Span(glyphs.UNAVAILABLE, "bad"),
+    "unknown": Span(glyphs.UNKNOWN, "muted"),
+}
+BUSY, LIGHT, IDLE = CARD_STATES["used"], Span(glyphs.LIGHT, "working"), Span(glyphs.IDLE, "warning")
+UNMEASURED = Span(glyphs.UNMEASURED, "working")
+
+_STATUS_TONES: Mapping[str, Tone] = {
+    "ready": "good",
+    "running": "good",
+    "starting": "accent",
+    "queued": "warning",
+    "cordoned": "warning",
+    "stopping": "warning",
+    "terminating": "warning",
+    "down": "bad",
+    "failed": "bad",
+}
+_SEVERE: frozenset[ProblemKind] = frozenset({"unhealthy", "stuck", "unconfirmed", "budget"})
+
+
+def status(word: str, raw: str | None = None) -> Cell:
+    """A status that gpufleet does not know is shown as its source gave it."""
+    return cell(raw if word == "unknown" and raw else word, _STATUS_TONES.get(word, "muted"))
+
+
+def known(text: str | None, tone: Tone = "text") -> Cell:
+    return cell(text, tone) or UNKNOWN
+
+
+def number(value: float | None, tone: Tone = "text") -> Cell:
+    if value is None:
+        return UNKNOWN
+    return cell(f"{value:,.2f}".rstrip("0").rstrip("."), tone if value else "faint")
+
+
+def measured(value: float | None, unit: str, tone: Tone = "text") -> Cell:
+    return UNKNOWN if value is None else (Span(f"{value:.0f}", tone), Span(unit, "muted"))
+
+
+def money(amount: float | None, tone: Tone = "text") -> Cell:
+    return UNKNOWN if amount is None else cell(f"{amount:,.2f}", tone if amount else "faint")
+
+
+def age(moment: datetime | None, scene: Scene) -> Cell:
+    seconds = scene.seconds_since(moment)
+    return UNKNOWN if seconds is None else cell(brief_duration(seconds), "muted")
+
+
+def countdown(seconds: float) -> str:
+    """`3h05m`, `12m`, `45s`: finer than an age, since something is destroyed at the end."""
+    hours, minutes = divmod(int(seconds // 60), 60)
+    return f"{hours}h{minutes:02}m" if 0 < hours < 48 else brief_duration(seconds)
+
+
+def lease(expires_at: datetime | None, scene: Scene) -> Cell:
+    if expires_at is None:
+        return ()
+    left = (expires_at - scene.now).total_seconds()
+    if left <= 0:
+        return cell("expired", "bad")
+    return cell(f"{countdown(left)} left", "warning" if left < LEASE_WARNING_SECONDS else "text")
+
+
+def load_tone(load: float, held: bool = True) -> Tone:
+    if load < IDLE_BELOW:
+        return "warning" if held else "faint"
+    return "busy" if load >= BUSY_FROM else "working"
+
+
+def load(percent: float | None, held: bool = True) -> Cell:
+    """No load is only worth a warning where someone holds the card."""
+    if percent is None:
+        return UNKNOWN
+    return cell(f"{percent:.0f}%", "text" if percent >= IDLE_BELOW else load_tone(percent, held))
+
+
+def card_mark(card: Gpu) -> Span:
+    """One character for a card: its state and, where it is used, how hard."""
+    if card.state != "used":
+        return CARD_STATES[card.state]
+    if card.load is None:
+        return UNMEASURED
+    return IDLE if card.load < IDLE_BELOW else BUSY if card.load >= BUSY_FROM else LIGHT
+
+
+def shares(counts: Sequence[float], width: int) -> list[int]:
+    """`width` split in proportion, in which nothing that exists is rounded away."""
+    total = sum(counts)
+    if not total:
+        return [0] * len(counts)
+    parts = [max(1, round(count * width / total)) if count else 0 for count in counts]
+    parts[parts.index(max(parts))] += width - sum(parts)
+    return parts
+
+
+def state_bar(counts: Sequence[int], width: int) -> Cell:
+    """`counts` are of used, free, unavailable and unknown cards."""
+    parts = zip(CARD_STATES.values(), shares(counts, width), strict=True)
+    return tuple(Span(mark.text * length, mark.tone) for mark, length in parts if length > 0)
+
+
+def meter(fraction: float, width: int, tone: Tone = "busy") -> Cell:
+    filled = min(width, max(1, round(fraction * width))) if fraction > 0 else 0
+    return cell(glyphs.BAR * filled, tone) + cell(glyphs.TRACK * (width - filled), "faint")
+
+
+def mean_series(series: Sequence[Sequence[int | None]]) -> list[float | None]:
+    """The mean at each step, over the cards that were measured then."""
+    steps = ([sample for sample in step if sample is not None] for step in zip(*series, strict=True))
+    return [sum(samples) / len(samples) if samples else None for samples in steps]
+
+
+def sparkline(samples: Sequence[float | None], held: bool = True) -> Cell:
+    """Percentages. A step with no reading is a gap, never a zero."""
+    if all(sample is None for sample in samples):
+        return ()
+    top = len(glyphs.LEVELS) - 2  # A full block would touch the row above.
+    return merged(
+        Span(" ")
+        if sample is None
+        else Span(glyphs.LEVELS[min(top, round(sample * top / 100))], load_tone(sample, held))
+        for sample in samples
+    )
+
+
+def trend(
+    histories: Sequence[CardHistory], scene: Scene, held: bool = True, steps: int = SPARKLINE_STEPS
+) -> Cell:
+    sample = histories[:: 1 + (len(histories) - 1) // SPARKLINE_CARDS] if histories else ()
+    return sparkline(mean_series([it.recent.loads(steps, scene.now) for it in sample]), held)
+
+
+def has_history(scene: Scene) -> bool:
+    return bool(scene.snapshot.history)
+
+
+def problem_tone(problem: Problem) -> Tone:
+    return "muted" if problem.snoozed_until else "bad" if problem.kind in _SEVERE else "warning"
+
+
+def alert(scene: Scene, provider: str, *subjects: str) -> Cell:
+    """What a row's last column says first: that the row is stale, and the first subject's problem."""
+    problem = next(filter(None, map(scene.worst_problems.get, subjects)), None)
+    trouble = cell(f"{glyphs.WARNING} {problem.summary}", problem_tone(problem)) if problem else ()
+    if state := scene.stale.get(provider):
+        seconds = scene.seconds_since(state.as_of)
+        old = "stale" if seconds is None else f"stale {brief_duration(seconds)}"
+        return cell(f"{glyphs.HALF} {old}{' ' if trouble else ''}", "warning") + trouble
+    return trouble

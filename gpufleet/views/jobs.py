@@ -1,0 +1,130 @@
+"""The Jobs view: one row per workload."""
+
+from gpufleet.model import Job
+from gpufleet.text import counted
+from gpufleet.views import figures
+from gpufleet.views.cells import Cell, cell, joined
+from gpufleet.views.memo import per_record
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Column, Row, View, natural, word_key
+
+NAMED_NODES = 2
+# What may need a hand comes first.
+_STATUS_ORDER = ("queued", "starting", "running", "terminating", "unknown", "failed", "succeeded")
+
+
+@per_record
+def _name_key(job: Job) -> str:
+    return natural(job.name)
+
+
+@per_record
+def _order(job: Job) -> str:
+    rank = _STATUS_ORDER.index(job.status) if job.status in _STATUS_ORDER else 0
+    return f"{rank}{1e9 - (job.gpus or 0):013.2f}{_name_key(job)}\0{job.id}"
+
+
+def model_of(job: Job, scene: Scene) -> str | None:
+    """The model that it holds, or else the one that it asks for."""
+    node = scene.snapshot.nodes_by_id.get(job.nodes[0]) if job.nodes else None
+    return (node and node.gpu_model) or job.gpu_model
+
+
+def _model(job: Job, scene: Scene) -> Cell:
+    if job.gpus == 0:
+        return figures.NOTHING
+    return cell(model_of(job, scene)) or (cell("any", "muted") if job.demand else figures.UNKNOWN)
+
+
+def _holds_nothing(job: Job) -> bool:
+    return job.gpus == 0 or (job.status in ("queued", "succeeded", "failed") and not job.gpus_held)
+
+
+def _load(job: Job, scene: Scene) -> Cell:
+    return figures.NOTHING if _holds_nothing(job) else figures.load(scene.snapshot.load_of(job))
+
+
+def _cost(job: Job, scene: Scene) -> Cell:
+    cost = scene.snapshot.cost_of(job)
+    return figures.NOTHING if cost == 0 and _holds_nothing(job) else figures.money(cost)
+
+
+def _places(job: Job, scene: Scene) -> Cell:
+    nodes = scene.snapshot.nodes_of(job)
+    if len(nodes) > NAMED_NODES:
+        return cell(counted(len(nodes), "node"), "muted")
+    return cell(", ".join(node.name for node in nodes), "muted")
+
+
+def _note(job: Job, scene: Scene) -> Cell:
+    alert = figures.alert(scene, job.provider, job.id, *(() if job.finished else _rented(job, scene)))
+    if job.id in scene.worst_problems:
+        return alert
+    exit_code = cell(f"exit {job.exit_code}", "bad") if job.exit_code else ()
+    reason = job.hindrance.message if job.hindrance else job.reason
+    return joined((alert, exit_code, cell(reason), _places(job, scene)), " · ")
+
+
+def _rented(job: Job, scene: Scene) -> list[str]:
+    return [node.id for node in scene.snapshot.nodes_of(job) if node.rented]
+
+
+_COLUMNS: list[Column[Job]] = [
+    Column("NAME", lambda job, _: cell(job.name, "strong"), lambda job, _: _name_key(job), least=18),
+    Column("OWNER", lambda job, _: cell(job.owner) or figures.NOTHING, lambda job, _: job.owner, 5, least=8),
+    Column("PROVIDER", lambda job, _: cell(job.provider, "muted"), lambda job, _: job.provider, 8, least=10),
+    Column(
+        "NAMESPACE",
+        lambda job, _: cell(job.namespace, "muted"),
+        lambda job, _: job.namespace,
+        priority=11,
+        least=12,
+        wanted=lambda scene: any(job.namespace for job in scene.jobs),
+    ),
+    Column("KIND", lambda job, _: cell(job.kind, "muted"), lambda job, _: job.kind, 12, least=11),
+    Column(
+        "STATUS", lambda job, _: figures.status(job.status, job.raw_status), lambda it, _: it.status, least=9
+    ),
+    Column(
+        "GPUS",
+        lambda job, _: figures.number(job.gpus),
+        lambda job, _: job.gpus,
+        0,
+        "right",
+        largest_first=True,
+    ),
+    Column("GPU", _model, lambda job, scene: word_key(model_of(job, scene)), priority=6, least=9),
+    Column(
+        "TREND",
+        lambda job, scene: figures.trend(scene.histories(scene.snapshot.cards_of(job)), scene),
+        priority=7,
+        wanted=figures.has_history,
+    ),
+    Column("LOAD", _load, lambda job, scene: scene.job_loads.get(job.id), 2, "right", largest_first=True),
+    Column("$/H", _cost, lambda job, scene: scene.snapshot.cost_of(job), 3, "right", largest_first=True),
+    Column(
+        "LEASE",
+        lambda job, scene: () if job.finished else figures.lease(job.lease_expires_at, scene),
+        lambda job, _: job.lease_expires_at,
+        priority=9,
+        align="right",
+        wanted=lambda scene: any(job.lease_expires_at for job in scene.jobs),
+    ),
+    Column(
+        "AGE",
+        lambda job, scene: figures.age(job.created_at, scene),
+        lambda job, scene: scene.seconds_since(job.created_at),
+        priority=10,
+        align="right",
+    ),
+    Column("NOTE", _note, priority=1, least=26),
+]
+
+JOBS = View(
+    name="jobs",
+    title="Jobs",
+    columns=_COLUMNS,
+    rows=lambda scene: [Row(job.id, job) for job in sorted(scene.jobs, key=_order)],
+    empty="No jobs that use GPUs.",
+    provider_of=lambda job: job.provider,
+)

@@ -1,0 +1,101 @@
+"""Which columns fit a width, and how wide each is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpufleet.views import glyphs
+from gpufleet.views.cells import Cell, Span, cell, fit, joined, text_width, width_of
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Column, Row, Sort, View
+
+NARROWEST_COLUMN = 6
+ROOMY_WIDTH = 100  # below it, columns are one space apart instead of two
+
+RowCells = Mapping[str, Cell]  # by column title
+
+
+def row_cells(view: View[Any], columns: Sequence[Column[Any]], row: Row, scene: Scene) -> RowCells:
+    cells = {column.title: column.cell(row.record, scene) for column in columns}
+    if view.is_stale(row, scene):
+        return {title: tuple(Span(span.text, "muted") for span in spans) for title, spans in cells.items()}
+    return cells
+
+
+def heading(column: Column[Any], sort: Sort | None) -> Cell:
+    if sort and sort.column == column.title:
+        return cell(column.title + (glyphs.DESCENDING if sort.descending else glyphs.ASCENDING), "accent")
+    return cell(column.title, "muted")
+
+
+def measure(
+    columns: Sequence[Column[Any]], rows: Sequence[RowCells], sort: Sort | None = None
+) -> dict[str, int]:
+    """The width that each column needs to show these rows whole."""
+    return {
+        column.title: max([width_of(heading(column, sort)), *(width_of(row[column.title]) for row in rows)])
+        for column in columns
+    }
+
+
+class Layout(NamedTuple):
+    columns: Sequence[tuple[Column[Any], int]] = ()
+    gap: int = 2
+
+    def line(self, cells: RowCells) -> Cell:
+        fitted = (fit(cells[column.title], width, column.align) for column, width in self.columns)
+        return joined(fitted, " " * self.gap)
+
+    def headings(self, sort: Sort | None = None) -> Cell:
+        return self.line({column.title: heading(column, sort) for column, _ in self.columns})
+
+    def column_at(self, x: int) -> Column[Any] | None:
+        for column, width in self.columns:
+            x -= width + self.gap
+            if x < 0:
+                return column
+        return None
+
+
+def arrange(
+    columns: Sequence[Column[Any]], needs: Mapping[str, int], width: int | None, keep: str | None = None
+) -> Layout:
+    """Drop columns by priority, except `keep`, until the rest fit; then share out what is left."""
+    if width is None:
+        return Layout([(column, needs[column.title]) for column in columns])
+    gap = 2 if width >= ROOMY_WIDTH or sum(needs.values()) + 2 * (len(columns) - 1) <= width else 1
+    widths: dict[str, int] = {}
+    spare = width + gap
+    for column in sorted(columns, key=lambda it: 0 if it.title == keep else it.priority):
+        least = _least(column, needs[column.title])
+        if column.priority == 0 or column.title == keep or least + gap <= spare:
+            widths[column.title] = least
+            spare -= least + gap
+    _shrink(widths, [it.title for it in columns if it.least and it.title in widths], -spare)
+    _grow(widths, needs, spare)
+    return Layout([(column, widths[column.title]) for column in columns if column.title in widths], gap)
+
+
+def _least(column: Column[Any], need: int) -> int:
+    return need if column.least is None else min(need, max(column.least, text_width(column.title) + 1))
+
+
+def _shrink(widths: dict[str, int], flexible: Sequence[str], excess: int) -> None:
+    for _ in range(excess if flexible else 0):
+        widest = max(flexible, key=widths.__getitem__)
+        if widths[widest] > NARROWEST_COLUMN:
+            widths[widest] -= 1
+
+
+def _grow(widths: dict[str, int], needs: Mapping[str, int], spare: int) -> None:
+    while spare > 0 and (short := [title for title in widths if widths[title] < needs[title]][:spare]):
+        for title in short:
+            widths[title] += 1
+        spare -= len(short)
+
+
+def table_lines(view: View[Any], scene: Scene, rows: Sequence[Row], width: int | None) -> list[Cell]:
+    """A whole table, headings first."""
+    columns = view.columns_for(scene)
+    cells = [row_cells(view, columns, row, scene) for row in rows]
+    layout = arrange(columns, measure(columns, cells), width)
+    return [layout.headings(), *map(layout.line, cells)]

@@ -1,0 +1,136 @@
+"""The Nodes view: one row per machine."""
+
+from gpufleet.model import Node
+from gpufleet.views import figures
+from gpufleet.views.cells import Cell, cell, fit, joined, merged
+from gpufleet.views.memo import per_record
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Column, Row, View, natural, word_key
+
+STRIP_WIDTH = 8
+NAMED_TENANTS = 3
+
+
+@per_record
+def name_key(node: Node) -> str:
+    return natural(node.name)
+
+
+@per_record
+def node_order(node: Node) -> str:
+    return f"{node.provider}\0{name_key(node)}\0{node.key}"
+
+
+@per_record
+def _cards(node: Node) -> Cell:
+    if not node.cards:
+        return figures.UNKNOWN if node.cards is None else figures.NOTHING
+    counts = node.counts
+    if counts.total > STRIP_WIDTH:
+        strip = figures.state_bar(counts[1:], STRIP_WIDTH)
+    else:
+        strip = merged(figures.card_mark(card) for card in node.cards)
+    used = "?" if counts.unknown else counts.used
+    return fit(strip, STRIP_WIDTH) + cell(f" {used}", "text") + cell(f"/{counts.total}", "muted")
+
+
+def _free(node: Node) -> int | None:
+    return None if node.cards is None or (node.counts.unknown and not node.counts.free) else node.counts.free
+
+
+def _trend(node: Node, scene: Scene) -> Cell:
+    histories = scene.histories((node, card) for card in node.cards or ())
+    return figures.trend(histories, scene, held=node.counts.used > 0)
+
+
+def _note(node: Node, scene: Scene) -> Cell:
+    tenants = scene.tenants(node)
+    names = ", ".join(job.name for job in tenants[:NAMED_TENANTS])
+    more = f"+{len(tenants) - NAMED_TENANTS}" if len(tenants) > NAMED_TENANTS else None
+    slices = (f"{'?' if it.used is None else it.used}/{it.total} {it.name}" for it in node.slices)
+    remark = None if node.id in scene.worst_problems else node.fault or node.reason
+    alert = figures.alert(scene, node.provider, node.id, *(job.id for job in tenants))
+    notes = (
+        joined((cell(names), cell(more, "muted"))),
+        cell(", ".join(slices), "muted"),
+        cell(remark, "muted"),
+    )
+    return joined((alert, *notes), " · ")
+
+
+def _model(node: Node, scene: Scene) -> Cell:
+    return figures.known(node.gpu_model) if node.has_gpus else figures.NOTHING
+
+
+_COLUMNS: list[Column[Node]] = [
+    Column("NAME", lambda node, _: cell(node.name, "strong"), lambda node, _: name_key(node), least=16),
+    Column(
+        "PROVIDER", lambda node, _: cell(node.provider, "muted"), lambda node, _: node.provider, 5, least=10
+    ),
+    Column("GPU", _model, lambda node, _: word_key(node.gpu_model), 1, least=9),
+    Column("CARDS", lambda node, _: _cards(node), lambda node, _: node.counts.used, largest_first=True),
+    Column(
+        "FREE",
+        lambda node, _: figures.number(_free(node), "good"),
+        lambda node, _: _free(node),
+        priority=8,
+        align="right",
+        largest_first=True,
+    ),
+    Column("TREND", _trend, priority=7, wanted=figures.has_history),
+    Column(
+        "LOAD",
+        lambda node, _: figures.load(node.load, node.counts.used > 0) if node.has_gpus else figures.NOTHING,
+        lambda node, _: node.load,
+        priority=4,
+        align="right",
+        largest_first=True,
+    ),
+    Column(
+        "$/H",
+        lambda node, _: figures.money(node.cost_per_hour),
+        lambda node, _: node.cost_per_hour,
+        priority=3,
+        align="right",
+        largest_first=True,
+    ),
+    Column(
+        "STATUS",
+        lambda node, _: figures.status(node.status, node.raw_status),
+        lambda it, _: it.status,
+        least=8,
+    ),
+    Column(
+        "LEASE",
+        lambda node, scene: figures.lease(node.lease_expires_at, scene),
+        lambda node, _: node.lease_expires_at,
+        priority=6,
+        align="right",
+        wanted=lambda scene: any(node.lease_expires_at for node in scene.nodes),
+    ),
+    Column(
+        "REGION",
+        lambda node, _: cell(node.region, "muted"),
+        lambda node, _: node.region,
+        priority=10,
+        least=14,
+        wanted=lambda scene: any(node.region for node in scene.nodes),
+    ),
+    Column(
+        "AGE",
+        lambda node, scene: figures.age(node.created_at, scene),
+        lambda node, scene: scene.seconds_since(node.created_at),
+        priority=9,
+        align="right",
+    ),
+    Column("JOBS", _note, priority=2, least=18),
+]
+
+NODES = View(
+    name="nodes",
+    title="Nodes",
+    columns=_COLUMNS,
+    rows=lambda scene: [Row(node.id, node) for node in sorted(scene.nodes, key=node_order)],
+    empty="No nodes with GPUs.",
+    provider_of=lambda node: node.provider,
+)

@@ -1,0 +1,136 @@
+"""The Overview's figures: what is free by model, and where the money goes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from gpufleet.model import CardState
+from gpufleet.tasks.fit import largest_fit
+from gpufleet.text import counted
+from gpufleet.units import dollars
+from gpufleet.views import figures
+from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of
+from gpufleet.views.grouping import HOURS_PER_MONTH, Group, group_name, groups_of
+from gpufleet.views.layout import Layout, arrange, measure
+from gpufleet.views.scene import Scene
+from gpufleet.views.summary import known_cost
+from gpufleet.views.table import Column, natural
+
+SHORTEST_BAR, LONGEST_BAR = 8, 48
+LONGEST_GROUP_NAME = 16
+SPEND_GAP = 3
+
+
+@dataclass
+class Capacity:
+    model: str | None
+    cards: dict[CardState, int] = field(default_factory=lambda: dict.fromkeys(figures.CARD_STATES, 0))
+    fits: int | None = None  # None where every such card is in a rented machine
+
+    @property
+    def total(self) -> int:
+        return sum(self.cards.values())
+
+
+def capacities(scene: Scene) -> list[Capacity]:
+    """By model, the most numerous first."""
+    found: dict[str | None, Capacity] = {}
+    fits = largest_fit(scene.nodes)
+    for node in scene.nodes:
+        for card in node.cards or ():
+            model = card.model or node.gpu_model
+            if model not in found:
+                found[model] = Capacity(model, fits=fits.get(model))
+            found[model].cards[card.state] += 1
+    return sorted(found.values(), key=lambda it: (-it.total, natural(it.model or "")))
+
+
+def _used(capacity: Capacity, scene: Scene) -> Cell:
+    used = "?" if capacity.cards["unknown"] and not capacity.cards["used"] else capacity.cards["used"]
+    return (Span(str(used)), Span(f"/{capacity.total}", "muted"))
+
+
+def _sure_of(count: int, capacity: Capacity) -> Cell:
+    """Cards that cannot be read may be free as well."""
+    if capacity.cards["unknown"]:
+        return cell(f"{count}+", "good") if count else figures.UNKNOWN
+    return figures.number(count, "good")
+
+
+_CAPACITY_COLUMNS: list[Column[Capacity]] = [
+    Column("MODEL", lambda it, _: figures.known(it.model, "strong"), least=10),
+    Column("", lambda it, _: cell(" " * LONGEST_BAR), priority=1, least=SHORTEST_BAR),
+    Column("USED", _used, align="right"),
+    Column("FREE", lambda it, _: _sure_of(it.cards["free"], it), align="right"),
+    Column("DOWN", lambda it, _: figures.number(it.cards["unavailable"], "bad"), priority=2, align="right"),
+    Column(
+        "FITS", lambda it, _: figures.NOTHING if it.fits is None else _sure_of(it.fits, it), align="right"
+    ),
+]
+
+
+def capacity_lines(scene: Scene, models: Sequence[Capacity], width: int, height: int) -> list[Cell]:
+    """A bar per model. FITS is the most GPUs that one job could have on one node now."""
+    if not models:
+        return []
+    shown = models if len(models) < height else models[: max(1, height - 2)]
+    rows = [{it.title: it.cell(model, scene) for it in _CAPACITY_COLUMNS} for model in shown]
+    layout: Layout = arrange(_CAPACITY_COLUMNS, measure(_CAPACITY_COLUMNS, rows), width)
+    bar_width = next((size for column, size in layout.columns if not column.title), 0)
+    for row, model in zip(rows, shown, strict=True):
+        length = max(min(model.total, SHORTEST_BAR // 2), round(bar_width * model.total / models[0].total))
+        row[""] = figures.state_bar(list(model.cards.values()), min(length, model.total, bar_width))
+    lines = [layout.headings(), *map(layout.line, rows)]
+    if rest := models[len(shown) :]:
+        total, free = sum(it.total for it in rest), sum(it.cards["free"] for it in rest)
+        lines.append(cell(f"+{counted(len(rest), 'model')}: {counted(total, 'GPU')}, {free} free", "muted"))
+    return lines
+
+
+def _spend_totals(scene: Scene, width: int) -> list[Cell]:
+    cost, unpriced = known_cost(scene), scene.totals.gpus_unpriced
+    periods = (("h", 1), ("day", 24), ("mo", HOURS_PER_MONTH)) if cost is not None else (("h", 1),)
+    parts = [
+        (Span(dollars(None if cost is None else cost * hours), "strong"), Span(f"/{unit}", "muted"))
+        for unit, hours in periods
+    ]
+    note = cell(f"+{counted(unpriced, 'GPU')} unpriced" if unpriced else None, "warning")
+    return flow([*parts, note], width, "   " if width >= 50 else " ")
+
+
+def _ranking(groups: Sequence[Group], width: int, height: int) -> list[Cell]:
+    if not groups or height < 2:
+        return []
+    shown = groups if len(groups) < height else groups[: height - 2]
+    rows = [(group_name(group), group.cost_per_hour) for group in shown]
+    if rest := groups[len(shown) :]:
+        costs = [group.cost_per_hour for group in rest if group.cost_per_hour is not None]
+        rows.append((cell(f"+{len(rest)} more", "muted"), sum(costs) if costs else None))
+    amounts = [figures.money(cost) if width >= 24 else figures.measured(cost, "") for _, cost in rows]
+    amount_width = max(3, *map(width_of, amounts))
+    heading = cell(groups[0].key.upper(), "muted")
+    longest = max(width_of(heading), *(width_of(name) for name, _ in rows))
+    name_width = min(LONGEST_GROUP_NAME, width - amount_width - 1, longest)
+    bar_width, largest = width - name_width - amount_width - 2, max(cost or 0 for _, cost in rows)
+    lines = [fit(heading, width - 3) + cell("$/H", "muted")]
+    for (name, cost), amount in zip(rows, amounts, strict=True):
+        bar = figures.meter(cost / largest, bar_width)[:1] if cost and bar_width >= 4 else ()
+        label = joined((fit(name, name_width), bar))
+        lines.append(fit(label, width - amount_width) + fit(amount, amount_width, "right"))
+    return lines
+
+
+def spenders(scene: Scene) -> tuple[list[Group], list[Group]]:
+    return groups_of(scene, "provider"), groups_of(scene, "owner")
+
+
+def spend_lines(scene: Scene, groups: Sequence[Sequence[Group]], width: int, height: int) -> list[Cell]:
+    """The totals, and under them the rankings side by side."""
+    lines = _spend_totals(scene, width)
+    if height - len(lines) > 6:
+        lines.append(())
+    each = (width - SPEND_GAP * (len(groups) - 1)) // len(groups)
+    rankings = [_ranking(group, each, height - len(lines)) for group in groups]
+    for parts in zip_longest(*rankings, fillvalue=()):
+        lines.append(joined((fit(part, each) for part in parts), " " * SPEND_GAP))
+    return lines

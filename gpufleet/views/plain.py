@@ -1,0 +1,55 @@
+"""The views as plain text, for `--once`. Without a width, nothing is dropped or cut."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gpufleet.model import Snapshot
+from gpufleet.views import summary
+from gpufleet.views.cells import Cell, cell, flow, text_of
+from gpufleet.views.glyphs import to_ascii
+from gpufleet.views.layout import table_lines
+from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders
+from gpufleet.views.problems import PROBLEMS
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Row, View
+
+OVERVIEW_WIDTH = 80
+OVERVIEW_SPENDERS = 10
+OVERVIEW_PROBLEMS = 10
+
+
+def _text(lines: Iterable[Cell], ascii: bool) -> str:
+    text = "\n".join(text_of(line).rstrip() for line in lines)
+    return to_ascii(text) if ascii else text
+
+
+def render_table(
+    view: View[Any], snapshot: Snapshot, rows: Sequence[Row], *, width: int | None, ascii: bool
+) -> str:
+    """With no final line break."""
+    return _text(table_lines(view, Scene(snapshot), rows, width) if rows else [cell(view.empty)], ascii)
+
+
+def render_overview(snapshot: Snapshot, *, width: int | None, ascii: bool) -> str:
+    """With no final line break. Providers' errors are left to the caller, since they go to stderr."""
+    scene = Scene(snapshot)
+    panel_width = min(width or OVERVIEW_WIDTH, OVERVIEW_WIDTH)
+    badge = cell("SIMULATED" if summary.is_simulated(scene) else None)
+    totals = [badge, *summary.card_totals(scene), *summary.cost_totals(scene)]
+    providers = [summary.health(provider, scene) for provider in snapshot.providers]
+    models = capacities(scene)
+    sections = [
+        flow(totals, width or 2 * OVERVIEW_WIDTH) + flow(providers, width or 2 * OVERVIEW_WIDTH),
+        capacity_lines(scene, models, panel_width, len(models) + 1),
+        spend_lines(scene, spenders(scene), panel_width, OVERVIEW_SPENDERS + 3),
+        _costliest_problems(scene, width),
+    ]
+    return "\n\n".join(_text(section, ascii) for section in sections if section)
+
+
+def _costliest_problems(scene: Scene, width: int | None) -> list[Cell]:
+    rows = [row for row in PROBLEMS.rows(scene) if not row.record.snoozed_until]
+    lines = table_lines(PROBLEMS, scene, rows[:OVERVIEW_PROBLEMS], width) if rows else []
+    if len(rows) > OVERVIEW_PROBLEMS:
+        lines.append(cell(f"+{len(rows) - OVERVIEW_PROBLEMS} more: --view problems"))
+    return lines

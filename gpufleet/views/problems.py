@@ -1,0 +1,73 @@
+"""The Problems view: what wastes money or keeps work waiting, costliest first."""
+
+from gpufleet.model import Problem
+from gpufleet.units import brief_duration, dollars
+from gpufleet.views import figures, glyphs
+from gpufleet.views.cells import Cell, cell
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Column, Row, View, natural
+
+
+def _kind(problem: Problem, scene: Scene) -> Cell:
+    mark = glyphs.HOLLOW if problem.snoozed_until else glyphs.WARNING
+    return cell(f"{mark} {problem.kind}", figures.problem_tone(problem))
+
+
+def _amount(problem: Problem, amount: float | None, hours: int = 1) -> Cell:
+    """A job that only waits loses no money; elsewhere a missing figure is unknown."""
+    if amount is None and problem.kind not in ("pending", "lease", "budget"):
+        return figures.UNKNOWN
+    return cell(dollars(amount * hours)) if amount else figures.NOTHING
+
+
+def _message(problem: Problem, scene: Scene) -> Cell:
+    stale = figures.alert(scene, problem.provider or "")
+    message = cell(f" {problem.message}" if stale else problem.message)
+    if problem.snoozed_until:
+        left = brief_duration((problem.snoozed_until - scene.now).total_seconds())
+        return cell(f"snoozed {left} · {problem.message}", "muted")
+    return stale + message
+
+
+_COLUMNS: list[Column[Problem]] = [
+    Column("KIND", _kind, lambda problem, _: problem.kind),
+    Column("NAME", lambda problem, _: cell(problem.name, "strong"), lambda it, _: natural(it.name), least=14),
+    Column(
+        "OWNER", lambda problem, _: cell(problem.owner) or figures.NOTHING, lambda it, _: it.owner, 3, least=8
+    ),
+    Column("PROVIDER", lambda it, _: cell(it.provider, "muted"), lambda it, _: it.provider, 5, least=10),
+    Column(
+        "PER DAY",
+        lambda problem, _: _amount(problem, problem.cost_per_hour, hours=24),
+        lambda problem, _: problem.cost_per_hour,
+        priority=1,
+        align="right",
+        largest_first=True,
+    ),
+    Column(
+        "LOST",
+        lambda problem, _: _amount(problem, problem.cost_so_far),
+        lambda problem, _: problem.cost_so_far,
+        priority=2,
+        align="right",
+        largest_first=True,
+    ),
+    Column(
+        "FOR",
+        lambda problem, scene: figures.age(problem.since, scene) if problem.since else (),
+        lambda problem, scene: scene.seconds_since(problem.since),
+        priority=4,
+        align="right",
+        largest_first=True,
+    ),
+    Column("PROBLEM", _message, least=40),
+]
+
+PROBLEMS = View(
+    name="problems",
+    title="Problems",
+    columns=_COLUMNS,
+    rows=lambda scene: [Row(f"problem/{problem.key}", problem) for problem in scene.problems],
+    empty="No problems.",
+    provider_of=lambda problem: problem.provider,
+)

@@ -1,0 +1,91 @@
+"""The fleet in a line or two: totals, and how each provider is doing."""
+
+from gpufleet.model import ProviderState
+from gpufleet.text import counted
+from gpufleet.units import brief_duration, dollars
+from gpufleet.views import glyphs
+from gpufleet.views.cells import Cell, Span, Tone, cell, joined
+from gpufleet.views.scene import Scene
+
+LOW_CREDIT_HOURS = 24
+
+
+def _figure(value: int, label: str, tone: Tone) -> Cell:
+    return (Span(f"{value:,}", tone), Span(f" {label}", "muted"))
+
+
+def _nothing_known(scene: Scene) -> bool:
+    providers = scene.snapshot.providers
+    unread = any(it.status in ("loading", "error") or it.nodes_hidden for it in providers)
+    return unread and not scene.snapshot.nodes
+
+
+def card_totals(scene: Scene) -> list[Cell]:
+    if _nothing_known(scene):
+        return [(Span("?", "strong"), Span(" GPUs", "muted"))]
+    totals = scene.totals
+    uncounted = counted(totals.nodes_uncounted, "node") + " uncounted"
+    return [
+        _figure(totals.gpus, "GPU" if totals.gpus == 1 else "GPUs", "strong"),
+        _figure(totals.gpus_used, "used", "busy"),
+        _figure(totals.gpus_free, "free", "good"),
+        _figure(totals.gpus_unavailable, "down", "bad") if totals.gpus_unavailable else (),
+        _figure(totals.gpus_unknown, "unknown", "warning") if totals.gpus_unknown else (),
+        cell(uncounted, "warning") if totals.nodes_uncounted else (),
+    ]
+
+
+def known_cost(scene: Scene) -> float | None:
+    """Per hour. None, not zero, where there are GPUs and none has a price."""
+    totals = scene.totals
+    unpriced = totals.gpus_unpriced or totals.nodes_uncounted or _nothing_known(scene)
+    return None if unpriced and not totals.cost_per_hour else totals.cost_per_hour
+
+
+def cost_totals(scene: Scene) -> list[Cell]:
+    unpriced, wasted = scene.totals.gpus_unpriced, scene.wasted_per_hour
+    cost = (Span(dollars(known_cost(scene)), "strong"), Span("/h", "muted"))
+    return [
+        cost + cell(f" +{unpriced:,} unpriced" if unpriced else None, "muted"),
+        (Span(f"{dollars(wasted)}/h", "warning"), Span(" wasted", "muted")) if wasted else (),
+    ]
+
+
+def _credit(provider: ProviderState) -> Cell:
+    if provider.credit is None:
+        return ()
+    hours = provider.credit.hours_left
+    if hours is not None and hours < LOW_CREDIT_HOURS:
+        return cell(f"{dollars(provider.credit.balance)} ({brief_duration(hours * 3600)} left)", "warning")
+    return cell(f"{dollars(provider.credit.balance)} credit", "muted")
+
+
+def health(provider: ProviderState, scene: Scene, *, credit: bool = True) -> Cell:
+    name = provider.name
+    match provider.status:
+        case "ok":
+            state = cell(glyphs.FULL, "good") + cell(f" {name}", "muted")
+        case "loading":
+            state = cell(f"{glyphs.HOLLOW} {name} loading", "muted")
+        case "partial":
+            state = cell(f"{glyphs.HALF} {name} partial", "warning")
+        case "stale":
+            seconds = scene.seconds_since(provider.as_of)
+            old = "stale" if seconds is None else f"{brief_duration(seconds)} old"
+            state = cell(f"{glyphs.HALF} {name} {old}", "warning")
+        case "error":
+            state = cell(f"{glyphs.FAILED} {name} failed", "bad")
+    return joined((state, _credit(provider) if credit else ()))
+
+
+def provider_errors(scene: Scene) -> list[Span]:
+    """Why each provider is not fully read, in words that name the fix."""
+    return [
+        Span(f"{it.name}: {it.error}", "bad" if it.status == "error" else "warning")
+        for it in scene.snapshot.providers
+        if it.error
+    ]
+
+
+def is_simulated(scene: Scene) -> bool:
+    return any(provider.simulated for provider in scene.snapshot.providers)

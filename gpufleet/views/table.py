@@ -1,0 +1,73 @@
+"""What a view is made of: rows, columns and an order."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from gpufleet.views.cells import Align, Cell
+from gpufleet.views.scene import Scene
+
+RecordT = TypeVar("RecordT")
+
+
+class Row(NamedTuple):
+    id: str  # stable across snapshots
+    record: Any
+
+
+class Sort(NamedTuple):
+    column: str  # its title
+    descending: bool = False
+
+
+@dataclass(frozen=True)
+class Column(Generic[RecordT]):
+    title: str
+    cell: Callable[[RecordT, Scene], Cell]
+    key: Callable[[RecordT, Scene], Any] | None = None  # for sorting; it gives None for an unknown value
+    priority: int = 0  # in a narrow table the highest number is dropped first, and 0 never
+    align: Align = "left"
+    least: int | None = None  # it may be cut down to this width before a column is dropped
+    largest_first: bool = False  # the direction in which it is first sorted
+    wanted: Callable[[Scene], bool] | None = None  # False where it would be empty in every row
+
+
+@dataclass(frozen=True, kw_only=True)
+class View(Generic[RecordT]):
+    name: str
+    title: str
+    columns: Sequence[Column[RecordT]]
+    rows: Callable[[Scene], list[Row]]  # in the view's own order
+    empty: str  # shown in the place of no rows
+    provider_of: Callable[[RecordT], str | None] = lambda record: None  # for marking stale rows
+
+    def columns_for(self, scene: Scene) -> list[Column[RecordT]]:
+        return [column for column in self.columns if column.wanted is None or column.wanted(scene)]
+
+    def is_stale(self, row: Row, scene: Scene) -> bool:
+        return self.provider_of(row.record) in scene.stale
+
+    def sorted_rows(self, scene: Scene, sort: Sort | None = None) -> list[Row]:
+        """Unknown values come last in both directions, and ties keep the view's own order."""
+        rows = self.rows(scene)
+        key = next((it.key for it in self.columns if sort and it.title == sort.column), None)
+        if sort is None or key is None:
+            return rows
+        keyed = [(key(row.record, scene), row) for row in rows]
+        known = [pair for pair in keyed if pair[0] is not None]
+        known.sort(key=itemgetter(0), reverse=sort.descending)
+        return [row for _, row in known] + [row for value, row in keyed if value is None]
+
+
+def natural(text: str) -> str:
+    """A sort key that puts `gpu-2` before `gpu-10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), text.casefold())
+
+
+@lru_cache(maxsize=4096)
+def word_key(text: str | None) -> str | None:
+    """`natural`, for a field that has few values and may be unknown."""
+    return natural(text) if text else None

@@ -16,7 +16,7 @@ _CLEARLY_A_CONTAINER = re.compile(r"[^/]*\.[^/]*/.+|[^:]+:[^:]+")
 
 
 def images_by_region(field: Located, task: Task, findings: Findings) -> dict[str | None, str | None]:
-    """The container image for each region that `task` may run in. None is any region, or the default image."""
+    """The container image for each region that `task` may run in. None: any region, the default image."""
     if not isinstance(field.value, Mapping):
         return {task.region: _image(field, task.registry, findings)}
     by_region = field.given()

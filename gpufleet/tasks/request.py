@@ -205,7 +205,7 @@ def _name(field: Located) -> str:
     if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
         raise field.error(
             f"{name[:MAX_NAME_LENGTH]!r} cannot name a task",
-            f"Use up to {MAX_NAME_LENGTH} letters, digits, `.`, `_` and `-`, starting with a letter or digit.",
+            f"Use up to {MAX_NAME_LENGTH} letters, digits, `.`, `_` and `-`, with a letter or digit first.",
         )
     return name
 

@@ -53,7 +53,7 @@ def _git_source(url: str, ref: str | None, field: Located) -> GitSource:
     if _LOGIN_IN_URL.match(url):
         raise field.error(
             "the git URL has a password or token in it, which would be shown and stored",
-            "Put the token in `secrets`, and clone with it in `setup`.",
+            "Remove it, and pass the token as the secret GIT_TOKEN.",
         )
     if not url or any(part.startswith("-") or not part.isprintable() for part in (url, ref or "")):
         raise field.error("`workdir` needs a git URL, and a branch, tag or commit as its `ref`")

@@ -34,7 +34,7 @@ class Variables(NamedTuple):
             if name in self.secrets:
                 raise place.error(
                     f"the secret {name} cannot be used in a path or URL, which is shown and stored",
-                    "Use it in `setup` instead.",
+                    "Use it in `setup`. A git workdir is cloned with the secret GIT_TOKEN.",
                 )
             return self.env.get(name, reference[0])
 

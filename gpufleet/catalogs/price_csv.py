@@ -1,0 +1,144 @@
+"""Rows of a price file in SkyPilot's catalog format, also after a spreadsheet has saved it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from gpufleet.documents import read_text
+from gpufleet.errors import UsageError
+
+MAX_PRICE_FILE_BYTES = 32 * 1024 * 1024  # AWS's, the largest, has under 4 MiB
+MAX_ROWS = 500_000
+MAX_TITLE_LINES = 50
+
+_COLUMNS = ("InstanceType", "AcceleratorName", "Region", "AcceleratorCount", "Price", "SpotPrice")
+_REQUIRED = ("InstanceType", "AcceleratorName", "Price")
+_DELIMITERS = ",;\t|"
+_NO_VALUE = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "none", "null"})
+_AROUND_A_NUMBER = re.compile(r"usd|us\$|[$\s'\"=]")
+_NUMBER_BY_DECIMAL_MARK = {
+    ".": re.compile(r"[0-9]{1,3}(,[0-9]{3})+\.[0-9]+|([0-9]{1,9}\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?"),
+    ",": re.compile(r"[0-9]{1,3}(\.[0-9]{3})+,[0-9]+|([0-9]{1,9},?[0-9]*|,[0-9]+)(e[-+]?[0-9]{1,2})?"),
+}
+# In `1,234` the comma could part thousands; in `1,23` and `0,234` it cannot.
+_SURELY_A_DECIMAL_COMMA = re.compile(r"(?<![0-9])0,[0-9]|,(?:[0-9]{1,2}|[0-9]{4,})(?![0-9.,])")
+
+
+class Row(NamedTuple):
+    instance_type: str  # in lower case; empty where the row prices GPUs alone
+    accelerator: str
+    region: str  # in lower case; empty for every region
+    accelerator_count: float | None
+    price: float | None
+    spot_price: float | None
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: Sequence[str]
+
+
+def read_price_text(path: Path) -> str:
+    # Only ASCII matters in it, so a wrong guess at a legacy encoding does no harm.
+    return read_text(path, "price file", limit=MAX_PRICE_FILE_BYTES, fallback="cp1252")
+
+
+def parse_rows(text: str, name: str) -> tuple[list[Row], list[str]]:
+    """The rows that can be read, and the fault of each other one. Raises UsageError if none can."""
+    lines = io.StringIO(text)
+    header = _find_header(lines, name)
+    faults: list[str] = []
+    records = list(islice(_records(lines, header, name, faults), MAX_ROWS + 1))
+    if len(records) > MAX_ROWS:
+        raise UsageError(f"{name}: the price file has more than the limit of {MAX_ROWS:,} rows")
+    mark = _decimal_mark({cell for _, cells in records for cell in cells[3:]}, header.delimiter)
+    # Most cells repeat, zone after zone.
+    number: Callable[[str], float | None] = cache(partial(_number, decimal_mark=mark))
+    word = cache(lambda cell: cell.strip().lower())
+    rows = []
+    for line, (kind, accelerator, region, count, price, spot) in records:
+        try:
+            rows.append(
+                Row(word(kind), word(accelerator), word(region), number(count), number(price), number(spot))
+            )
+        except ValueError as error:
+            if _column_name(price) != "price":  # the header again, where files were joined
+                faults.append(f"{name}:{line}: {error}")
+    return rows, faults
+
+
+def _find_header(lines: Iterator[str], name: str) -> _Header:
+    lacking = list(_REQUIRED)
+    for number, line in enumerate(islice(lines, MAX_TITLE_LINES + 1), 1):
+        for delimiter in _DELIMITERS:
+            cells = next(
+                csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+            )
+            names = [_column_name(cell) for cell in cells]
+            absent = [column for column in _REQUIRED if column.lower() not in names]
+            if not absent:
+                if twice := [column for column in _COLUMNS if names.count(column.lower()) > 1]:
+                    raise UsageError(
+                        f"{name}:{number}: there are two {twice[0]} columns", "Keep one of them."
+                    )
+                return _Header(number, delimiter, names)
+            lacking = min(lacking, absent, key=len)
+    raise UsageError(
+        f"{name}: the price file has no column named {' or '.join(lacking)}",
+        f"It must be a CSV file with the columns {', '.join(_COLUMNS)}.",
+    )
+
+
+def _column_name(cell: str) -> str:
+    """`spotprice` for `Spot Price ($/h)`. Any other unit stays, so that euros or months are not misread."""
+    return re.sub(r"[(\[]\s*(?:usd|\$)(?:\s*/\s*h(?:ou)?r?)?\s*[)\]]|[\W_]", "", cell.lower())
+
+
+def _records(
+    lines: Iterator[str], header: _Header, name: str, faults: list[str]
+) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each row's line and its cells, in the order of `_COLUMNS`."""
+    width = len(header.names)
+    # A column that the file lacks reads the empty cell that is added to each row.
+    pick = itemgetter(
+        *(header.names.index(key) if key in header.names else width for key in map(str.lower, _COLUMNS))
+    )
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    next_line = header.line + 1
+    try:
+        for cells in reader:
+            line, next_line = next_line, header.line + reader.line_num + 1
+            if next_line - line > 1 and any(
+                cell.count(header.delimiter) >= width for cell in cells if "\n" in cell
+            ):
+                faults.append(f"{name}:{line}: a quote is not closed, and takes in the rows after it")
+            elif len(cells) > width:
+                faults.append(f"{name}:{line}: the row has {len(cells)} cells, and the header {width}")
+            elif any(cells):
+                yield line, pick(cells + [""] * (width + 1 - len(cells)))
+    except csv.Error as error:
+        raise UsageError(f"{name}:{next_line}: this is not valid CSV: {error}", "Check its quotes.") from None
+
+
+def _decimal_mark(cells: set[str], delimiter: str) -> str:
+    if any(map(_SURELY_A_DECIMAL_COMMA.search, cells)):
+        return ","
+    return "," if delimiter == ";" and not any("." in cell for cell in cells) else "."
+
+
+def _number(cell: str, decimal_mark: str) -> float | None:
+    """None for zero too, which these files write for a price that is not known."""
+    text = _AROUND_A_NUMBER.sub("", cell.lower())
+    if text in _NO_VALUE:
+        return None
+    if not _NUMBER_BY_DECIMAL_MARK[decimal_mark].fullmatch(text):
+        raise ValueError(f"{cell[:40]!r} is not a count or US dollars written like 12{decimal_mark}50")
+    thousands = "," if decimal_mark == "." else "."
+    return float(text.replace(thousands, "").replace(",", ".")) or None

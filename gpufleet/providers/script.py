@@ -50,7 +50,8 @@ trap 'stopping=1 interrupted=1; [ -n "$child" ] || exit 143; end_tree "$child"' 
 _ENTER_WORKDIR = """\
 task_folder=${GPUFLEET_WORKDIR:-$HOME/sky_workdir}
 mkdir -p "$task_folder" 2>/dev/null || task_folder=${GPUFLEET_WORKDIR:-$(mktemp -d)}
-[ -n "$task_folder" ] && cd "$task_folder" || fail "cannot create the workdir: set GPUFLEET_WORKDIR to a writable folder"
+[ -n "$task_folder" ] && cd "$task_folder" ||
+  fail "cannot create the workdir: set GPUFLEET_WORKDIR to a writable folder"
 """
 
 _FIND_PEERS = f"""\
@@ -93,7 +94,8 @@ step tar -xzpf "$GPUFLEET_BUNDLE" || fail "cannot unpack the task's files: that 
 
 _PLACE = """\
 place() {
-  if [ -d "$1" ]; then mkdir -p "$2" && cp -RPf "$1/." "$2"; else mkdir -p "${2%/*}/" && cp -f "$1" "$2"; fi ||
+  if [ -d "$1" ]; then mkdir -p "$2" && cp -RPf "$1/." "$2"
+  else mkdir -p "${2%/*}/" && cp -f "$1" "$2"; fi ||
     fail "cannot write the file mount $2: choose a destination that this user may write to"
 }
 """
@@ -109,13 +111,17 @@ fi
 """
 
 
-def job_command(task: Task) -> list[str]:
-    """The task's own arguments where they suffice, else a script. Empty if the task runs nothing itself."""
+def job_command(task: Task, *, await_bundle: str = "") -> list[str]:
+    """The task's own arguments where they suffice, else a script. Empty if the task runs nothing itself.
+
+    `await_bundle` is shell text for a provider whose upload arrives after the start. It may call
+    `step COMMAND...` and `fail MESSAGE`, and must set GPUFLEET_BUNDLE.
+    """
     if not (task.command or task.run or task.setup):
         return []
     if task.command and not (task.setup or task.workdir or task.file_mounts):
         return list(task.command)
-    script = "".join(_script_parts(task))
+    script = "".join(_script_parts(task, await_bundle))
     if "\0" in script:
         raise Rejected(
             "The task's commands hold a NUL character, which no program can be given", "Remove it."
@@ -156,7 +162,7 @@ def bundled_mounts(task: Task) -> Iterator[tuple[str, Path, str]]:
         yield f"{_MOUNTS_FOLDER}/{index}/{name}", source, destination
 
 
-def _script_parts(task: Task) -> Iterator[str]:
+def _script_parts(task: Task, await_bundle: str) -> Iterator[str]:
     yield _SUPERVISION
     if task.nodes > 1:
         yield _FIND_PEERS
@@ -164,7 +170,7 @@ def _script_parts(task: Task) -> Iterator[str]:
     if isinstance(task.workdir, GitSource):
         yield _clone(task.workdir)
     if task.uploads:
-        yield _UNPACK
+        yield await_bundle + _UNPACK
     if task.file_mounts:
         yield _PLACE
         for bundled, _, destination in bundled_mounts(task):

@@ -2,15 +2,16 @@
 
 import io
 import os
+import re
 import stat
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
+from pathspec import GitIgnoreSpec, PathSpec, Pattern
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import UsageError
@@ -23,6 +24,7 @@ LARGEST_BUNDLE_BYTES = 500_000_000  # before compression
 MOST_FILES = 200_000
 
 _IGNORE_FILES = (".gitignore", ".skyignore")  # Where they disagree, the last decides.
+_END_MARK = "\0"  # No file name holds it.
 _LARGEST_SHOWN = 5
 _FAST_COMPRESSION = 1
 _HOW_TO_SHRINK = "List what the job does not need in .gitignore or .skyignore, and download data in `setup`."
@@ -40,7 +42,7 @@ class _Entry(NamedTuple):
 
 class _Rules(NamedTuple):
     folder: Path
-    patterns: GitIgnoreSpec
+    patterns: "PathSpec[Pattern]"  # not generic before pathspec 1.1
 
 
 class _MeteredFile(io.FileIO):
@@ -148,23 +150,27 @@ def _walk(folder: Path, prefix: str, inherited: Sequence[_Rules]) -> Iterator[_E
 
 
 def _read_rules(file: Path) -> _Rules:
-    lines = file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    return _Rules(file.parent, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))
+    patterns: list[Pattern] = []
+    for line in file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
+        with suppress(ValueError, re.error):  # git passes over a line that it cannot read.
+            patterns += GitIgnoreSpec.from_lines([_with_end_mark(line)]).patterns
+    return _Rules(file.parent, PathSpec(patterns))
 
 
-def _is_pattern(line: str) -> bool:
-    """git passes over a line that it cannot read, where pathspec raises."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
+def _with_end_mark(line: str) -> str:
+    """pathspec lets a pattern that matches a folder decide for all below it, which defeats `!` rules.
+
+    With a mark that only the end of a path has, it decides for that path alone, as in git.
+    """
+    line = re.sub(r"(?<!\\) +$", "", line)
+    kind = "d" if line.endswith("/") else "?"
+    return re.sub(r"(?<=/\*\*)$", "/*", line.removesuffix("/")) + _END_MARK + kind
 
 
 def _ignored(path: Path, is_folder: bool, rules: Sequence[_Rules]) -> bool:
     for folder, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
-        if verdict is not None:
+        marked = path.relative_to(folder).as_posix() + _END_MARK + ("d" if is_folder else "f")
+        if (verdict := patterns.check_file(marked).include) is not None:
             return verdict
     return False
 

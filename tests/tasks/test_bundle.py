@@ -1,0 +1,124 @@
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import Cancelled, UsageError
+from gpufleet.model import Task
+from gpufleet.tasks import bundle
+from tests.support.requirements import missing
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    (tmp_path / "code").mkdir()
+    return tmp_path / "code"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def pack(workdir, progress=lambda *_: None, deadline=None):
+    return bundle.pack(
+        Task(name="t", workdir=workdir), workdir.parent / "out", progress, deadline or Deadline()
+    )
+
+
+def packed(workdir):
+    with tarfile.open(pack(workdir)) as archive:
+        return {member.name: member for member in archive if not member.isdir()}
+
+
+def test_it_leaves_out_exactly_what_git_does(workdir):
+    if not shutil.which("git"):
+        missing("git")
+    rules = {
+        ".gitignore": "\ufeff*.log\r\n/top\nbuild/\n!build/kept\ndata/*\n!data/small\n**/cache\nbad\\\n!\n[z-a]\n",
+        "lib/.gitignore": "!wanted.log\n/local\n",
+        "again/.gitignore": "# note\n\n!build/  \nout/**\n!out/**/\n!*.txt\n",
+        "only/.gitignore": "*\n!*/\n!*.py\n",
+    }
+    names = (
+        "a.py a.log top lib/top lib/wanted.log lib/other.log lib/local local lib/deep/local build/kept lib/build "
+        "data/big data/small/x lib/deep/cache/x only/x.py only/deep/y.py only/deep/y.txt é "
+        "again/build/x again/out/a/b.txt again/out/a/c again/out/d"
+    )
+    write(workdir, rules | dict.fromkeys(names.split(), "x"))
+    subprocess.run(["git", "init", "-q"], cwd=workdir, check=True)
+    listing = ["git", "ls-files", "-z", "--others", "--exclude-standard"]
+    by_git = subprocess.run(listing, cwd=workdir, check=True, capture_output=True, text=True).stdout
+
+    assert set(packed(workdir)) == set(by_git.strip("\0").split("\0"))
+
+
+def test_skyignore_adds_to_gitignore_and_overrules_it(workdir):
+    write(workdir, {".gitignore": "*.cfg\n.*ignore", ".skyignore": "docs\n!run.cfg"})
+    write(workdir, dict.fromkeys(["run.cfg", "other.cfg", "docs/a", "a.py"], ""))
+    assert set(packed(workdir)) == {"run.cfg", "a.py"}
+
+
+def test_modes_links_and_odd_names_are_kept_and_pipes_left_out(workdir):
+    long_name = "/".join(["d" * 90] * 3)
+    write(workdir, {"run.sh": "x", long_name: "x", "new\nline": "x"})
+    (workdir / "run.sh").chmod(0o750)
+    (workdir / "loop").symlink_to(".")
+    (workdir / "broken").symlink_to("/nowhere")
+    os.mkfifo(workdir / "pipe")
+
+    members = packed(workdir)
+
+    assert set(members) == {"run.sh", long_name, "new\nline", "loop", "broken"}
+    assert (members["run.sh"].mode, members["run.sh"].uid) == (0o750, 0)
+    assert (members["loop"].linkname, members["broken"].linkname) == (".", "/nowhere")
+
+
+def test_measure_counts_what_travels(workdir, tmp_path):
+    write(tmp_path, {"code/a": "12345", "code/.git/big": "x" * 99, "mount": "123"})
+    assert bundle.measure(Task(name="t", workdir=workdir, file_mounts={"/m": tmp_path / "mount"})) == 8
+
+
+def test_too_much_is_refused_with_the_largest_files(workdir):
+    write(workdir, {"a.py": "x", "weights.bin": ""})
+    os.truncate(workdir / "weights.bin", bundle.LARGEST_BUNDLE_BYTES)
+    for attempt in (lambda: pack(workdir), lambda: bundle.measure(Task(name="t", workdir=workdir))):
+        with pytest.raises(UsageError, match=r"limit is 500 MB. The largest: \S+weights.bin \(500.0 MB\)"):
+            attempt()
+
+
+def test_too_many_files_are_refused(workdir, monkeypatch):
+    monkeypatch.setattr(bundle, "MOST_FILES", 2)
+    write(workdir, dict.fromkeys("abc", ""))
+    with pytest.raises(UsageError, match="more than 2 files"):
+        pack(workdir)
+
+
+@pytest.mark.parametrize("field", ["workdir", "file_mounts"])
+def test_a_missing_source_is_named(tmp_path, field):
+    source = tmp_path / "absent"
+    task = Task(name="t", **{field: source if field == "workdir" else {"/data": source}})
+    with pytest.raises(UsageError, match="absent: No such file"):
+        bundle.measure(task)
+
+
+def test_progress_rises_through_one_large_file_and_the_archive_is_private(workdir):
+    write(workdir, {"big": "x" * 1_000_000})
+    fractions = []
+    archive = pack(workdir, lambda step, fraction: fractions.append(fraction))
+    assert fractions == sorted(fractions)
+    assert len(fractions) > 10
+    assert fractions[-1] == 1
+    assert archive.stat().st_mode & 0o077 == 0
+
+
+def test_cancelling_leaves_no_archive(workdir):
+    write(workdir, {"big": "x" * 1_000_000})
+    deadline = Deadline()
+    with pytest.raises(Cancelled):
+        pack(workdir, lambda *_: deadline.cancel(), deadline)
+    assert list((workdir.parent / "out").iterdir()) == []

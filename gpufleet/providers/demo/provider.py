@@ -1,0 +1,273 @@
+"""The simulated sites. Each kind implements the protocols that a real source of that kind would."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import msgspec
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import NoCapacity, ProviderError, Rejected
+from gpufleet.model import (
+    Check,
+    Credit,
+    Details,
+    Inventory,
+    Job,
+    Launched,
+    Node,
+    Offer,
+    Plan,
+    Reading,
+    Replica,
+    Target,
+    Task,
+    Volume,
+)
+from gpufleet.providers.demo import DemoSettings, commands, events, launches, load, scheduler, shop, story
+from gpufleet.providers.demo.output import BEAT_SECONDS, Output
+from gpufleet.providers.demo.records import STOPPED_PRICE, Reporter, restarts
+from gpufleet.providers.demo.store import WorldStore
+from gpufleet.providers.demo.world import BOOT_SECONDS, START_SECONDS, Machine, Run, Seat, World
+from gpufleet.providers.protocols import LogOptions, Progress, Provider
+from gpufleet.storage import Folders
+from gpufleet.text import counted
+from gpufleet.units import dollars
+
+UPLOAD_STEPS = 10
+Found = TypeVar("Found", Run, Machine)
+
+
+class DemoProvider(Provider[DemoSettings]):
+    """What all sites do. Building one gives the subclass for its site, as `pathlib.Path` does."""
+
+    refresh_seconds = 2
+    queues = False
+    clock: ClassVar[Callable[[], float]] = time.time
+
+    def __new__(cls, name: str, settings: DemoSettings, folders: Folders) -> "DemoProvider":
+        return super().__new__(_SITES[settings.site][0])
+
+    def __init__(self, name: str, settings: DemoSettings, folders: Folders) -> None:
+        super().__init__(name, settings, folders)
+        self._store = WorldStore(folders.state, _SITES[settings.site][1])
+        self._past_was_read = False
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        now = DemoProvider.clock()
+        world = self._store.read(now)
+        if scheduler.can_start_any(world, now):
+            with self._store.change(now) as world:
+                scheduler.start_what_fits(world, now)
+        report = Reporter(self.name, world, now, cluster=self.queues, stoppable=isinstance(self, PodCloud))
+        return Inventory(nodes=report.nodes(), jobs=report.jobs())
+
+    def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
+        now, wanted = DemoProvider.clock(), {node.id for node in nodes}
+        with_past, self._past_was_read = not self._past_was_read, self._past_was_read or bool(nodes)
+        readings = load.readings(self.name, self._store.read(now), now, with_past=with_past)
+        return [reading for reading in readings if reading.node in wanted]
+
+    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        return launches.plan_on_one_machine(task, offer, launch_id)
+
+    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
+        now = DemoProvider.clock()
+        run = launches.run_of(plan, "Job" if self.queues else "Process", now)
+        with self._store.change(now) as world:
+            if not self.queues and not scheduler.find_seats(world, run, now):
+                raise NoCapacity(f"No machine in {self.name} has {counted(run.gpus, 'free GPU')}")
+            world.runs.append(run)
+            scheduler.start_what_fits(world, now)
+        return Launched(kind="job", key=run.key, name=run.name)
+
+    def hand_over(
+        self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
+    ) -> None:
+        if launched.kind == "node":
+            progress("Waiting for the machine to boot")
+            deadline.sleep(BOOT_SECONDS / 2, "the machine")
+            progress("Waiting for SSH")
+            deadline.sleep(BOOT_SECONDS / 2, "SSH")
+        if bundle is not None:
+            for step in range(UPLOAD_STEPS + 1):
+                progress("Uploading files", step / UPLOAD_STEPS)
+                deadline.sleep(START_SECONDS / UPLOAD_STEPS, "the upload")
+
+    def teardown_notes(self, target: Target) -> Sequence[str]:
+        if isinstance(target, Node):
+            return ["Its disk is erased."]
+        return ["Its logs, and anything that it has not saved, are lost."]
+
+    def terminate(self, target: Target, deadline: Deadline) -> Sequence[str]:
+        now = DemoProvider.clock()
+        if isinstance(target, Node) and not target.rented:
+            raise Rejected(f"{target.name} is your own machine, so it is never torn down")
+        with self._store.change(now) as world:
+            doomed = [world.run(target.key, now)] if isinstance(target, Job) else []
+            if isinstance(target, Node) and (machine := world.machine(target.key, now)):
+                machine.terminated_at = machine.terminated_at or now
+                doomed += world.runs_on(machine)
+            for run in filter(None, doomed):
+                run.deleted_at = run.deleted_at or now
+        return []
+
+    def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
+        run, machine = self._await_start(job, replica, options, deadline)
+        now = DemoProvider.clock()
+        if options.previous and not restarts(run, now):
+            raise ProviderError(f"{replica.name} has not restarted, so it has no previous log")
+        output = Output(run, replica.rank, machine, options.container)
+        beat = output.beats_by(now)
+        yield _tail(output.opening() + output.between(output.oldest_beat(now), beat), options.tail).encode()
+        while options.follow and not options.previous and self._is_live(job, now):
+            deadline.sleep(BEAT_SECONDS, "more output")
+            now = DemoProvider.clock()
+            first, beat = max(beat, output.oldest_beat(now)), output.beats_by(now)
+            if text := output.between(first, beat):
+                yield text.encode()
+
+    def shell(self, target: Target, replica: Replica | None) -> int:
+        if isinstance(target, Node):
+            return commands.converse(target.name, target.gpu_model or "GPU", target.counts.total)
+        replica = replica or target.replicas[0]
+        return commands.converse(replica.name, target.gpu_model or "GPU", round(replica.gpus))
+
+    def describe(self, target: Target, deadline: Deadline) -> Details:
+        now = DemoProvider.clock()
+        world = self._store.read(now)
+        if isinstance(target, Job):
+            return events.of_run(_present(world.run(target.key, now), target), now)
+        return events.of_machine(_present(world.machine(target.key, now), target), now)
+
+    def checks(self, deadline: Deadline) -> Iterable[Check]:
+        inventory = self.inventory(deadline)
+        found = f"{counted(len(inventory.nodes), 'machine')} and {counted(len(inventory.jobs), 'job')}"
+        yield Check(outcome="ok", finding=f"Simulated: {found}")
+        yield Check(outcome="ok", finding="You may launch, read logs and tear down; nothing real is touched")
+
+    def _await_start(
+        self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline
+    ) -> tuple[Run, Machine]:
+        while True:
+            now = DemoProvider.clock()
+            world = self._store.read(now)
+            run = _present(world.run(job.key, now), job)
+            if run.started_at is not None and run.started_at <= now:
+                return run, _present(world.machine(run.seats[replica.rank].machine, now), job)
+            if not options.follow or now >= run.ends_at:
+                raise ProviderError(f"{job.name} has not started, so it has no log")
+            deadline.sleep(BEAT_SECONDS, f"{job.name} to start")
+
+    def _is_live(self, job: Job, now: float) -> bool:
+        run = self._store.read(now).run(job.key, now)
+        return run is not None and now < run.ends_at
+
+
+class Cluster(DemoProvider):
+    queues = True
+
+    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        return launches.plan_on_cluster(task, offer, launch_id)
+
+    def set_lease(self, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
+        now = DemoProvider.clock()
+        with self._store.change(now) as world:
+            run = _present(world.run(job.key, now), job)
+            if now >= run.ends_at:
+                raise Rejected(f"{job.name} has already ended")
+            run.lease_expires_at = expires_at.timestamp() if expires_at else None
+
+
+class Cloud(DemoProvider):
+    def offers(self, deadline: Deadline, gpus: int | None = None) -> Sequence[Offer]:
+        return shop.offers(self.name, self.settings.site, DemoProvider.clock())
+
+    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
+        now, offer = DemoProvider.clock(), plan.offer
+        if not any(current.available for current in self.offers(deadline) if current.id == offer.id):
+            raise NoCapacity(f"{self.name} has no {offer.gpus} x {offer.gpu_model} left in {offer.region}")
+        machine = Machine(
+            key=f"m-{plan.launch_id}",
+            name=plan.task.name,
+            model=offer.gpu_model or "GPU",
+            gpus=offer.gpus,
+            created_at=now,
+            price=offer.price_per_hour,
+            region=offer.region,
+            rented=True,
+            owner=launches.OWNER,
+            launch_id=plan.launch_id,
+        )
+        run = launches.run_of(plan, "Container" if plan.task.image else "Process", now)
+        run.seats, run.started_at = (Seat(machine.key, tuple(range(offer.gpus))),), now + BOOT_SECONDS
+        with self._store.change(now) as world:
+            world.machines.append(machine)
+            world.runs.append(run)
+        return Launched(kind="node", key=machine.key, name=machine.name)
+
+
+class PodCloud(Cloud):
+    """A prepaid cloud with volumes, whose machines can be stopped."""
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        inventory = super().inventory(deadline)
+        volume = Volume(
+            provider=self.name,
+            key="datasets",
+            name="datasets",
+            attached=True,
+            size_gb=2000,
+            cost_per_hour=0.19,
+        )
+        spend = sum(billed.cost_per_hour or 0 for billed in (*inventory.nodes, volume))
+        credit = Credit(balance=2840.0, spend_per_hour=round(spend, 2))
+        return msgspec.structs.replace(inventory, volumes=[volume], credit=credit)
+
+    def stop_notes(self, node: Node) -> Sequence[str]:
+        return [
+            "Its job ends and its container is wiped.",
+            f"Its disk still bills {dollars(STOPPED_PRICE)}/h.",
+        ]
+
+    def start_price(self, node: Node, deadline: Deadline) -> float | None:
+        now = DemoProvider.clock()
+        return _present(self._store.read(now).machine(node.key, now), node).price
+
+    def stop(self, node: Node, deadline: Deadline) -> None:
+        now = DemoProvider.clock()
+        with self._store.change(now) as world:
+            machine = _present(world.machine(node.key, now), node)
+            machine.stopped_at = machine.stopped_at or now
+            for run in world.runs_on(machine):
+                run.deleted_at = run.deleted_at or now
+
+    def start(self, node: Node, deadline: Deadline) -> None:
+        now = DemoProvider.clock()
+        with self._store.change(now) as world:
+            machine = _present(world.machine(node.key, now), node)
+            if machine.stopped_at is not None:
+                machine.stopped_at, machine.restarted_at = None, now
+
+
+_SITES: dict[str, tuple[type[DemoProvider], Callable[[float], World]]] = {
+    "prod": (Cluster, story.prod),
+    "research": (Cluster, story.research),
+    "cirrus": (Cloud, story.cirrus),
+    "podbay": (PodCloud, story.podbay),
+    "lab": (DemoProvider, story.lab),
+}
+
+
+def _present(found: Found | None, target: Target) -> Found:
+    if found is None:
+        raise Rejected(f"{target.name} is gone")
+    return found
+
+
+def _tail(text: str, lines: int | None) -> str:
+    if lines is None:
+        return text
+    return "\n".join(text.split("\n")[-lines - text.endswith("\n") :]) if lines else ""

@@ -5,6 +5,7 @@ import threading
 MASK = "********"
 # Masking "1" or "true" wherever it occurs would garble the output and hide nothing.
 SHORTEST_MASKED = 6
+_SHORTEST_BEGINNING = 3
 
 _remembering = threading.Lock()
 _known: frozenset[str] = frozenset()
@@ -40,6 +41,19 @@ def redact(text: str) -> str:
         if value in text:
             text = text.replace(value, MASK)
     return text
+
+
+def redact_unfinished(text: str) -> str:
+    """As `redact`, for text whose rest is yet to come: it also loses a secret's beginning at its end."""
+    text = redact(text)
+    end = len(text)
+    for value in _longest_first:
+        start = text.find(value[:_SHORTEST_BEGINNING], max(0, len(text) - len(value)))
+        while start != -1 and not value.startswith(text[start:]):
+            start = text.find(value[:_SHORTEST_BEGINNING], start + 1)
+        if start != -1:
+            end = min(end, start)
+    return text[:end]
 
 
 def _remember(value: str) -> None:

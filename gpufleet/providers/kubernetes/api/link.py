@@ -28,8 +28,8 @@ class Link:
         self.since_last_use = Stopwatch()
         self._server = urlsplit(access.server)
         self._proxy = choose_proxy(access)
-        self._wire = Wire(self._server.netloc, tls, access.cluster.tls_server_name)
-        self._pool = httpcore.ConnectionPool(ssl_context=tls, proxy=self._proxy, network_backend=self._wire)
+        self.wire = Wire(self._server.netloc, tls, access.cluster.tls_server_name)
+        self._pool = httpcore.ConnectionPool(ssl_context=tls, proxy=self._proxy, network_backend=self.wire)
         self._sent = False
 
     def request(
@@ -42,7 +42,7 @@ class Link:
         silence: float,
     ) -> "Reply":
         server = self._server
-        self._wire.deadline, self._wire.silence, self._sent = deadline, silence, False
+        self.wire.deadline, self.wire.silence, self._sent = deadline, silence, False
         length = [] if body is None else [("Content-Length", str(len(body)))]
         with self.translating():
             request = httpcore.Request(
@@ -103,9 +103,9 @@ class Reply:
         self.complete = False
         self._response = response
 
-    @property
-    def upgraded(self) -> httpcore.NetworkStream:
+    def upgrade(self, silence: float) -> httpcore.NetworkStream:
         """The connection itself, after a 101."""
+        self.link.wire.silence = silence
         stream: httpcore.NetworkStream = self._response.extensions["network_stream"]
         return stream
 

@@ -1,0 +1,163 @@
+"""A command running in a container: Kubernetes' channels over a WebSocket, on a `Client`'s own connection."""
+
+import base64
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from http import HTTPStatus
+
+import msgspec
+from wsproto import ConnectionType, events
+from wsproto.connection import Connection
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.providers.kubernetes.api.client import Client, Request
+from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped
+from gpufleet.providers.kubernetes.api.link import Reply
+
+CLOSABLE = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
+UNCLOSABLE = "v4.channel.k8s.io"
+FRAME_BYTES = 32 << 10
+MAX_STATUS_BYTES = 1 << 20
+WEBSOCKET_FIX = "Check that any proxy in front of the cluster passes WebSockets."
+
+
+class Channel(IntEnum):
+    STDIN = 0
+    STDOUT = 1
+    STDERR = 2
+    STATUS = 3
+    RESIZE = 4
+    CLOSE = 255
+
+
+class _Cause(msgspec.Struct):
+    reason: str = ""
+    message: str = ""
+
+
+class _Details(msgspec.Struct):
+    causes: list[_Cause] = []
+
+
+class _Outcome(msgspec.Struct):
+    status: str
+    message: str = ""
+    details: _Details = msgspec.field(default_factory=_Details)
+
+
+class ExecSession:
+    """One thread may send while another is in `wait`."""
+
+    def __init__(self, reply: Reply, silence: float) -> None:
+        self.can_close_input = reply.headers.get("sec-websocket-protocol") == CLOSABLE
+        self._link = reply.link
+        self._stream = reply.upgrade(silence)
+        self._frames = Connection(ConnectionType.CLIENT)
+        self._sending = threading.Lock()
+
+    def write(self, content: bytes) -> None:
+        for start in range(0, len(content), FRAME_BYTES):
+            self._send_on(Channel.STDIN, content[start : start + FRAME_BYTES])
+
+    def close_input(self) -> None:
+        self._send_on(Channel.CLOSE, bytes([Channel.STDIN]))
+
+    def resize(self, columns: int, rows: int) -> None:
+        self._send_on(Channel.RESIZE, msgspec.json.encode({"Width": columns, "Height": rows}))
+
+    def ping(self) -> None:
+        self._send(events.Ping())
+
+    def wait(self, show: Callable[[Channel, bytes], object]) -> int:
+        """Hand the command's output to `show` until it ends, and return its exit code."""
+        status = b""
+        try:
+            for channel, content in self._messages():
+                if channel in (Channel.STDOUT, Channel.STDERR):
+                    show(Channel(channel), content)
+                elif channel == Channel.STATUS:
+                    status = (status + content)[:MAX_STATUS_BYTES]
+        except Dropped:
+            if not status:  # With input still unread, the server's goodbye is a reset.
+                raise
+        return _exit_code(status)
+
+    def _messages(self) -> Iterator[tuple[int, bytes]]:
+        """A long message comes in several pieces, of which only the first names the channel."""
+        channel = None
+        for event in self._events():
+            if isinstance(event, events.CloseConnection):
+                return
+            if isinstance(event, events.Ping) and not self._sending.locked():  # Else we are plainly alive.
+                with suppress(Dropped):
+                    self._send(event.response())
+            if isinstance(event, events.BytesMessage):
+                content = bytes(event.data)
+                if channel is None and content:
+                    channel, content = content[0], content[1:]
+                if channel is not None and content:
+                    yield channel, content
+                channel = None if event.message_finished else channel
+
+    def _events(self) -> Iterator[events.Event]:
+        with self._link.translating():
+            while received := self._stream.read(2 * FRAME_BYTES):
+                self._frames.receive_data(received)
+                yield from self._frames.events()
+
+    def _send_on(self, channel: Channel, content: bytes) -> None:
+        self._send(events.BytesMessage(bytes([channel]) + content))
+
+    def _send(self, event: events.Event) -> None:
+        with self._sending, self._link.translating():
+            self._stream.write(self._frames.send(event))
+
+
+@contextmanager
+def open_exec(
+    client: Client,
+    pod_path: str,
+    container: str,
+    argv: Sequence[str],
+    deadline: Deadline,
+    *,
+    protocols: Sequence[str],
+    tty: bool = False,
+    silence: float = float("inf"),
+) -> Iterator[ExecSession]:
+    """The command starts only if the server speaks one of `protocols`; otherwise this raises `ApiError`."""
+    params = {"container": container, "command": list(argv), "tty": tty}
+    params |= {"stdin": True, "stdout": True, "stderr": not tty}
+    headers = [
+        ("Connection", "Upgrade"),
+        ("Upgrade", "websocket"),
+        ("Sec-WebSocket-Version", "13"),
+        ("Sec-WebSocket-Key", base64.b64encode(secrets.token_bytes(16)).decode()),
+        ("Sec-WebSocket-Protocol", ", ".join(protocols)),
+    ]
+    with client.open(Request("GET", f"{pod_path}/exec", params, headers), deadline) as reply:
+        if reply.status != HTTPStatus.SWITCHING_PROTOCOLS:
+            raise ApiError(reply.status, "", "The cluster did not open a WebSocket", WEBSOCKET_FIX)
+        yield ExecSession(reply, silence)
+
+
+def _exit_code(status: bytes) -> int:
+    try:
+        outcome = msgspec.json.decode(status, type=_Outcome)
+    except ValueError:
+        raise Dropped(
+            "The connection to the pod closed before its command ended",
+            "Check the network, and that the pod runs.",
+        ) from None
+    if outcome.status == "Success":
+        return 0
+    for cause in outcome.details.causes:
+        if cause.reason == "ExitCode" and cause.message.isdecimal():
+            return int(cause.message)
+    raise ProviderError(
+        f"Cannot run the command in the pod: {outcome.message}", "Check that its image has it."
+    )

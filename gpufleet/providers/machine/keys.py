@@ -1,0 +1,102 @@
+"""Which of the user's SSH keys opens a rented machine."""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpufleet.deadline import Deadline
+from gpufleet.documents import read_text
+from gpufleet.errors import Rejected, UsageError
+from gpufleet.storage import make_private_folder
+
+_USUAL_NAMES = ("id_ed25519", "id_ecdsa", "id_rsa")
+_TOOL_SECONDS = 20
+
+
+def same_key(one: str | None, other: str | None) -> bool:
+    """Whether two public keys are equal, whatever their comments."""
+    words = (one or "").split()[:2]
+    return len(words) == 2 and words == (other or "").split()[:2]
+
+
+@dataclass(frozen=True)
+class Keys:
+    configured: Path | None  # the setting ssh_key: a private key, or its .pub
+    state: Path
+
+    def existing(self) -> list[Path]:
+        """Private keys to offer to a machine, best first."""
+        if self.configured:
+            private = self.configured.with_name(self.configured.name.removesuffix(".pub"))
+            # A key that lives only in an agent is named by its public half.
+            return [path for path in (private, self.configured) if os.path.isfile(path)][:1]  # noqa: PTH113
+        usual = [Path.home() / ".ssh" / name for name in _USUAL_NAMES]
+        return [path for path in (*usual, self._own) if os.access(path, os.R_OK)]
+
+    def check(self) -> None:
+        if self.configured and not self.existing():
+            raise Rejected(f"ssh_key: there is no file {self.configured}", "Correct or remove that setting.")
+
+    def public_key(self, deadline: Deadline) -> str:
+        """The best key that works without a prompt. With none, and none configured, it makes one."""
+        self.check()
+        for path in self.existing():
+            if public := _usable_public_key(path, deadline):
+                return public
+        if not self.configured:
+            self._create(deadline)
+        path = self.configured or self._own
+        if not self.configured and (public := _usable_public_key(path, deadline)):
+            return public
+        raise Rejected(
+            f"The SSH key {path} cannot be used without a prompt, so the machine could not be entered",
+            "Load it with ssh-add, and check that it is a private key which only you can read.",
+        )
+
+    @property
+    def _own(self) -> Path:
+        return self.state / "id_ed25519"
+
+    def _create(self, deadline: Deadline) -> None:
+        try:
+            with tempfile.TemporaryDirectory(dir=make_private_folder(self.state)) as folder:
+                draft = Path(folder) / "key"
+                _output(
+                    ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "gpufleet", "-f", draft], deadline
+                )
+                os.link(draft, self._own)  # Unlike a rename, it never replaces a key that is in use.
+        except FileExistsError:
+            pass
+        except OSError as error:
+            raise Rejected(
+                f"Cannot create an SSH key in {self.state}: {error.strerror}", "Set ssh_key."
+            ) from error
+
+
+def _usable_public_key(path: Path, deadline: Deadline) -> str | None:
+    if derived := _output(["ssh-keygen", "-y", "-P", "", "-f", path], deadline):
+        return derived
+    try:
+        public = read_text(path.with_name(f"{path.name.removesuffix('.pub')}.pub"), "public key").strip()
+    except UsageError:
+        return None
+    in_agent = _output(["ssh-add", "-L"], deadline).splitlines()
+    return public if any(same_key(public, key) for key in in_agent) else None
+
+
+def _output(argv: list[str | Path], deadline: Deadline) -> str:
+    """What an OpenSSH tool prints, or nothing if it fails."""
+    try:
+        done = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            timeout=deadline.remaining(_TOOL_SECONDS),
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Rejected(f"Cannot run {argv[0]}: {error}", "Check that OpenSSH is installed.") from error
+    return done.stdout.decode(errors="replace").strip() if done.returncode == 0 else ""

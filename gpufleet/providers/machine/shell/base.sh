@@ -1,0 +1,40 @@
+# What every script starts with. The connection has defined `section`, and moved stdin to descriptor 3.
+
+# All users of a host meet here. It is sticky and outlasts a reboot, so each keeps what they create.
+root=${GPUFLEET_HOST_FOLDER:-/var/tmp}
+folder=$root/gpufleet-job-$id
+
+fail() { printf 'gpufleet: %s\n' "$1" >&2; exit 1; }
+
+need() {
+  for program do
+    command -v "$program" >/dev/null || fail "$program is missing. Hosts need Linux with coreutils and util-linux"
+  done
+}
+
+# Locks are folders, since every user can open a folder that another one made.
+lock_folder() { [ -d "$root/gpufleet-$1" ] || mkdir -m 755 "$root/gpufleet-$1" 2>/dev/null; }
+
+# A job's `state` file is lines of "key value". The last line with a key holds.
+recorded() { [ -f "$folder/state" ] && sed -n "s/^$1 //p" "$folder/state" | tail -n 1; }
+
+# A supervisor holds a lock on its folder for life: unlike a pid, that is right after a reboot, and for any user.
+supervised() { ! flock -n -s 6; } 2>/dev/null 6<"$folder"
+
+# Any user can write a job folder, so only a known command is ever taken from one.
+read_runtime() {
+  runtime=$(recorded runtime)
+  case $runtime in
+    docker | podman) ;;
+    'sudo -n -E docker') [ -O "$folder" ] || runtime=docker ;;
+    *) runtime= ;;
+  esac
+}
+
+# Sets `parent`, `session` and `ticks` (its start, after boot) of a process that is alive.
+read_process() {
+  { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return
+  set -- ${stat##*) }
+  parent=$2 session=$4 ticks=${20}
+  [ "$1" != Z ]
+}

@@ -1,0 +1,23 @@
+# Finds a container runtime among `runtimes`, if any are named, and takes the host's lock on descriptor 9.
+need flock timeout setsid
+works() {
+  case $1 in
+    docker) command -v docker && ! docker --version | grep -qi podman && timeout 10 docker version ;;
+    podman) command -v podman ;;
+    sudo) command -v docker && timeout 10 sudo -n -E docker version ;;
+  esac >/dev/null 2>&1
+}
+runtime=
+for candidate in $runtimes; do
+  if works "$candidate"; then runtime=$candidate; break; fi
+done
+[ -n "$runtime" ] || [ -z "$runtimes" ] ||
+  fail "the task names an image, but this login can use no container runtime (tried: $runtimes).\
+ Install docker or podman, join the docker group, or launch without an image"
+section runtime
+echo "$runtime"
+
+lock_folder lock
+[ -r "$root/gpufleet-lock" ] || fail "cannot create $root/gpufleet-lock. Make $root writable"
+exec 9<"$root/gpufleet-lock"
+flock -w "$lock_seconds" 9 || fail "another launch has held $root/gpufleet-lock for ${lock_seconds}s"

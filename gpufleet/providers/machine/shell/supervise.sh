@@ -1,0 +1,83 @@
+# Runs one job, detached, with its log as stdout and its folder locked on descriptor 7.
+# Takes id, runtime, image, pull_as, cards, uploads, upload_seconds, registry, registry_user, registry_password,
+# a function `with_secrets`, and as arguments the runtime's `create` command or the job's own.
+exec </dev/null
+record() { printf '%s\n' "$@" >>"$folder/state"; }
+finish() { rm -f "$bundle" "$bundle.part"; record "finished $(date +%s)" "exit $1"; exit; }
+give_up() { printf 'gpufleet: %s\n' "$1"; record "failure $1"; finish 125; }
+# What a runtime leaves running must not keep the lock.
+engine() { $runtime "$@" 7<&-; }
+bundle=$folder/private/bundle
+name=gpufleet-$id
+
+# A login is kept in a file. That is in memory, and only for the pull.
+pull() (
+  if [ -n "$registry_user" ]; then
+    DOCKER_CONFIG=$(mktemp -d -p /dev/shm || mktemp -d -p "$folder/private") || exit
+    trap 'rm -rf "$DOCKER_CONFIG"' EXIT
+    trap 'exit 1' TERM
+    export DOCKER_CONFIG REGISTRY_AUTH_FILE="$DOCKER_CONFIG/config.json"
+    printf %s "$registry_password" |
+      engine login --username="$registry_user" --password-stdin ${registry:+"$registry"} || exit
+  fi
+  engine pull "$pull_as"
+)
+
+await_files() {
+  record "phase waiting for its files"
+  quiet=0 size=
+  until [ -f "$bundle" ]; do
+    before=$size size=$(stat -c %s "$bundle.part" 2>/dev/null)
+    if [ "$size" = "$before" ]; then quiet=$((quiet + 1)); else quiet=0; fi
+    [ "$quiet" -lt $((upload_seconds * 5)) ] || give_up "its files did not arrive"
+    sleep 0.2
+  done
+}
+
+# Other launches honour the claim, but someone working by hand may have come during a long pull or upload.
+check_cards() {
+  holders=$(timeout -s KILL 20 nvidia-smi --query-compute-apps=gpu_uuid --format=csv,noheader 2>/dev/null)
+  for card in $cards; do
+    case $holders in *"$card"*) give_up "another process took one of its cards before it started" ;; esac
+  done
+}
+
+run_container() {
+  container=$(with_secrets $runtime "$@" 7<&-) || give_up "the container could not be created"
+  record "container $container"
+  if [ -f "$bundle" ]; then
+    chmod 644 "$bundle"
+    engine cp "$bundle" "$name:/gpufleet-bundle.tar.gz" || give_up "its files could not be copied in"
+    rm -f "$bundle"
+  fi
+  record "started $(date +%s)"
+  engine start --attach "$name"; status=$?
+  # The attachment breaks when the runtime's daemon restarts.
+  if [ "$(engine container inspect --format '{{.State.Running}}' "$name" 2>/dev/null)" = true ]; then
+    status=$(engine wait "$name") || exit
+  fi
+  record "oom $(engine container inspect --format '{{.State.OOMKilled}}' "$name" 2>/dev/null)"
+  finish "$status"
+}
+
+run_process() {
+  workdir=$HOME/gpufleet-jobs/$id
+  mkdir -p "$workdir" && cd "$workdir" || give_up "cannot create $workdir"
+  # GPUFLEET_JOB marks what teardown must end, even if it has left this session.
+  export GPUFLEET_JOB="$folder" GPUFLEET_WORKDIR="$workdir" GPUFLEET_BUNDLE="$bundle"
+  record "started $(date +%s)"
+  (with_secrets "$@" 7<&-)
+  finish $?
+}
+
+record "supervisor $$"
+delayed=$uploads
+if [ -n "$image" ] && ! engine image inspect "$image" >/dev/null 2>&1; then
+  record "phase pulling its image"
+  pull || give_up "cannot pull its image"
+  delayed=yes
+fi
+[ -z "$uploads" ] || await_files
+[ -z "$delayed" ] || [ -z "$cards" ] || check_cards
+record "phase starting"
+if [ -n "$image" ]; then run_container "$@"; else run_process "$@"; fi

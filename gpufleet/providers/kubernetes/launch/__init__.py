@@ -1,0 +1,1 @@
+"""Launching a task as a Job: working out its objects, creating them, and delivering its files."""

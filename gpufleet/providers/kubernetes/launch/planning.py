@@ -1,0 +1,96 @@
+"""From a task to the objects that would be created, with no request made."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from gpufleet.errors import Rejected
+from gpufleet.model import Node, Offer, Plan, Task
+from gpufleet.providers.kubernetes import KubernetesSettings
+from gpufleet.providers.kubernetes.launch import checks, objects, pod, pod_config, selection
+from gpufleet.providers.kubernetes.launch.layers import Layer, Layers, combine
+from gpufleet.providers.kubernetes.launch.merge import Json
+from gpufleet.providers.kubernetes.launch.names import Names
+from gpufleet.providers.kubernetes.launch.network import choose_network
+from gpufleet.providers.kubernetes.launch.task_options import read_options
+from gpufleet.providers.script import job_environment
+from gpufleet.text import plain
+
+DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
+
+
+class Destination(msgspec.Struct, frozen=True, kw_only=True):
+    provider: str
+    settings: KubernetesSettings
+    context: str
+    namespace: str
+    nodes: Sequence[Node]  # empty where the user may not list them
+
+
+def make_plan(task: Task, offer: Offer, launch_id: str, to: Destination) -> Plan:
+    checks.check_task(task)
+    placed = msgspec.structs.replace(task, region=_region(task, to))
+    model = (offer.gpu_model or task.gpu_model) if task.gpus else None
+    suitable = selection.suitable_nodes(placed, model, to.nodes) if to.nodes else []
+    network = choose_network(to.settings.network, task, model, suitable)
+    if to.nodes:
+        selected = selection.select_nodes(placed, network.nodes, to.nodes)
+    else:
+        selected = selection.select_unseen(placed, model)
+
+    names = Names.of(task.name, launch_id, to.namespace)
+    options = read_options(task)
+    environment = job_environment(task, launch_id=launch_id, provider=to.provider, region=task.region)
+    layers = Layers(
+        built_in=pod.built_in(task, names, environment, to.settings.default_image or DEFAULT_IMAGE),
+        defaults=[*filter(None, [network.layer]), _configured(to, "pod_config")],
+        task=[Layer("the task", pod.from_task(task, names, options.labels)), *options.layers],
+        essential=pod.essential(task, names, selected),
+        enforced=_configured(to, "enforced_pod_config"),
+    )
+    template, changes = combine(layers)
+    labels = template["metadata"]["labels"]
+    checks.check_labels(labels)
+    checks.check_images(template)
+
+    warnings = (
+        *checks.task_warnings(task, names, labels),
+        *options.warnings,
+        *_guesses(task, model, template, to),
+        network.warning,
+    )
+    return Plan(
+        task=task,
+        offer=offer,
+        launch_id=launch_id,
+        request=[objects.job(task, names, template), *objects.dependents(task, names, selected.device_class)],
+        warnings=tuple(plain(warning) for warning in warnings if warning),
+        changes=tuple(changes),
+        enforces_own_lease=task.lease_seconds is not None,
+        handle=names,
+    )
+
+
+def _region(task: Task, to: Destination) -> str | None:
+    """`infra: k8s/NAME` names a context, which is met by being here. Anything else must be a real region."""
+    if task.region in (None, to.context, to.provider):
+        return None
+    if task.region and selection.in_place(task.region, to.nodes):
+        return task.region
+    nodes = "none of its nodes is in that region" if to.nodes else "the regions of its nodes cannot be read"
+    raise Rejected(f"The task asks for {task.region}, but this is the context {to.context}, and {nodes}")
+
+
+def _configured(to: Destination, setting: str) -> Layer:
+    source = f"the {setting} of {to.provider}"
+    return Layer(source, pod_config.read(getattr(to.settings, setting), source))
+
+
+def _guesses(task: Task, model: str | None, template: Json, to: Destination) -> Iterator[str]:
+    if template["spec"]["containers"][0]["image"] == DEFAULT_IMAGE and not task.image:
+        yield f"The task names no image, so it runs in {DEFAULT_IMAGE}. Set `default_image` to choose another."
+    if not to.nodes and task.gpus and (model or task.gpu_memory_gib):
+        yield (
+            f"The nodes cannot be read, so the Job selects on the usual labels for {model or 'such a GPU'}. "
+            "If the cluster has none or labels them otherwise, it stays queued."
+        )

@@ -1,0 +1,142 @@
+"""A task as the layers of its pod."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from gpufleet.model import Task
+from gpufleet.providers import script
+from gpufleet.providers.kubernetes.conventions import GPU_TAINTS, LAUNCH_ID_LABEL, OWNER_LABEL
+from gpufleet.providers.kubernetes.launch import files
+from gpufleet.providers.kubernetes.launch.merge import Json, merge
+from gpufleet.providers.kubernetes.launch.names import Names, local_user
+from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER, for_main_container
+from gpufleet.providers.kubernetes.launch.selection import Selection
+
+RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+
+_SHARED_MEMORY = "gpufleet-shm"
+_GPU_CLAIM = "gpufleet-gpus"
+_SPOT_LABELS = {
+    "cloud.google.com/gke-spot": "true",
+    "cloud.google.com/gke-preemptible": "true",
+    "karpenter.sh/capacity-type": "spot",
+    "eks.amazonaws.com/capacityType": "SPOT",
+    "kubernetes.azure.com/scalesetpriority": "spot",
+}
+
+
+def built_in(task: Task, names: Names, environment: Mapping[str, str], default_image: str) -> Json:
+    """What a pod has unless someone says otherwise."""
+    provided = {name: _variable(name, value) for name, value in environment.items() if name not in task.env}
+    provided |= {entry["name"]: entry for entry in _rendezvous(task, names) if entry["name"] in provided}
+    main = _present(
+        image=None if task.image else default_image,
+        env=list(provided.values()),
+        volumeMounts=[{"name": _SHARED_MEMORY, "mountPath": "/dev/shm"}],
+    )
+    spec = _present(
+        **for_main_container(**main),
+        volumes=[{"name": _SHARED_MEMORY, "emptyDir": {"medium": "Memory"}}],
+        tolerations=_tolerations(
+            {**(GPU_TAINTS if task.gpus else {}), **(_SPOT_LABELS if task.spot else {})}
+        ),
+        affinity=_prefer_spot() if task.spot else None,
+    )
+    metadata = _present(
+        labels=_present(**{OWNER_LABEL: local_user()}),
+        annotations={"kubectl.kubernetes.io/default-container": MAIN_CONTAINER},
+    )
+    return {"metadata": metadata, "spec": spec}
+
+
+def from_task(task: Task, names: Names, labels: Mapping[str, str]) -> Json:
+    """What the task's own fields ask for."""
+    plain = [_variable(name, value) for name, value in task.env.items() if name not in task.secrets]
+    secret = [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": names.secrets, "key": name}}}
+        for name in task.secrets
+    ]
+    requests = {
+        "cpu": task.cpus and f"{math.ceil(round(task.cpus * 1000, 6)) or 1}m",
+        "memory": task.memory_gib and _mebibytes(task.memory_gib),
+        "ephemeral-storage": task.disk_gib and _mebibytes(task.disk_gib),
+    }
+    main = _present(
+        image=task.image,
+        env=[*plain, *secret],
+        ports=[{"containerPort": port} for port in task.ports],
+        resources=_present(requests=_present(**requests)),
+    )
+    spec = _present(
+        **for_main_container(**main), imagePullSecrets=task.registry and [{"name": names.registry}]
+    )
+    return {"metadata": {"labels": dict(labels)}, "spec": spec}
+
+
+def essential(task: Task, names: Names, selection: Selection) -> Json:
+    """What the launch would break without, or would do other than the user confirmed."""
+    command = script.job_command(task, await_bundle=files.AWAIT_BUNDLE)
+    amount = {selection.resource: str(math.ceil(task.gpus))} if selection.resource else {}
+    claims = [{"name": _GPU_CLAIM}] if selection.device_class else []
+    main = _present(
+        command=[_literal(argument) for argument in command],
+        resources=_present(limits=amount, requests=dict(amount), claims=claims),
+    )
+    spec = _present(
+        **for_main_container(**main),
+        **selection.pod_spec(),
+        restartPolicy="Never",
+        subdomain=names.service if task.nodes > 1 else None,
+        resourceClaims=[{**claim, "resourceClaimTemplateName": names.gpu_claim} for claim in claims],
+    )
+    pod = {"metadata": {"labels": {LAUNCH_ID_LABEL: names.launch_id}}, "spec": spec}
+    return merge(pod, {"spec": files.pod_spec(names)}).pod if task.uploads else pod
+
+
+def _rendezvous(task: Task, names: Names) -> list[Json]:
+    if task.nodes == 1:
+        return []
+    rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{RANK_ANNOTATION}']"}}
+    peers = "\n".join(map(names.host, range(task.nodes)))
+    return [
+        *({"name": name, "valueFrom": rank} for name in script.RANK_VARIABLES),
+        *(_variable(name, names.host(0)) for name in script.MASTER_VARIABLES),
+        *(_variable(name, peers) for name in script.PEER_VARIABLES),
+    ]
+
+
+def _tolerations(taints: Mapping[str, str | None]) -> list[Json]:
+    return [
+        {"key": key, "value": value} if value else {"key": key, "operator": "Exists"}
+        for key, value in taints.items()
+    ]
+
+
+def _prefer_spot() -> Json:
+    preferred = [
+        {
+            "weight": 100,
+            "preference": {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]},
+        }
+        for key, value in _SPOT_LABELS.items()
+    ]
+    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+
+
+def _variable(name: str, value: str) -> Json:
+    return {"name": name, "value": _literal(value)}
+
+
+def _literal(text: str) -> str:
+    """The kubelet expands `$(NAME)` and turns `$$` into `$`. Any other `$` it leaves alone."""
+    return re.sub(r"\$(?=[$(])", "$$", text)
+
+
+def _mebibytes(gib: float) -> str:
+    return f"{math.ceil(gib * 1024)}Mi"
+
+
+def _present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}

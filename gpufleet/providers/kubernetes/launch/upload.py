@@ -1,0 +1,198 @@
+"""Streaming a bundle that is too large for a Secret into every pod of a Job."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
+from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
+from gpufleet.providers.kubernetes.launch import files, live_job
+from gpufleet.providers.kubernetes.launch.names import Names
+from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER
+from gpufleet.providers.kubernetes.shell import run_in_pod
+from gpufleet.providers.protocols import Progress
+
+ATTEMPTS = 3
+POLL_SECONDS = 1
+
+_CHUNK_BYTES = 1 << 18
+_REPORT_SECONDS = 0.2
+_LONGEST_COMPLAINT_BYTES = 500
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_STAY_SMALL = (
+    f"Files that pack into {files.LARGEST_SECRET_BYTES / 1e6:g} MB, or a git workdir, need no upload."
+)
+
+
+class _Reason(msgspec.Struct, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class _State(msgspec.Struct, frozen=True):
+    waiting: _Reason | None = None
+    running: _Reason | None = None
+    terminated: _Reason | None = None
+
+
+class _Container(msgspec.Struct, frozen=True):
+    name: str = ""
+    state: _State = _State()
+
+
+class _PodStatus(msgspec.Struct, frozen=True, rename="camel"):
+    container_statuses: tuple[_Container, ...] = ()
+
+
+class _PodMetadata(msgspec.Struct, frozen=True, rename="camel"):
+    name: str
+    deletion_timestamp: str | None = None
+
+
+class _Pod(msgspec.Struct, frozen=True):
+    metadata: _PodMetadata
+    status: _PodStatus = _PodStatus()
+
+    @property
+    def state(self) -> _State:
+        return next((c.state for c in self.status.container_statuses if c.name == MAIN_CONTAINER), _State())
+
+
+class _Pods(msgspec.Struct, frozen=True):
+    items: tuple[_Pod, ...] = ()
+
+
+class _Verdict(msgspec.Struct, frozen=True):
+    allowed: bool = False
+
+
+class _Review(msgspec.Struct, frozen=True):
+    status: _Verdict
+
+
+class Upload:
+    def __init__(self, client: Client, names: Names, bundle: Path, ranks: int, progress: Progress) -> None:
+        self._client = client
+        self._names = names
+        self._bundle = bundle
+        self._size = bundle.stat().st_size
+        self._ranks = ranks
+        self._progress = progress
+        self._sent: dict[str, int] = {}  # bytes, by pod
+
+    def check_permission(self, deadline: Deadline) -> None:
+        """Fail now, rather than after hours in a queue. A WebSocket exec is a `get`."""
+        action = {
+            "namespace": self._names.namespace,
+            "verb": "get",
+            "resource": "pods",
+            "subresource": "exec",
+        }
+        question = {"spec": {"resourceAttributes": action}}
+        with suppress(ApiError):  # Where one may not even ask, the upload itself will tell.
+            if not self._client.send("POST", _ACCESS_REVIEWS, question, _Review, deadline).status.allowed:
+                raise ProviderError(
+                    f"Uploading its files takes the permission pods/exec in {self._names.namespace}",
+                    _STAY_SMALL,
+                )
+
+    def run(self, deadline: Deadline) -> None:
+        """To all pods at once: each gives up when nothing arrives, and would while waiting for its turn."""
+        pods = self._wait_for_pods(deadline)
+        self._sent = dict.fromkeys(pods, 0)
+        outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+        def send(pod: str, sending: Deadline) -> None:
+            try:
+                self._send(pod, sending)
+                outcomes.put(None)
+            except Exception as error:
+                outcomes.put(error)
+
+        with deadline.within() as sending:
+            try:
+                for pod in pods:
+                    threading.Thread(
+                        target=send, args=(pod, sending), name=f"upload {pod}", daemon=True
+                    ).start()
+                for _ in pods:
+                    self._await_outcome(outcomes)
+            finally:
+                sending.cancel()
+        self._report()
+
+    def _wait_for_pods(self, deadline: Deadline) -> list[str]:
+        while True:
+            job, pods = self._look(deadline)
+            for pod in pods:
+                if ended := pod.state.terminated:
+                    raise ProviderError(f"{pod.metadata.name} ended early: {ended.message or ended.reason}")
+            if job is None or job.failure:
+                raise ProviderError(f"It ended while waiting to start: {job.failure if job else 'deleted'}")
+            running = [pod.metadata.name for pod in pods if pod.state.running]
+            if len(running) >= self._ranks:
+                return running
+            state = next((pod.state.waiting.reason for pod in pods if pod.state.waiting), "queued")
+            self._progress(f"Waiting for the Job to start ({state}); keep gpufleet open to upload its files")
+            deadline.sleep(POLL_SECONDS, f"the Job to start ({state})")
+
+    def _look(self, deadline: Deadline) -> tuple[live_job.LiveJob | None, Sequence[_Pod]]:
+        """A wait can last hours, so only a definite refusal ends it."""
+        path = f"/api/v1/namespaces/{self._names.namespace}/pods"
+        selector = {"labelSelector": f"{LAUNCH_ID_LABEL}={self._names.launch_id}"}
+        while True:
+            try:
+                pods = self._client.get(path, _Pods, deadline, selector).items
+                job = live_job.find(self._client, self._names, deadline)
+                return job, [pod for pod in pods if not pod.metadata.deletion_timestamp]
+            except ProviderError as error:
+                if _is_final(error):
+                    raise
+                self._progress(f"Waiting for the cluster: {error.cause}")
+                deadline.sleep(POLL_SECONDS, "the Job to start")
+
+    def _await_outcome(self, outcomes: queue.SimpleQueue[Exception | None]) -> None:
+        while True:
+            self._report()
+            with suppress(queue.Empty):
+                failure = outcomes.get(timeout=_REPORT_SECONDS)
+                break
+        if failure:
+            raise failure
+
+    def _report(self) -> None:
+        self._progress("Uploading files", sum(self._sent.values()) / (self._size * len(self._sent)))
+
+    def _send(self, pod: str, deadline: Deadline) -> None:
+        for attempts_left in reversed(range(ATTEMPTS)):
+            try:
+                return self._send_once(pod, deadline)
+            except ProviderError as error:
+                if _is_final(error) or not attempts_left:
+                    raise
+                deadline.sleep(POLL_SECONDS, "the upload")
+
+    def _send_once(self, pod: str, deadline: Deadline) -> None:
+        command = files.receiving_command(self._size)
+        code, output = run_in_pod(
+            self._client, self._names.namespace, pod, MAIN_CONTAINER, command, self._chunks(pod), deadline
+        )
+        if code:
+            said = output[-_LONGEST_COMPLAINT_BYTES:].decode(errors="replace").strip()
+            raise ProviderError(f"The upload to {pod} failed: {said or f'exit code {code}'}")
+
+    def _chunks(self, pod: str) -> Iterator[bytes]:
+        with self._bundle.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+                self._sent[pod] = file.tell()
+
+
+def _is_final(error: ProviderError) -> bool:
+    return isinstance(error, ApiError) and error.status in (401, 403, 404)

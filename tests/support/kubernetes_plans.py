@@ -1,0 +1,71 @@
+"""Nodes and plans for the tests of launching on Kubernetes."""
+
+from gpufleet.catalogs.gpus import canonical_name
+from gpufleet.model import OWNED_TIER, Node, Offer, Task, cards
+from gpufleet.providers.kubernetes import KubernetesSettings
+from gpufleet.providers.kubernetes.conventions import NodeHandle
+from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
+
+PRODUCT = "nvidia.com/gpu.product"
+GKE = "cloud.google.com/gke-accelerator"
+H100 = (PRODUCT, "NVIDIA-H100-80GB-HBM3")
+LAUNCH_ID = "0123456789ab"
+
+
+def gpu_node(name, label=H100, *, gpus=8, model=None, labels=None, has=None, device_class=None):
+    handle = NodeHandle(
+        resource=None if device_class else "nvidia.com/gpu",
+        device_class=device_class,
+        model_label=label,
+        allocatable=has or {},
+    )
+    return Node(
+        provider="prod",
+        key=name,
+        name=name,
+        gpu_model=model or canonical_name(label[1]),
+        cards=cards(free=gpus),
+        labels=dict([label] if label else []) | (labels or {}),
+        handle=handle,
+    )
+
+
+# By overlay, a node that has its fabric.
+FABRICS = {
+    "gke-tcpxo": gpu_node("gke", (GKE, "nvidia-h100-mega-80gb")),
+    "eks-efa": gpu_node("eks", has={"vpc.amazonaws.com/efa": 4, "hugepages-2Mi": 2**30}),
+    "nebius-infiniband": gpu_node("nebius", ("nebius.com/gpu-name", "H100"), model="H100-SXM"),
+    "coreweave-infiniband": gpu_node("cw", labels={"ib.coreweave.cloud/speed": "400G"}, has={"rdma/ib": 64}),
+}
+
+
+def offer_for(task):
+    return Offer(provider="prod", key="", gpu_model=task.gpu_model, gpus=int(task.gpus), tier=OWNED_TIER)
+
+
+def plan(on=(), settings=None, pod_config=None, **fields):
+    """`on` is the cluster's nodes; with none, they are hidden."""
+    config = {} if pod_config is None else {"kubernetes": {"pod_config": pod_config}}
+    task = Task(**{"name": "train", "image": "app", "command": ("train",), "config": config, **fields})
+    settings = KubernetesSettings(**settings or {})
+    to = Destination(provider="prod", settings=settings, context="lab", namespace="ml", nodes=on)
+    return make_plan(task, offer_for(task), LAUNCH_ID, to)
+
+
+def pod_spec(plan):
+    return plan.request[0]["spec"]["template"]["spec"]
+
+
+def main_container(plan):
+    return pod_spec(plan)["containers"][0]
+
+
+def environment(plan):
+    return {
+        entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in main_container(plan)["env"]
+    }
+
+
+def for_main(**fields):
+    """A pod_config for the task's own container."""
+    return {"spec": {"containers": [fields]}}

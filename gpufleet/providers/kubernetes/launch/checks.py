@@ -35,7 +35,7 @@ def check_labels(labels: Mapping[str, str]) -> None:
         if not (is_label_key(key) and is_label_value(value)):
             raise Rejected(
                 f"Kubernetes does not allow the label {key}={value}",
-                "Use at most 63 letters, digits, `-`, `_` and `.`, starting and ending with a letter or digit.",
+                "Use at most 63 letters and digits, with only `-`, `_` or `.` between them.",
             )
 
 

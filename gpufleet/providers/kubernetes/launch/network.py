@@ -53,7 +53,7 @@ def shipped_names() -> list[str]:
 
 
 def choose_network(setting: str | None, task: Task, model: str | None, nodes: Sequence[Node]) -> Network:
-    """The configured overlay, or for `fast_network` a shipped one, if it fits. No `nodes`: they are hidden."""
+    """The configured overlay, or else a shipped one, if it fits. `nodes` is empty where they are hidden."""
     if not (setting or task.fast_network):
         return Network(nodes)
     names = [setting] if setting else shipped_names() if nodes else []
@@ -76,13 +76,14 @@ def choose_network(setting: str | None, task: Task, model: str | None, nodes: Se
 
 
 def _load(name: str) -> _Overlay:
-    path = SHIPPED / f"{name}.yaml" if name in shipped_names() else path_from(name, Path())
-    if path.suffix not in (".yaml", ".yml"):
+    is_file = name.endswith((".yaml", ".yml"))
+    if not is_file and name not in shipped_names():
         raise Rejected(
             f"There is no network overlay named {name!r}",
             f"Set `network` to {', '.join(shipped_names())} or the path of a .yaml file.",
         )
     try:
+        path = path_from(name, Path()) if is_file else SHIPPED / f"{name}.yaml"
         return convert(load_yaml(path, "network overlay"), _Overlay)
     except UsageError as error:
         raise Rejected(error.cause, error.fix) from error

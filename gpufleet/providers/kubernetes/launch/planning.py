@@ -88,7 +88,7 @@ def _configured(to: Destination, setting: str) -> Layer:
 
 def _guesses(task: Task, model: str | None, template: Json, to: Destination) -> Iterator[str]:
     if template["spec"]["containers"][0]["image"] == DEFAULT_IMAGE and not task.image:
-        yield f"The task names no image, so it runs in {DEFAULT_IMAGE}. Set `default_image` to choose another."
+        yield f"The task names no image, so it runs in {DEFAULT_IMAGE}. `default_image` sets another."
     if not to.nodes and task.gpus and (model or task.gpu_memory_gib):
         yield (
             f"The nodes cannot be read, so the Job selects on the usual labels for {model or 'such a GPU'}. "

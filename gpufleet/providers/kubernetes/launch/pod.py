@@ -7,6 +7,7 @@ from typing import Any
 
 from gpufleet.model import Task
 from gpufleet.providers import script
+from gpufleet.providers.kubernetes.api.pods import DEFAULT_CONTAINER
 from gpufleet.providers.kubernetes.conventions import GPU_TAINTS, LAUNCH_ID_LABEL, OWNER_LABEL
 from gpufleet.providers.kubernetes.launch import files
 from gpufleet.providers.kubernetes.launch.merge import Json, merge
@@ -44,10 +45,10 @@ def built_in(task: Task, names: Names, environment: Mapping[str, str], default_i
         ),
         affinity=_prefer_spot() if task.spot else None,
     )
-    metadata = _present(
-        labels=_present(**{OWNER_LABEL: local_user()}),
-        annotations={"kubectl.kubernetes.io/default-container": MAIN_CONTAINER},
-    )
+    metadata = {
+        "labels": _present(**{OWNER_LABEL: local_user()}),
+        "annotations": {DEFAULT_CONTAINER: MAIN_CONTAINER},
+    }
     return {"metadata": metadata, "spec": spec}
 
 

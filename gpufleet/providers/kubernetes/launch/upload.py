@@ -11,6 +11,7 @@ import msgspec
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
+from gpufleet.providers.kubernetes.api.pods import PodState
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.launch import files, live_job
 from gpufleet.providers.kubernetes.launch.names import Names
@@ -30,42 +31,8 @@ _STAY_SMALL = (
 )
 
 
-class _Reason(msgspec.Struct, frozen=True):
-    reason: str = ""
-    message: str = ""
-
-
-class _State(msgspec.Struct, frozen=True):
-    waiting: _Reason | None = None
-    running: _Reason | None = None
-    terminated: _Reason | None = None
-
-
-class _Container(msgspec.Struct, frozen=True):
-    name: str = ""
-    state: _State = _State()
-
-
-class _PodStatus(msgspec.Struct, frozen=True, rename="camel"):
-    container_statuses: tuple[_Container, ...] = ()
-
-
-class _PodMetadata(msgspec.Struct, frozen=True, rename="camel"):
-    name: str
-    deletion_timestamp: str | None = None
-
-
-class _Pod(msgspec.Struct, frozen=True):
-    metadata: _PodMetadata
-    status: _PodStatus = _PodStatus()
-
-    @property
-    def state(self) -> _State:
-        return next((c.state for c in self.status.container_statuses if c.name == MAIN_CONTAINER), _State())
-
-
 class _Pods(msgspec.Struct, frozen=True):
-    items: tuple[_Pod, ...] = ()
+    items: tuple[PodState, ...] = ()
 
 
 class _Verdict(msgspec.Struct, frozen=True):
@@ -130,27 +97,27 @@ class Upload:
     def _wait_for_pods(self, deadline: Deadline) -> list[str]:
         while True:
             job, pods = self._look(deadline)
-            for pod in pods:
-                if ended := pod.state.terminated:
-                    raise ProviderError(f"{pod.metadata.name} ended early: {ended.message or ended.reason}")
-            if job is None or job.failure:
-                raise ProviderError(f"It ended while waiting to start: {job.failure if job else 'deleted'}")
-            running = [pod.metadata.name for pod in pods if pod.state.running]
+            running = [pod for pod in pods if pod.container(MAIN_CONTAINER).state.running]
+            state = next(
+                (pod.why_not_running(MAIN_CONTAINER) for pod in pods if pod not in running), "queued"
+            )
+            if job is None:
+                raise ProviderError("Something else removed the Job while it waited to start")
+            if job.failure:
+                raise ProviderError(f"The Job failed before its files were sent ({state}): {job.failure}")
             if len(running) >= self._ranks:
-                return running
-            state = next((pod.state.waiting.reason for pod in pods if pod.state.waiting), "queued")
+                return [pod.metadata.name for pod in running]
             self._progress(f"Waiting for the Job to start ({state}); keep gpufleet open to upload its files")
-            deadline.sleep(POLL_SECONDS, f"the Job to start ({state})")
+            deadline.sleep(POLL_SECONDS, f"the Job to start ({state}), so that its files could be sent")
 
-    def _look(self, deadline: Deadline) -> tuple[live_job.LiveJob | None, Sequence[_Pod]]:
+    def _look(self, deadline: Deadline) -> tuple[live_job.LiveJob | None, Sequence[PodState]]:
         """A wait can last hours, so only a definite refusal ends it."""
         path = f"/api/v1/namespaces/{self._names.namespace}/pods"
         selector = {"labelSelector": f"{LAUNCH_ID_LABEL}={self._names.launch_id}"}
         while True:
             try:
                 pods = self._client.get(path, _Pods, deadline, selector).items
-                job = live_job.find(self._client, self._names, deadline)
-                return job, [pod for pod in pods if not pod.metadata.deletion_timestamp]
+                return live_job.find(self._client, self._names, deadline), pods
             except ProviderError as error:
                 if _is_final(error):
                     raise
@@ -172,7 +139,8 @@ class Upload:
     def _send(self, pod: str, deadline: Deadline) -> None:
         for attempts_left in reversed(range(ATTEMPTS)):
             try:
-                return self._send_once(pod, deadline)
+                self._send_once(pod, deadline)
+                return
             except ProviderError as error:
                 if _is_final(error) or not attempts_left:
                     raise

@@ -1,0 +1,1 @@
+"""What the providers of rented machines share. Discovery imports `credentials`, so this imports nothing."""

@@ -1,0 +1,74 @@
+"""Keeping within a vendor's rate limit, with the user's own actions first."""
+
+import threading
+import time
+from collections import Counter
+from enum import IntEnum
+
+from gpufleet.deadline import Deadline
+
+LONGEST_HOLD_SECONDS = 3600
+# A teardown is worth a refused request: it does not sit out a long hold that polling earned.
+LONGEST_HOLD_FOR_USER_SECONDS = 20
+_LOOK_AGAIN_SECONDS = 0.02
+
+
+class Priority(IntEnum):
+    USER = 0  # someone is waiting for it
+    LISTING = 1
+    SPARE = 2  # only while half of the burst stays free for the others
+
+
+class Pacer:
+    """A token bucket that threads share."""
+
+    def __init__(self, per_second: float, burst: int = 1) -> None:
+        self._per_second = per_second
+        self._burst = burst
+        self._lock = threading.Lock()
+        self._tokens = float(burst)
+        self._counted_at = time.monotonic()
+        self._held_until = dict.fromkeys(Priority, 0.0)
+        self._waiting: Counter[Priority] = Counter()
+
+    def take_turn(self, priority: Priority, deadline: Deadline) -> bool:
+        """Wait until a request may go. Say False, at once, if that cannot be before the deadline."""
+        with self._lock:
+            self._waiting[priority] += 1
+        try:
+            while delay := self._try(priority):
+                if deadline.remaining(delay) < delay or not deadline.wait(delay):
+                    return False
+            return True
+        finally:
+            with self._lock:
+                self._waiting[priority] -= 1
+
+    def hold(self, seconds: float) -> None:
+        """Send nothing for as long as the vendor asked."""
+        with self._lock:
+            for priority, held_until in self._held_until.items():
+                longest = LONGEST_HOLD_FOR_USER_SECONDS if priority is Priority.USER else LONGEST_HOLD_SECONDS
+                self._held_until[priority] = max(held_until, time.monotonic() + min(seconds, longest))
+
+    def delay(self, priority: Priority) -> float:
+        """Seconds until a request could go, if no other takes its turn."""
+        with self._lock:
+            return self._delay(priority)
+
+    def _try(self, priority: Priority) -> float:
+        """Take a token and return 0, or return how long to wait before trying again."""
+        with self._lock:
+            if delay := self._delay(priority):
+                return delay
+            if any(self._waiting[other] for other in Priority if other < priority):
+                return _LOOK_AGAIN_SECONDS
+            self._tokens -= 1
+            return 0
+
+    def _delay(self, priority: Priority) -> float:
+        now = time.monotonic()
+        self._tokens = min(self._burst, self._tokens + (now - self._counted_at) * self._per_second)
+        self._counted_at = now
+        needed = 1 + self._burst // 2 if priority is Priority.SPARE else 1
+        return max(0.0, (needed - self._tokens) / self._per_second, self._held_until[priority] - now)

@@ -1,0 +1,54 @@
+"""RunPod: pods on REST v2, and Serverless endpoints."""
+
+import re
+from pathlib import Path
+
+from gpufleet.errors import UsageError
+from gpufleet.providers.http.credentials import CloudSettings, KeyPlaces
+from gpufleet.providers.plugin import Plugin
+
+SMALLEST_VOLUME_GB = 10
+
+
+class RunPodSettings(CloudSettings, frozen=True, kw_only=True):
+    default_image: str = "runpod/pytorch:2.4.0-py3.11-cuda12.4.1-devel-ubuntu22.04"
+    disk_gb: int = 50
+    volume_gb: int = 20
+    volume_path: str = "/volume"  # Not /workspace, where it would hide the code of many images.
+    ssh_user: str = "root"
+    ssh_key: Path | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.default_image.strip():
+            raise UsageError("default_image is empty", "Name an image, or remove the key.")
+        if self.disk_gb < 1 or self.volume_gb < SMALLEST_VOLUME_GB:
+            raise UsageError(f"disk_gb must be at least 1, and volume_gb at least {SMALLEST_VOLUME_GB}")
+        if not re.fullmatch(r"(/[\w.-]+)+", self.volume_path):
+            raise UsageError(f"volume_path {self.volume_path!r} is not a folder", "Write it as /workspace.")
+        if not is_login(self.ssh_user):
+            raise UsageError(f"ssh_user {self.ssh_user!r} is not a user's name")
+
+
+def is_login(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*", name, re.ASCII))
+
+
+def _key_in_config(text: str) -> str | None:
+    """runpodctl writes `apikey` at the top, and the Python SDK writes `api_key` under `[default]`."""
+    import tomllib
+
+    config = {name.lower(): value for name, value in tomllib.loads(text).items()}
+    profile = config.get("default")
+    keys = (config.get("apikey"), profile.get("api_key") if isinstance(profile, dict) else None)
+    return next((key for key in keys if isinstance(key, str) and key.strip()), None)
+
+
+KEYS = KeyPlaces(variables=("RUNPOD_API_KEY",), file="~/.runpod/config.toml", parse=_key_in_config)
+
+plugin = Plugin(
+    provider="gpufleet.providers.runpod.provider:RunPod",
+    settings=RunPodSettings,
+    discover=lambda search: KEYS.discover("runpod", RunPodSettings()),
+    looks_for=str(KEYS),
+)

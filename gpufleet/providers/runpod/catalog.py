@@ -1,0 +1,63 @@
+"""Prices and stock."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from gpufleet.catalogs.gpus import canonical_name
+from gpufleet.deadline import Deadline
+from gpufleet.model import Offer
+from gpufleet.providers.http.client import Api
+from gpufleet.providers.http.fields import Fields
+from gpufleet.providers.http.pacing import Priority
+
+TIERS = ("secure", "community")
+
+# The API gives no storage prices. These are RunPod's published ones of August 2026, per GB and month.
+_STOPPED_VOLUME = 0.20
+_NETWORK_VOLUME_FIRST_TB = 0.07
+_NETWORK_VOLUME_BEYOND = 0.05
+_HOURS_PER_MONTH = 730
+
+_IN_STOCK: dict[str | None, bool] = {"NONE": False, "LOW": True, "MEDIUM": True, "HIGH": True}
+
+
+def stopped_volume_per_hour(size_gb: float | None) -> float:
+    return (size_gb or 0) * _STOPPED_VOLUME / _HOURS_PER_MONTH
+
+
+def network_volume_per_hour(size_gb: float) -> float:
+    first_tb = min(size_gb, 1000)
+    per_month = first_tb * _NETWORK_VOLUME_FIRST_TB + (size_gb - first_tb) * _NETWORK_VOLUME_BEYOND
+    return per_month / _HOURS_PER_MONTH
+
+
+def list_offers(
+    api: Api, provider: str, tier: str, gpus: int, deadline: Deadline, priority: Priority
+) -> list[Offer]:
+    """Stock holds for one tier and one size, so each takes a request."""
+    query = {"include": "AVAILABILITY", "product": "POD", "cloud": tier.upper(), "count": str(gpus)}
+    kinds = api.members(api.read("/catalog/gpus", deadline, query, priority)["gpus"], "GPU types")
+    return [offer for kind in kinds for offer in _offers(provider, kind, tier, gpus)]
+
+
+def _offers(provider: str, kind: Fields, tier: str, gpus: int) -> Iterator[Offer]:
+    key, most = kind["id"].text, kind["maxCount"][tier].count
+    if not key or not kind[tier].flag or (most is not None and gpus > most):
+        return
+    price, memory = kind["price"][tier].amount, kind["memory"].amount
+    stocked = [place for place in kind["dataCenters"].members if _IN_STOCK.get(place["availability"].text)]
+    levels = {place["id"].text: place["availability"].text for place in stocked}
+    for region, level in (levels or {None: kind["availability"].text}).items():
+        yield Offer(
+            provider=provider,
+            key=key,
+            gpu_model=canonical_name(key, memory),
+            gpus=gpus,
+            region=region,
+            tier=tier,
+            price_per_hour=round(price * gpus, 6) if price else None,
+            available=_IN_STOCK.get(level),
+            stock=level.lower() if level and level != "NONE" else None,
+            gpu_memory_gib=memory,
+            as_of=datetime.now(UTC),
+        )

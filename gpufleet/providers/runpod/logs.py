@@ -1,0 +1,123 @@
+"""A pod's log. RunPod keeps the stream open for ever, so its end has to be worked out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.providers.http.client import Api, Query
+from gpufleet.providers.http.events import ServerEvent
+from gpufleet.providers.http.failures import Refused
+from gpufleet.providers.http.fields import Fields, parse
+from gpufleet.providers.http.pacing import Priority
+from gpufleet.providers.protocols import LogOptions
+from gpufleet.providers.runpod.api import pod_path
+from gpufleet.providers.runpod.pods import LOG_SOURCES, Pod
+from gpufleet.providers.runpod.wrapper import split_end_mark
+
+LONGEST_TAIL = 5000
+CAUGHT_UP_SECONDS = 2  # of silence, after which a log that is not followed has been read
+RECHECK_SECONDS = 20  # of silence, after which a followed pod is looked at again
+RECONNECT_SECONDS = 0.5
+MOST_FAILURES_IN_A_ROW = 8
+
+_LINES_SEARCHED_FOR_END = 200
+
+
+class PodLog:
+    """One reading of one log."""
+
+    def __init__(self, api: Api, pod: Pod, options: LogOptions, *, finished: bool) -> None:
+        self.exit_code: int | None = None  # set once the wrapper's mark has come
+        self._api = api
+        self._pod = pod
+        self._finished = finished
+        self._query = _query(pod, options, finished)
+        self._last_id: str | None = None
+        self._sent_with_last_id: Counter[str] = Counter()
+
+    def read(self, deadline: Deadline, priority: Priority = Priority.USER) -> Iterator[bytes]:
+        """What has been logged so far."""
+        asked_at = datetime.now(UTC)
+        awaits_mark = self._finished and self._query["source"] == "container"
+        quiet_seconds = RECHECK_SECONDS / 4 if awaits_mark else CAUGHT_UP_SECONDS
+        for output, written_at in self._lines(deadline, quiet_seconds, priority):
+            yield output
+            if not awaits_mark and written_at and written_at > asked_at:
+                return  # A busy log is never silent.
+
+    def follow(self, deadline: Deadline, has_ended: Callable[[Deadline], bool]) -> Iterator[bytes]:
+        failures, ended = 0, self._finished or self._pod.halted
+        while True:
+            quiet_seconds = RECHECK_SECONDS / 4 if ended else RECHECK_SECONDS
+            try:
+                for output, _ in self._lines(deadline, quiet_seconds, Priority.USER):
+                    failures = 0
+                    yield output
+                if ended or self.exit_code is not None:
+                    return
+                ended, failures = has_ended(deadline), 0  # If so, once more for its last lines.
+            except ProviderError as error:
+                if isinstance(error, Refused) and error.not_found:
+                    return
+                failures += 1
+                is_final = isinstance(error, Refused) and error.status in (401, 403, 422)
+                if is_final or failures >= MOST_FAILURES_IN_A_ROW:
+                    raise
+                if isinstance(error, Refused) and not ended and not has_ended(deadline):
+                    failures = 1  # It has no container yet.
+            deadline.sleep(RECONNECT_SECONDS * 2**failures, "the log")
+
+    def _lines(
+        self, deadline: Deadline, quiet_seconds: float, priority: Priority
+    ) -> Iterator[tuple[bytes, datetime | None]]:
+        path = f"{pod_path(self._pod.id)}/logs"
+        events = self._api.events(
+            path,
+            deadline,
+            self._query,
+            quiet_seconds=quiet_seconds,
+            after_id=self._last_id,
+            priority=priority,
+        )
+        for event in self._without_repeats(events):
+            entry = parse(event.data) or Fields()
+            line = (entry["line"].text or "") if entry.is_object else event.data
+            line, self.exit_code = split_end_mark(line, self._pod.launch_id)
+            if line or self.exit_code is None:
+                yield line.removesuffix("\n").encode(errors="replace") + b"\n", entry["ts"].time
+            if self.exit_code is not None:
+                return
+
+    def _without_repeats(self, events: Iterator[ServerEvent]) -> Iterator[ServerEvent]:
+        """An id can be a timestamp that several lines share, and a resumed stream may start with them."""
+        repeats = self._sent_with_last_id.copy()
+        for event in events:
+            if event.id != self._last_id:
+                self._last_id, self._sent_with_last_id, repeats = event.id, Counter(), Counter()
+            if repeats[event.data]:
+                repeats[event.data] -= 1
+            else:
+                self._sent_with_last_id[event.data] += 1
+                yield event
+
+
+def exit_code_in_log(api: Api, pod: Pod, deadline: Deadline) -> int | None:
+    log = PodLog(api, pod, LogOptions(tail=_LINES_SEARCHED_FOR_END), finished=False)
+    for _ in log.read(deadline, Priority.LISTING):
+        pass
+    return log.exit_code
+
+
+def _query(pod: Pod, options: LogOptions, finished: bool) -> Query:
+    if options.previous:
+        raise ProviderError("RunPod keeps one log per pod, with no previous run apart")
+    source = options.container or LOG_SOURCES[0]
+    if source not in LOG_SOURCES:
+        raise ProviderError(f"A pod has no log called {source}", f"Choose {' or '.join(LOG_SOURCES)}.")
+    lines = None if options.tail is None else options.tail + (finished and source == "container")  # the mark
+    if lines is None or lines > LONGEST_TAIL:
+        since = pod.created_at or datetime.fromtimestamp(0, UTC)
+        return {"source": source, "since": since.strftime("%Y-%m-%dT%H:%M:%SZ")}
+    return {"source": source, "tail": lines}

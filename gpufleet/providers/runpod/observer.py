@@ -1,0 +1,142 @@
+"""What takes a request per pod: load, address, and how its command is doing."""
+
+import random
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.model import Node, Reading
+from gpufleet.providers.http.client import Api
+from gpufleet.providers.http.failures import Refused, Unsent
+from gpufleet.providers.http.fields import Fields
+from gpufleet.providers.http.pacing import Priority
+from gpufleet.providers.runpod.api import execute, pod_path
+from gpufleet.providers.runpod.logs import exit_code_in_log
+from gpufleet.providers.runpod.pods import Pod, Sighting
+from gpufleet.providers.runpod.wrapper import STAGE_FILE, Stage, read_stage
+
+# Requests per listing for commands' stages: for pods not asked before, and for those that were.
+FIRST_ASKED_PER_LISTING = 16
+ASKED_AGAIN_PER_LISTING = 2
+READINGS_FIRST = 4  # nodes that are always read in the given order, before those that waited longest
+LONGEST_IMAGE_PULL = timedelta(minutes=30)
+NOT_RUNNING = "billed, but its container is not running"
+
+
+class Observer:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._lock = threading.Lock()
+        self._sightings: dict[str, Sighting] = {}
+        self._looked_at: dict[str, float] = {}
+        self._stages: dict[str, Stage] = {}
+        self._asked_at: dict[str, float] = {}
+
+    def sighting(self, pod: Pod) -> Sighting:
+        return self._sightings.get(pod.id, Sighting())
+
+    def stage(self, pod: Pod) -> Stage | None:
+        return self._stages.get(pod.id)
+
+    def update(self, pods: Sequence[Pod], deadline: Deadline) -> None:
+        """Forget what no longer holds, and ask the pods whose turn it is about their commands."""
+        listed, ready = {pod.id for pod in pods}, {pod.id for pod in pods if pod.status == "ready"}
+        with self._lock:
+            self._sightings = {key: seen for key, seen in self._sightings.items() if key in ready}
+            self._looked_at = {key: at for key, at in self._looked_at.items() if key in ready}
+            self._stages = {key: stage for key, stage in self._stages.items() if key in listed}
+            self._asked_at = {key: at for key, at in self._asked_at.items() if key in listed}
+            waiting = [pod for pod in pods if pod.id in ready and pod.state_folder and not self._is_over(pod)]
+            new = [pod for pod in waiting if pod.id not in self._asked_at]
+            old = sorted((pod for pod in waiting if pod not in new), key=lambda pod: self._asked_at[pod.id])
+        random.shuffle(new)  # Each run of `--once` or `reap` starts afresh, and none may always miss a pod.
+        for pod in new[:FIRST_ASKED_PER_LISTING] + old[:ASKED_AGAIN_PER_LISTING]:
+            if not deadline.ended:
+                self._ask(pod, deadline)
+
+    def has_ended(self, pod: Pod, deadline: Deadline) -> bool:
+        """Whether a followed log can have no more to come."""
+        now = Pod.read(pod.id, self.look(pod, deadline, Priority.USER))
+        if now.state_folder and now.status == "ready":
+            self._ask(now, deadline)
+        return now.halted or self._is_over(now)
+
+    def look(self, pod: Pod, deadline: Deadline, priority: Priority) -> Fields:
+        """Fetch a pod's own record, and note what it tells."""
+        record = self._api.read(pod_path(pod.id), deadline, priority=priority)
+        runs = record["runtime"].is_object
+        since = record["startedAt"].time
+        overdue = since is not None and datetime.now(UTC) - since > LONGEST_IMAGE_PULL
+        with self._lock:
+            has_run = runs or self.sighting(pod).has_run
+            halted = not runs and record["status"].text == "RUNNING" and (has_run or overdue)
+            address = record["ssh"]["direct"]["host"].text
+            self._sightings[pod.id] = Sighting(address, has_run, NOT_RUNNING if halted else None)
+            self._looked_at[pod.id] = time.monotonic()
+        return record
+
+    def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
+        ready = [node for node in nodes if node.status == "ready" and node.cards]
+        rest = sorted(ready[READINGS_FIRST:], key=lambda node: self._looked_at.get(node.key, 0))
+        failure, read_any = None, False
+        for node in ready[:READINGS_FIRST] + rest:
+            try:
+                record = self.look(node.handle, deadline, Priority.SPARE)
+            except Unsent:
+                break
+            except ProviderError as error:
+                failure = failure if isinstance(error, Refused) and error.not_found else error
+            else:
+                read_any = True
+                yield from _readings(node, record, self.sighting(node.handle).fault)
+        if failure and not read_any and not deadline.ended:
+            raise failure
+
+    def _is_over(self, pod: Pod) -> bool:
+        stage = self.stage(pod)
+        return stage is not None and stage.exit_code is not None
+
+    def _ask(self, pod: Pod, deadline: Deadline) -> None:
+        try:
+            stage = self._stage_in_file(pod, deadline)
+            stage = stage or Stage(started=True, exit_code=exit_code_in_log(self._api, pod, deadline))
+        except ProviderError:
+            stage = None
+        with self._lock:
+            self._asked_at[pod.id] = time.monotonic()
+            if stage and not self._is_over(pod):
+                self._stages[pod.id] = stage
+
+    def _stage_in_file(self, pod: Pod, deadline: Deadline) -> Stage | None:
+        """None where the key may only read, or the pod's host cannot run commands."""
+        command = ["cat", f"{pod.state_folder}/{STAGE_FILE}"]
+        try:
+            return read_stage(execute(self._api, pod.id, command, deadline, Priority.LISTING).stdout)
+        except ProviderError as error:
+            has_no_container = isinstance(error, Refused) and error.status == 409
+            return (self.stage(pod) or Stage(started=False)) if has_no_container else None
+
+
+def _readings(node: Node, record: Fields, fault: str | None) -> Iterator[Reading]:
+    measured = record["runtime"]["gpus"].members
+    for card in node.cards or ():
+        values = measured[card.index] if card.index < len(measured) else Fields()
+        load, memory = _percent(values["util"]), _percent(values["memoryUtil"])
+        if load is not None or memory is not None or fault:
+            yield Reading(
+                node=node.id,
+                index=card.index,
+                load=load,
+                memory_gib=card.memory_gib,
+                memory_used_gib=card.memory_gib * memory / 100
+                if card.memory_gib and memory is not None
+                else None,
+                fault=fault,
+            )
+
+
+def _percent(value: Fields) -> float | None:
+    return value.number if value.number is not None and 0 <= value.number <= 100 else None

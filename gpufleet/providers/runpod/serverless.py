@@ -1,0 +1,101 @@
+"""Serverless endpoints, as jobs."""
+
+import importlib.util
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.model import Job, JobStatus
+from gpufleet.providers.http.client import USER_AGENT, Api, segment
+from gpufleet.providers.http.fields import Fields, read_each
+from gpufleet.providers.http.pacing import Priority
+from gpufleet.providers.runpod.api import RUNPOD, list_all
+from gpufleet.text import counted
+
+MOST_ENDPOINTS_ASKED = 10  # for their workers, per listing
+QUEUE_URL_VARIABLE = "RUNPOD_ENDPOINT_BASE_URL"
+
+_QUEUE_URL = "https://api.runpod.ai/v2"
+_POLL_SECONDS = 0.05
+
+
+def has_sdk() -> bool:
+    return importlib.util.find_spec("runpod") is not None
+
+
+def list_endpoints(api: Api, provider: str, deadline: Deadline) -> list[Job]:
+    records = list_all(api, "/serverless", "endpoints", deadline)
+    endpoints, _ = read_each(records, lambda key, record: (key, record))
+    workers = {key: _workers(api, key, deadline) for key, _ in endpoints[:MOST_ENDPOINTS_ASKED]}
+    queued = [key for key, record in endpoints if record["type"].text != "LOAD_BALANCER"]
+    depths = _queue_depths(api, queued, deadline)
+    return [
+        _to_job(provider, key, record, workers.get(key, Fields()), depths.get(key))
+        for key, record in endpoints
+    ]
+
+
+def _workers(api: Api, key: str, deadline: Deadline) -> Fields:
+    try:
+        return api.read(f"/serverless/{segment(key)}/workers", deadline, priority=Priority.LISTING)["summary"]
+    except ProviderError:
+        return Fields()
+
+
+def _queue_depths(api: Api, keys: Sequence[str], deadline: Deadline) -> dict[str, int]:
+    """The SDK is slow to import and cannot be cancelled, so it gets a thread that may be left behind."""
+    # The key of another base_url must not go to RunPod's own queue service.
+    url = os.environ.get(QUEUE_URL_VARIABLE) or (_QUEUE_URL if api.base_url == RUNPOD.base_url else None)
+    depths: dict[str, int] = {}
+    if keys and url and has_sdk():
+        asking = threading.Thread(target=_ask_sdk, args=(api, url, keys, depths), name="runpod", daemon=True)
+        asking.start()
+        while asking.is_alive() and deadline.wait(_POLL_SECONDS):
+            pass
+    return dict(depths)
+
+
+def _ask_sdk(api: Api, url: str, keys: Sequence[str], depths: dict[str, int]) -> None:
+    for key in keys:
+        with suppress(Exception):  # The SDK raises anything, even on import. The depth then stays unknown.
+            import runpod
+
+            endpoint = runpod.Endpoint(segment(key), api_key=api.key().secret.reveal())
+            endpoint.rp_client.endpoint_url_base = url
+            endpoint.rp_client.headers["User-Agent"] = USER_AGENT
+            if (depth := Fields(endpoint.health())["jobs"]["inQueue"].count) is not None:
+                depths[key] = depth
+
+
+def _to_job(provider: str, key: str, record: Fields, workers: Fields, depth: int | None) -> Job:
+    running, always_on = workers["running"].count, record["workers"]["min"].count
+    per_worker = (record["gpu"]["count"].gpu_count or 1) if record["gpu"].present else 0
+    status, raw_status = _status(workers)
+    facts = [
+        "? workers" if running is None else f"{counted(running, 'worker')} running",
+        "queue ?" if depth is None else f"{depth} in queue",
+    ]
+    return Job(
+        provider=provider,
+        key=f"serverless/{key}",
+        name=record["name"].text or key,
+        kind="Serverless",
+        status=status,
+        raw_status=raw_status,
+        reason=", ".join(facts),
+        gpus=per_worker * max(1, running or 0, always_on or 0),
+        image=record["image"].text,
+        cost_per_hour=0.0 if raw_status == "scaled to zero" and always_on == 0 else None,
+        created_at=record["createdAt"].time,
+    )
+
+
+def _status(workers: Fields) -> tuple[JobStatus, str | None]:
+    if workers["running"].count is None:
+        return "unknown", None
+    if workers["running"].count:
+        return "running", "serving"
+    return ("starting", "initializing") if workers["initializing"].count else ("running", "scaled to zero")

@@ -66,7 +66,6 @@ class Palette:
     background: str
     surface: str
     selection: str
-    border: str
     tones: Mapping[Tone, str]
 
     @property
@@ -84,7 +83,7 @@ class Palette:
                 color=colour,
                 bgcolor=self.background,
                 bold=tone == "strong" or None,
-                dim=(self.ansi and tone in ("muted", "faint")) or None,
+                dim=(self.ansi and tone in ("muted", "faint", "border")) or None,
             )
             for tone, colour in self.tones.items()
         }
@@ -96,6 +95,11 @@ class Palette:
             return dict.fromkeys(self.tones, self.styles["text"] + Style(reverse=True))
         return {tone: style + Style(bgcolor=self.selection) for tone, style in self.styles.items()}
 
+    @cached_property
+    def inverse_styles(self) -> Mapping[Tone, Style]:
+        """For a badge or the open tab."""
+        return {tone: style + Style(reverse=True, bold=True) for tone, style in self.styles.items()}
+
     def strip(self, line: Cell, width: int, *, selected: bool = False) -> Strip:
         styles = self.selected_styles if selected else self.styles
         segments = [Segment(text, styles[tone]) for text, tone in line]
@@ -104,7 +108,7 @@ class Palette:
     @cached_property
     def theme(self) -> Theme:
         tones = {tone: self._css(colour) for tone, colour in self.tones.items()}
-        background, border = self._css(self.background), self._css(self.border)
+        background, border = self._css(self.background), tones["border"]
         variables = {f"tone-{tone}": colour for tone, colour in tones.items()} | {
             "border": tones["accent"],
             "border-blurred": border,
@@ -139,15 +143,15 @@ def _tones(colours: str) -> Mapping[Tone, str]:
     return dict(zip(get_args(Tone), colours.split(), strict=True))
 
 
-# In the order of `Tone`: text, strong, muted, faint, accent, good, warning, bad, busy, working.
-_DARK = _tones("#c5ccd8 #f2f5fa #8590a3 #4a5365 #5fd0e8 #6fdc8c #f5bd4f #ff7079 #6ca4ff #5a7fc0")
-_LIGHT = _tones("#2c3340 #0b0f17 #5f6b7c #aab2bf #00728c #17803b #a35d00 #c8232f #1f5fd6 #5c84cc")
-_ANSI = _tones("default default default default cyan green yellow red bright_blue blue")
+# In the order of `Tone`: text, strong, muted, faint, accent, good, warning, bad, busy, working, border.
+_DARK = _tones("#c5ccd8 #f2f5fa #8590a3 #4a5365 #5fd0e8 #6fdc8c #f5bd4f #ff7079 #6ca4ff #5a7fc0 #333c4d")
+_LIGHT = _tones("#2c3340 #0b0f17 #5f6b7c #aab2bf #00728c #17803b #a35d00 #c8232f #1f5fd6 #5c84cc #bcc4d0")
+_ANSI = _tones("default default default default cyan green yellow red bright_blue blue default")
 
 PALETTES: Mapping[str, Palette] = {
-    "dark": Palette("dark", True, "#0e1117", "#1a202b", "#222d42", "#333c4d", _DARK),
-    "light": Palette("light", False, "#fcfcfd", "#eceff4", "#dce7f9", "#bcc4d0", _LIGHT),
-    "ansi": Palette("ansi", True, "default", "default", "default", "default", _ANSI),
+    "dark": Palette("dark", True, "#0e1117", "#1a202b", "#222d42", _DARK),
+    "light": Palette("light", False, "#fcfcfd", "#eceff4", "#dce7f9", _LIGHT),
+    "ansi": Palette("ansi", True, "default", "default", "default", _ANSI),
 }
 
 

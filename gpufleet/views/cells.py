@@ -6,7 +6,9 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-Tone = Literal["text", "strong", "muted", "faint", "accent", "good", "warning", "bad", "busy", "working"]
+Tone = Literal[
+    "text", "strong", "muted", "faint", "accent", "good", "warning", "bad", "busy", "working", "border"
+]
 Align = Literal["left", "right"]
 
 ELLIPSIS = "…"

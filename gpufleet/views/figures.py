@@ -159,9 +159,8 @@ def problem_tone(problem: Problem) -> Tone:
     return "muted" if problem.snoozed_until else "bad" if problem.kind in _SEVERE else "warning"
 
 
-def alert(scene: Scene, provider: str, *subjects: str) -> Cell:
-    """What a row's last column says first: that the row is stale, and the first subject's problem."""
-    problem = next(filter(None, map(scene.worst_problems.get, subjects)), None)
+def alert(scene: Scene, provider: str, problem: Problem | None = None) -> Cell:
+    """What a row's last column says first: that the row is stale, and its problem."""
     trouble = cell(f"{glyphs.WARNING} {problem.summary}", problem_tone(problem)) if problem else ()
     if state := scene.stale.get(provider):
         seconds = scene.seconds_since(state.as_of)

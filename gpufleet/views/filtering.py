@@ -218,6 +218,14 @@ class Selection:
     def filtered(self) -> bool:
         return bool(self._hits)
 
+    def passes(self, fields: Mapping[str, str | None]) -> bool:
+        """For a row that is none of the snapshot's own records. `fields` are by key."""
+        return all(
+            any(term.accepts(value) for key, value in fields.items() if term.key in (None, key))
+            != term.negated
+            for term in (hits.term for hits in self._hits)
+        )
+
     @cached_property
     def _visible_nodes(self) -> list[Node]:
         return [node for node in self.snapshot.nodes if self.show_all or shown_by_default(node)]
@@ -288,4 +296,5 @@ def narrow(snapshot: Snapshot, filter_text: str, show_all: bool) -> Snapshot:
     kept = Selection(snapshot, filter_text, show_all)
     fields = {name: getattr(snapshot, name) for name in Snapshot.__struct_fields__}
     fields.update(nodes=kept.nodes, jobs=kept.jobs, offers=kept.offers, problems=kept.problems)
-    return _Narrowed(**fields | {"wasted_per_hour": kept.wasted_per_hour}, whole=snapshot)
+    fields.update(wasted_per_hour=kept.wasted_per_hour, whole=snapshot)
+    return _Narrowed(**fields)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -94,16 +94,20 @@ def _packed(marks: Sequence[Span], width: int, per_cell: int) -> list[Cell]:
     return [merged(marks[start : start + width]) for start in range(0, len(marks), width)]
 
 
+def legend(marks: Container[Span] = _MEANINGS) -> Cell:
+    return joined(
+        ((mark, Span(f" {word}", "muted")) for mark, word in _MEANINGS.items() if mark in marks), "  "
+    )
+
+
 def fleet_map(scene: Scene, width: int, height: int) -> FleetMap:
     nodes = sorted((node for node in scene.nodes if node.cards), key=node_order)
     marks = [mark for node in nodes for mark in _marks(node)]
     if not marks or width < 1 or height < 1:
         return FleetMap([], ())
-    present = set(marks)
-    meanings = ((mark, Span(f" {word}", "muted")) for mark, word in _MEANINGS.items() if mark in present)
-    legend = joined(meanings, "  ")
+    key = legend(set(marks))
     per_cell = math.ceil(len(marks) / (width * height))
     for detail in _DETAILS if per_cell == 1 else ():
         if lines := _by_provider(scene, nodes, detail, width, height):
-            return FleetMap([merged(line) for line in lines], legend)
-    return FleetMap(_packed(marks, width, per_cell), legend, per_cell)
+            return FleetMap([merged(line) for line in lines], key)
+    return FleetMap(_packed(marks, width, per_cell), key, per_cell)

@@ -57,16 +57,12 @@ def _places(job: Job, scene: Scene) -> Cell:
 
 
 def _note(job: Job, scene: Scene) -> Cell:
-    alert = figures.alert(scene, job.provider, job.id, *(() if job.finished else _rented(job, scene)))
+    alert = figures.alert(scene, job.provider, scene.problem_of(job))
     if job.id in scene.worst_problems:
         return alert
     exit_code = cell(f"exit {job.exit_code}", "bad") if job.exit_code else ()
     reason = job.hindrance.message if job.hindrance else job.reason
     return joined((alert, exit_code, cell(reason), _places(job, scene)), " · ")
-
-
-def _rented(job: Job, scene: Scene) -> list[str]:
-    return [node.id for node in scene.snapshot.nodes_of(job) if node.rented]
 
 
 _COLUMNS: list[Column[Job]] = [

@@ -49,7 +49,7 @@ def _note(node: Node, scene: Scene) -> Cell:
     more = f"+{len(tenants) - NAMED_TENANTS}" if len(tenants) > NAMED_TENANTS else None
     slices = (f"{'?' if it.used is None else it.used}/{it.total} {it.name}" for it in node.slices)
     remark = None if node.id in scene.worst_problems else node.fault or node.reason
-    alert = figures.alert(scene, node.provider, node.id, *(job.id for job in tenants))
+    alert = figures.alert(scene, node.provider, scene.problem_of(node))
     notes = (
         joined((cell(names), cell(more, "muted"))),
         cell(", ".join(slices), "muted"),

@@ -9,7 +9,7 @@ from gpufleet.views.cells import Cell, cell, flow, text_of
 from gpufleet.views.glyphs import to_ascii
 from gpufleet.views.layout import table_lines
 from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders
-from gpufleet.views.problems import PROBLEMS
+from gpufleet.views.problems import COSTLIEST_PROBLEMS
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Row, View
 
@@ -48,8 +48,8 @@ def render_overview(snapshot: Snapshot, *, width: int | None, ascii: bool) -> st
 
 
 def _costliest_problems(scene: Scene, width: int | None) -> list[Cell]:
-    rows = [row for row in PROBLEMS.rows(scene) if not row.record.snoozed_until]
-    lines = table_lines(PROBLEMS, scene, rows[:OVERVIEW_PROBLEMS], width) if rows else []
+    rows = COSTLIEST_PROBLEMS.rows(scene)
+    lines = table_lines(COSTLIEST_PROBLEMS, scene, rows[:OVERVIEW_PROBLEMS], width) if rows else []
     if len(rows) > OVERVIEW_PROBLEMS:
         lines.append(cell(f"+{len(rows) - OVERVIEW_PROBLEMS} more: --view problems"))
     return lines

@@ -1,5 +1,7 @@
 """The Problems view: what wastes money or keeps work waiting, costliest first."""
 
+from dataclasses import replace
+
 from gpufleet.model import Problem
 from gpufleet.units import brief_duration, dollars
 from gpufleet.views import figures, glyphs
@@ -70,4 +72,8 @@ PROBLEMS = View(
     rows=lambda scene: [Row(f"problem/{problem.key}", problem) for problem in scene.problems],
     empty="No problems.",
     provider_of=lambda problem: problem.provider,
+)
+
+COSTLIEST_PROBLEMS = replace(
+    PROBLEMS, rows=lambda scene: [row for row in PROBLEMS.rows(scene) if not row.record.snoozed_until]
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 
-from gpufleet.model import CardHistory, Gpu, Job, Node, Problem, ProviderState, Totals
+from gpufleet.model import CardHistory, Gpu, Job, Node, Problem, ProviderState, Target, Totals
 from gpufleet.views.filtering import Selection
 
 
@@ -59,6 +59,15 @@ class Scene(Selection):
         jobs = (job for job in self.snapshot.jobs_on(node) if not job.finished)
         shown = [job for job in jobs if self.show_all or job.gpus != 0 or job.launch_id]
         return sorted(shown, key=lambda job: (-job.gpus_held, job.name))
+
+    def concerns(self, target: Target) -> list[str]:
+        """Whose problems show on its row: its own, its jobs', or those of the rented machine under it."""
+        if isinstance(target, Node):
+            return [target.id, *(job.id for job in self.tenants(target))]
+        return [target.id, *(node.id for node in self.snapshot.nodes_of(target) if node.rented)]
+
+    def problem_of(self, target: Target) -> Problem | None:
+        return next(filter(None, map(self.worst_problems.get, self.concerns(target))), None)
 
     def holders(self, card: Gpu) -> list[Job]:
         jobs = self.snapshot.jobs_by_id

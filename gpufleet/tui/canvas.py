@@ -1,0 +1,95 @@
+"""The widget that the dashboard is drawn on. It repaints only what changed: a still screen sends nothing."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from rich.segment import Segment
+from textual.geometry import Region
+from textual.strip import Strip
+from textual.widget import Widget
+
+from gpufleet.tui.theme import Palette, palette_of
+from gpufleet.views.cells import Cell, width_of
+
+
+class Highlight(NamedTuple):
+    spans: range
+    kind: Literal["selected", "inverse"] = "selected"
+
+
+class Link(NamedTuple):
+    columns: range
+    command: str
+
+
+class Line(NamedTuple):
+    spans: Cell = ()
+    highlights: tuple[Highlight, ...] = ()
+    links: tuple[Link, ...] = ()
+
+    def then(self, spans: Cell, *, command: str | None = None, inverse: bool = False) -> "Line":
+        """This line with more at its end, on which a click runs `command`."""
+        count, column = len(self.spans), width_of(self.spans)
+        highlight = (Highlight(range(count, count + len(spans)), "inverse"),) if inverse else ()
+        link = (Link(range(column, column + width_of(spans)), command),) if command else ()
+        return Line(self.spans + spans, self.highlights + highlight, self.links + link)
+
+
+def _strip(line: Line, width: int, palette: Palette) -> Strip:
+    styles = [palette.styles[span.tone] for span in line.spans]
+    for spans, kind in line.highlights:
+        lit = palette.selected_styles if kind == "selected" else palette.inverse_styles
+        for position in spans:
+            styles[position] = lit[line.spans[position].tone]
+    segments = [Segment(span.text, style) for span, style in zip(line.spans, styles, strict=True)]
+    return Strip(segments).adjust_cell_length(width, palette.styles["text"]).simplify()
+
+
+def _same_start(old: Line, new: Line) -> int:
+    """How many columns at the start of a line need no repainting."""
+    if old.highlights != new.highlights:
+        return 0
+    pairs = enumerate(zip(old.spans, new.spans, strict=False))
+    same = next((position for position, (one, other) in pairs if one != other), 0)
+    return Strip([Segment(span.text) for span in new.spans[:same]]).cell_length
+
+
+class Canvas(Widget):
+    ALLOW_SELECT = False
+    DEFAULT_CSS = "Canvas { width: 100%; height: 100%; }"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: Sequence[Line] = ()
+        self._strips: dict[Line, Strip] = {}  # of the lines on screen, which scrolling reuses
+        self._drawn_for: tuple[int, Palette] | None = None
+
+    def show(self, lines: Sequence[Line]) -> None:
+        before, self.lines = self.lines, lines
+        self._strips = {line: self._strips[line] for line in lines if line in self._strips}
+        if len(before) != len(lines):
+            self.refresh()
+            return
+        starts = {
+            y: _same_start(*pair)
+            for y, pair in enumerate(zip(before, lines, strict=True))
+            if pair[0] != pair[1]
+        }
+        if starts:
+            self.refresh(*(Region(x, y, self.size.width - x, 1) for y, x in starts.items()))
+
+    def command_at(self, x: int, y: int) -> str | None:
+        links = self.lines[y].links if 0 <= y < len(self.lines) else ()
+        return next((link.command for link in links if x in link.columns), None)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        drawn_for = (self.size.width, palette_of(self.app))
+        if drawn_for != self._drawn_for:
+            self._drawn_for, self._strips = drawn_for, {}
+        return super().render_lines(crop)
+
+    def render_line(self, y: int) -> Strip:
+        line = self.lines[y] if y < len(self.lines) else Line()
+        if line not in self._strips:
+            self._strips[line] = _strip(line, self.size.width, palette_of(self.app))
+        return self._strips[line]

@@ -1,0 +1,192 @@
+"""The main screen: it turns keys and clicks into commands, and draws the header, the page and the footer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from textual import events
+from textual.app import ComposeResult
+from textual.screen import Screen
+
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.model import Snapshot
+from gpufleet.tui.canvas import Canvas, Line
+from gpufleet.tui.choices import Choice, footer_line
+from gpufleet.tui.header import header_lines
+from gpufleet.tui.keys import SECTIONS, Keymap
+from gpufleet.tui.navigation import TABS, Navigator
+from gpufleet.tui.pages.help import HelpPage
+from gpufleet.tui.pages.table import TablePage
+from gpufleet.tui.pages.text import ProvidersPage
+from gpufleet.tui.prompt import FilterPrompt, PalettePrompt, Prompt
+from gpufleet.tui.row_commands import RowCommands
+from gpufleet.tui.theme import PALETTES
+from gpufleet.tui.watching import OfferWatch
+
+WHEEL_ROWS = 3
+TO_THE_END = 10**9
+SMALLEST_WIDTH, SMALLEST_PAGE = 24, 4
+RETURN_NOTICE_SECONDS = 600  # The user may be away from the screen.
+
+
+class Dashboard(Screen[None], inherit_bindings=False):
+    DEFAULT_CSS = "Dashboard { overflow: hidden hidden; }"
+
+    def __init__(self, fleet: Fleet, keymap: Keymap, navigator: Navigator, wake: Callable[[], None]) -> None:
+        super().__init__()
+        self.navigator = navigator
+        self._fleet, self._keymap = fleet, keymap
+        self._watch = OfferWatch()
+        self._row_commands = RowCommands(self.app, fleet, navigator, self._watch, wake)
+        self._canvas = Canvas()
+        self._prompt: Prompt | None = None
+        self._header: list[Line] = []
+        self._header_for: object = None
+
+    def compose(self) -> ComposeResult:
+        yield self._canvas
+
+    def show(self, snapshot: Snapshot) -> None:
+        for sentence in self._watch.news(snapshot.offers):
+            self.app.bell()
+            self.app.notify(sentence, title="In stock", timeout=RETURN_NOTICE_SECONDS)
+        self.navigator.show(snapshot, watched=self._watch.ids)
+        if self.is_current:
+            self.draw()
+
+    def draw(self) -> None:
+        navigator, (width, height) = self.navigator, self.app.size
+        width = max(SMALLEST_WIDTH, width)
+        if self._header_for != (key := (navigator.scene, navigator.tab, width)):
+            self._header_for = key
+            self._header = header_lines(
+                navigator.scene, navigator.tab, self._keymap, read_only=self._fleet.read_only, width=width
+            )
+        footer = [footer_line(self._choices().values(), self._keymap, width)]
+        footer = self._prompt.lines(width, height) if self._prompt else footer
+        room = max(SMALLEST_PAGE, height - len(self._header) - len(footer))
+        above = self._header + navigator.page.lines(navigator.trail, width, room)
+        self._canvas.show(above[: max(0, height - len(footer))] + footer)
+        self._fleet.focus(navigator.page.node_ids)
+
+    def on_resize(self) -> None:
+        self.draw()
+
+    def on_screen_resume(self) -> None:
+        self.draw()
+
+    def on_key(self, event: events.Key) -> None:
+        event.stop()
+        if not self.is_active:
+            return  # It was typed while a dialog was opening, and is not meant for the table.
+        character = event.character if event.is_printable and "+" not in event.key else None
+        if prompt := self._prompt:
+            prompt.insert(character) if character else prompt.edit(event.key)
+            self._prompt = prompt if prompt.open else None
+            self._run(prompt.chosen if isinstance(prompt, PalettePrompt) else None)
+        else:
+            self._run(self._keymap.command_for(character if character and character != " " else event.key))
+
+    def on_paste(self, event: events.Paste) -> None:
+        if self._prompt:
+            self._prompt.insert(event.text)
+            self.draw()
+
+    def on_click(self, event: events.Click) -> None:
+        page, x, y = self.navigator.page, event.screen_x, event.screen_y
+        command = self._canvas.command_at(x, y)
+        self._prompt = None
+        if not command and isinstance(page, TablePage) and page.click(x, y - len(self._header)):
+            command = "open" if event.chain == 2 else None
+        self._run(command)
+
+    def on_mouse_scroll_down(self) -> None:
+        self._wheel(WHEEL_ROWS)
+
+    def on_mouse_scroll_up(self) -> None:
+        self._wheel(-WHEEL_ROWS)
+
+    def _wheel(self, rows: int) -> None:
+        page = self.navigator.page
+        page.scroll(rows) if isinstance(page, TablePage) else page.move(rows)
+        self.draw()
+
+    def _run(self, command: str | None) -> None:
+        if command and (choice := self._choices().get(command)):
+            choice.run()
+        self.draw()
+
+    def _choices(self) -> dict[str, Choice]:
+        """By command. Where several could answer to one, the first does."""
+        choices: dict[str, Choice] = {}
+        for choice in (
+            *self._going_back(),
+            *self._row_commands.choices(),
+            *self._finding(),
+            *self._general(),
+        ):
+            if choice.name in self._keymap.allowed:
+                choices.setdefault(choice.name, choice)
+        return choices
+
+    def _going_back(self) -> Iterator[Choice]:
+        navigator, page = self.navigator, self.navigator.page
+        if isinstance(page, TablePage) and page.cursor.marks:
+            yield Choice("back", navigator.unmark, "unmark")
+        if page.filter_text:
+            yield Choice("back", partial(navigator.set_filter, ""), "clear filter")
+        if navigator.inside:
+            yield Choice("back", navigator.leave, "back")
+        yield Choice("back", self.app.clear_notifications)
+
+    def _finding(self) -> Iterator[Choice]:
+        navigator, page = self.navigator, self.navigator.page
+        grouped = navigator.tab == "groups" and not navigator.inside
+        yield Choice("group-by", navigator.group_by_next, "group by" if grouped else None)
+        if isinstance(page, TablePage):
+            yield Choice("filter", lambda: self._ask(FilterPrompt(navigator)), "filter")
+            yield Choice("sort-next", partial(page.step_sort, 1), "sort")
+            yield Choice("sort-previous", partial(page.step_sort, -1))
+            yield Choice("sort-reverse", page.reverse_sort)
+            yield Choice("all", self._toggle_all)
+
+    def _general(self) -> Iterator[Choice]:
+        navigator, page = self.navigator, self.navigator.page
+        for tab in TABS:
+            yield Choice(tab, partial(navigator.open_tab, tab))
+        for name, rows in (("down", 1), ("page-down", page.page_rows), ("bottom", TO_THE_END)):
+            yield Choice(name, partial(page.move, rows))
+        for name, rows in (("up", 1), ("page-up", page.page_rows), ("top", TO_THE_END)):
+            yield Choice(name, partial(page.move, -rows))
+        yield Choice("next-view", partial(navigator.step_tab, 1))
+        yield Choice("previous-view", partial(navigator.step_tab, -1))
+        yield Choice("providers", lambda: self._toggle(ProvidersPage(navigator.scene)))
+        yield Choice("refresh", self._refresh_fleet)
+        yield Choice("theme", self._next_theme)
+        yield Choice("palette", self._open_palette, "commands")
+        yield Choice("help", lambda: self._toggle(HelpPage(navigator.scene, self._keymap)), "help")
+        yield Choice("quit", self.app.exit, "quit")
+
+    def _ask(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+
+    def _open_palette(self) -> None:
+        left_out = {"palette", "next-view", "previous-view", *(command.name for command in SECTIONS["Move"])}
+        self._ask(
+            PalettePrompt([it for it in self._choices().values() if it.name not in left_out], self._keymap)
+        )
+
+    def _toggle(self, page: HelpPage | ProvidersPage) -> None:
+        self.navigator.leave() if type(self.navigator.page) is type(page) else self.navigator.enter(page)
+
+    def _toggle_all(self) -> None:
+        scene = self.navigator.scene
+        self.navigator.show(scene.snapshot, show_all=not scene.show_all, watched=scene.watched)
+
+    def _refresh_fleet(self) -> None:
+        self._fleet.refresh()
+        self.app.notify("Asking every provider again.", timeout=2)
+
+    def _next_theme(self) -> None:
+        names = list(PALETTES)
+        if not self.app.no_color:
+            self.app.theme = names[(names.index(self.app.theme) + 1) % len(names)]

@@ -1,0 +1,69 @@
+"""Snapshots for the screen, taken off its thread and no more often than they can be afforded."""
+
+import threading
+import time
+from collections.abc import Callable
+from itertools import chain
+
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.threads import spawn
+from gpufleet.model import Snapshot, Target
+
+CLOCK_SECONDS = 15  # ages move on even when nothing else does
+COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 0.7
+PAUSE_PER_SECOND_OF_WORK = 10
+
+
+class Feed:
+    """`deliver` and `fail` are called from the feed's own thread."""
+
+    def __init__(
+        self, fleet: Fleet, deliver: Callable[[Snapshot], object], fail: Callable[[Exception], object]
+    ) -> None:
+        self._fleet, self._deliver, self._fail = fleet, deliver, fail
+        self._changed = threading.Event()
+        self._shown = threading.Event()
+        self._stopped = threading.Event()
+
+    def start(self) -> None:
+        spawn(self._run, "feed")
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def shown(self) -> None:
+        """Until the screen says this, as it cannot while a shell has the terminal, no snapshots pile up."""
+        self._shown.set()
+
+    def stop(self) -> None:
+        for event in (self._stopped, self._changed, self._shown):
+            event.set()
+
+    def _run(self) -> None:
+        try:
+            self._fleet.start(self.wake)
+            while not self._stopped.is_set():
+                self._step()
+        except Exception as error:  # A screen that silently stopped changing would be worse than none.
+            self._fail(error)
+
+    def _step(self) -> None:
+        self._changed.clear()
+        self._shown.clear()
+        began = time.monotonic()
+        snapshot = self._fleet.snapshot()
+        clock = 1 if _counting_down(snapshot) else CLOCK_SECONDS
+        if self._deliver(snapshot):
+            self._shown.wait()
+        settled = all(provider.status != "loading" for provider in snapshot.providers)
+        pause = (time.monotonic() - began) * PAUSE_PER_SECOND_OF_WORK if settled else 0
+        pause = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, pause))
+        if not self._stopped.wait(pause):
+            self._changed.wait(clock - pause)
+
+
+def _counting_down(snapshot: Snapshot) -> bool:
+    targets: chain[Target] = chain(snapshot.nodes, snapshot.jobs)
+    ends = (target.lease_expires_at for target in targets if target.lease_expires_at)
+    return any(0 < (end - snapshot.taken_at).total_seconds() < COUNTDOWN_SECONDS for end in ends)

@@ -1,0 +1,84 @@
+"""The lines above every page: totals, how each provider is doing, and the tabs."""
+
+from collections.abc import Sequence
+
+from gpufleet.text import counted
+from gpufleet.tui.canvas import Line
+from gpufleet.tui.keys import Keymap
+from gpufleet.tui.navigation import TABS
+from gpufleet.views import glyphs, summary
+from gpufleet.views.cells import Cell, Span, cell, cut, joined, width_of, wrap
+from gpufleet.views.scene import Scene
+
+MOST_ERROR_LINES = 3
+
+
+def _brand(scene: Scene, read_only: bool) -> Line:
+    line = Line((Span(" gpu", "strong"), Span("fleet", "accent")))
+    if summary.is_simulated(scene):
+        line = line.then(cell(" ")).then(cell(" SIMULATED ", "warning"), inverse=True)
+    if read_only:
+        line = line.then(cell(" ")).then(cell(" READ-ONLY ", "muted"), inverse=True)
+    return line
+
+
+def _health(scene: Scene, room: int) -> Cell:
+    """As much as fits. What is wrong is the last to go."""
+    providers = scene.snapshot.providers
+    ailing = [summary.health(it, scene, credit=False) for it in providers if it.status != "ok"]
+    well = len(providers) - len(ailing)
+    rest = cell(glyphs.FULL, "good") + cell(f" {well} ok", "muted") if well else ()
+    forms: Sequence[Cell] = (
+        joined((summary.health(it, scene) for it in providers), "  "),
+        joined((summary.health(it, scene, credit=False) for it in providers), "  "),
+        joined((summary.health(it, scene, credit=False) for it in providers), " "),
+        joined((*ailing, rest), "  "),
+    )
+    return next((form for form in forms if width_of(form) <= room), cut(forms[-1], room))
+
+
+def _with_health(line: Line, scene: Scene, width: int) -> Line:
+    room = width - width_of(line.spans) - 1
+    health = _health(scene, room - 2)
+    return line.then(cell(" " * (room - width_of(health)))).then(health, command="providers")
+
+
+def _tabs(scene: Scene, current: str, keymap: Keymap, width: int) -> Line:
+    def tab(name: str, title: str | None) -> Cell:
+        count = len(scene.open_problems) if name == "problems" else 0
+        parts = (cell("".join(keymap.keys_of(name)[:1]), "accent"), cell(title, "muted"))
+        label = joined((*parts, cell(f"({count})" if count else None, "warning")))
+        spans = (Span(" "), *label, Span(" "))
+        return tuple(Span(text, "accent") for text, _ in spans) if name == current else spans
+
+    labels = {name: tab(name, title) for name, title in TABS.items()}
+    if sum(map(width_of, labels.values())) >= width:
+        labels = {name: tab(name, title if name == current else None) for name, title in TABS.items()}
+    line = Line(cell(" "))
+    for name, label in labels.items():
+        line = line.then(label, command=name, inverse=name == current)
+    return line
+
+
+def _errors(scene: Scene, tab: str, keymap: Keymap, width: int) -> list[Line]:
+    errors = summary.provider_errors(scene)
+    if tab == "prices":
+        failing = (it for it in scene.snapshot.providers if it.offers_error and it.offers_error != it.error)
+        errors += [Span(f"{it.name} prices: {it.offers_error}", "warning") for it in failing]
+    lines = [line for error in errors for line in wrap(error.text, width - 2, error.tone)]
+    if len(lines) > MOST_ERROR_LINES:
+        whole = keymap.hint("providers", f"shows {counted(len(errors), 'error')} in full")
+        lines = [*(cut((error,), width - 2) for error in errors[: MOST_ERROR_LINES - 1]), whole]
+    return [Line(cell(" ")).then(line, command="providers") for line in lines]
+
+
+def header_lines(scene: Scene, tab: str, keymap: Keymap, *, read_only: bool, width: int) -> list[Line]:
+    brand, tabs = _brand(scene, read_only), _tabs(scene, tab, keymap, width)
+    cards, costs = joined(summary.card_totals(scene), "  "), joined(summary.cost_totals(scene), "  ")
+    totals = brand.then(cell("  ") + cards)
+    whole = totals.then(cell("    ") + costs)
+    if width_of(whole.spans) < width and width_of(tabs.spans) + 28 <= width:
+        lines = [whole, _with_health(tabs, scene, width)]
+    else:
+        lines = [totals, _with_health(Line(cell(" ") + costs), scene, width), tabs]
+    return lines + _errors(scene, tab, keymap, width)

@@ -1,0 +1,130 @@
+"""Where the user is: the open tab, the pages they went into from it, and the filter."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpufleet.model import Snapshot
+from gpufleet.tui.keys import Keymap
+from gpufleet.tui.pages.overview import OverviewPage
+from gpufleet.tui.pages.page import Page
+from gpufleet.tui.pages.table import TablePage
+from gpufleet.tui.preferences import Preferences
+from gpufleet.tui.remedies import with_remedies
+from gpufleet.views import glyphs
+from gpufleet.views.catalog import VIEWS
+from gpufleet.views.cells import Cell, cell
+from gpufleet.views.filtering import parse_filter
+from gpufleet.views.grouping import GROUP_KEYS, GROUP_VIEWS
+from gpufleet.views.problems import COSTLIEST_PROBLEMS, PROBLEMS
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Sort, View
+
+TABS: Mapping[str, str] = {
+    "overview": "Overview",
+    **{name: view.title for name, view in VIEWS.items()},
+    "groups": "Groups",
+}
+
+
+class Navigator:
+    """All tabs share one filter, which narrows the header too. A page inside a row has its own."""
+
+    def __init__(
+        self, snapshot: Snapshot, keymap: Keymap, start: Preferences, *, filter_text: str, show_all: bool
+    ) -> None:
+        self.scene = Scene(snapshot, filter_text, show_all)
+        self.tab = start.view if start.view in TABS else "overview"
+        self.group_key = start.group_by if start.group_by in GROUP_KEYS else GROUP_KEYS[0]
+        self._keymap, self._sorts, self._filter_text = keymap, start.sorts, filter_text
+        self._tab_pages: dict[str, TablePage] = {}  # by view, each with its cursor and sort
+        self._stack: list[Page] = []
+        self.open_tab(self.tab)
+
+    @property
+    def page(self) -> Page:
+        return self._stack[-1]
+
+    @property
+    def inside(self) -> bool:
+        return len(self._stack) > 1
+
+    @property
+    def trail(self) -> Cell:
+        titles = [TABS[self.tab], *(page.title for page in self._stack[1:])][:-1]
+        shown = [title for title in dict.fromkeys(titles) if title != self.page.title]
+        return cell("".join(f"{title} {glyphs.INSIDE} " for title in shown), "muted")
+
+    @property
+    def preferences(self) -> Preferences:
+        sorts = dict(self._sorts) | {name: page.sort for name, page in self._tab_pages.items()}
+        kept = {name: Sort(*sort) for name, sort in sorts.items() if sort}
+        return Preferences(view=self.tab, group_by=self.group_key, sorts=kept)
+
+    def show(self, snapshot: Snapshot, *, show_all: bool | None = None, watched: frozenset[str]) -> None:
+        self.scene = Scene(snapshot, self._filter_text, self.scene.show_all if show_all is None else show_all)
+        self.scene.watched = watched
+        self._update()
+
+    def set_filter(self, text: str) -> None:
+        """Raises UsageError for a bad filter, and then changes nothing."""
+        parse_filter(text)
+        self.page.filter_text = text.strip()
+        if not self.inside:
+            self._filter_text = self.page.filter_text
+        self.show(self.scene.snapshot, watched=self.scene.watched)
+        self._reselect()
+
+    def open_tab(self, tab: str) -> None:
+        self.tab, view = tab, self._view_of(tab)
+        if view.name not in self._tab_pages:
+            self._tab_pages[view.name] = (
+                OverviewPage(view, self.scene)
+                if tab == "overview"
+                else TablePage(view, self.scene, self._sorts.get(view.name))
+            )
+        self._stack = [self._tab_pages[view.name]]
+        self.page.filter_text = self._filter_text
+        self._update()
+        self._reselect()
+
+    def step_tab(self, step: int) -> None:
+        tabs = list(TABS)
+        self.open_tab(tabs[(tabs.index(self.tab) + step) % len(tabs)])
+
+    def group_by_next(self) -> None:
+        if self.tab == "groups":
+            self.group_key = GROUP_KEYS[(GROUP_KEYS.index(self.group_key) + 1) % len(GROUP_KEYS)]
+        self.open_tab("groups")
+
+    def enter(self, page: Page) -> None:
+        self._stack.append(page)
+        self._update()
+
+    def leave(self) -> None:
+        self._stack.pop()
+        self._update()
+        self._reselect()
+
+    def unmark(self) -> None:
+        if isinstance(self.page, TablePage):
+            self.page.cursor.marks.clear()
+
+    def _view_of(self, tab: str) -> View[Any]:
+        if tab == "groups":
+            return GROUP_VIEWS[self.group_key]
+        if tab == "overview":
+            return with_remedies(replace(COSTLIEST_PROBLEMS, name=tab), self._keymap)
+        return with_remedies(PROBLEMS, self._keymap) if tab == "problems" else VIEWS[tab]
+
+    def _update(self) -> None:
+        """Pages out of sight are brought up to date when they come back."""
+        scene = self.scene
+        if self.inside:
+            scene = Scene(scene.snapshot, self.page.filter_text, scene.show_all)
+        self.page.update(scene)
+
+    def _reselect(self) -> None:
+        """After the user's own move, unlike after a refresh, a row is always selected."""
+        if isinstance(self.page, TablePage) and not self.page.cursor.row:
+            self.page.cursor.select(0)

@@ -1,0 +1,71 @@
+"""The first page: what is free, what it costs, the map, and the costliest problems to act on."""
+
+from typing import Any
+
+from gpufleet.text import counted
+from gpufleet.tui import frames
+from gpufleet.tui.canvas import Line
+from gpufleet.tui.pages.table import TablePage
+from gpufleet.views.cells import Cell, cell, joined
+from gpufleet.views.fleet_map import fleet_map
+from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import View
+
+SPEND_FROM_WIDTH = 72
+MAP_FROM_HEIGHT = 15
+TABLE_FRAME_HEIGHT = 3
+
+
+class OverviewPage(TablePage):
+    def __init__(self, problems: View[Any], scene: Scene) -> None:
+        super().__init__(problems, scene)
+        self._panels: list[Line] = []
+        self._panels_for: tuple[Scene, int, int] | None = None
+
+    def update(self, scene: Scene) -> None:
+        super().update(scene)
+        if not self.cursor.moved:
+            self.cursor.select(0)  # Problems are found as readings come in, and the worst is the one to see.
+
+    def click(self, x: int, y: int) -> bool:
+        return super().click(x, y - len(self._panels))
+
+    def lines(self, trail: Cell, width: int, height: int) -> list[Line]:
+        if self._panels_for != (self.scene, width, height):
+            self._panels_for, self._panels = (self.scene, width, height), self._draw_panels(width, height)
+        left = height - len(self._panels)
+        return self._panels + (super().lines(trail, width, left) if left else [])
+
+    def _draw_panels(self, width: int, height: int) -> list[Line]:
+        for_problems = TABLE_FRAME_HEIGHT + max(1, min(len(self.cursor.rows), height // 6))
+        if height < MAP_FROM_HEIGHT:
+            return self._figures(width, height - for_problems) if height - for_problems > 3 else []
+        figures = self._figures(width, height * 3 // 7 if height < 30 else height // 3)
+        return figures + self._map(width, height - len(figures) - for_problems)
+
+    def _figures(self, width: int, most: int) -> list[Line]:
+        left = width // 2 + (width < 120) * 2 if width >= SPEND_FROM_WIDTH else width
+        room = most - frames.FRAME_HEIGHT
+        capacity = capacity_lines(self.scene, capacities(self.scene), left - frames.FRAME_WIDTH, room)
+        spend = []
+        if left < width:
+            spend = spend_lines(self.scene, spenders(self.scene), width - left - frames.FRAME_WIDTH, room)
+        height = max(len(capacity), len(spend), 1) + frames.FRAME_HEIGHT
+        fits = cell(f"fits: largest job{' on one node' if left >= 60 else ''} now", "muted")
+        panel = frames.pane(cell("Capacity", "accent"), fits, capacity, left, height)
+        if not spend:
+            return panel
+        return frames.side_by_side(
+            panel, frames.pane(cell("Spend", "accent"), (), spend, width - left, height)
+        )
+
+    def _map(self, width: int, most: int) -> list[Line]:
+        picture = fleet_map(self.scene, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT)
+        if not picture.lines:
+            return []
+        scale = counted(picture.cards_per_cell, "GPU") + " a cell" if picture.cards_per_cell > 1 else None
+        title = joined((cell("Fleet", "accent"), cell(scale, "muted")))
+        return frames.pane(
+            title, picture.legend, picture.lines, width, len(picture.lines) + frames.FRAME_HEIGHT
+        )

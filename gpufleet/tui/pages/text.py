@@ -1,0 +1,47 @@
+"""Pages that are read from top to bottom."""
+
+from abc import abstractmethod
+
+from gpufleet.tui import frames
+from gpufleet.tui.canvas import Line
+from gpufleet.tui.pages.page import Page
+from gpufleet.views.cells import Cell, cell
+from gpufleet.views.details import provider_details
+from gpufleet.views.scene import Scene
+
+
+class TextPage(Page):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._first = 0
+        self._text: list[Cell] = []
+        self._text_for: tuple[int, int] | None = None
+
+    @abstractmethod
+    def write(self, width: int, height: int) -> list[Cell]: ...
+
+    def update(self, scene: Scene) -> None:
+        self.scene, self._text_for = scene, None
+
+    def move(self, rows: int) -> None:
+        self._first = max(0, min(self._first + rows, len(self._text) - self.page_rows))
+
+    def lines(self, trail: Cell, width: int, height: int) -> list[Line]:
+        self.page_rows = shown = max(1, height - frames.FRAME_HEIGHT)
+        if self._text_for != (width, shown):
+            self._text_for, self._text = (width, shown), self.write(width - frames.FRAME_WIDTH, shown)
+            self.move(0)
+        thumb = frames.thumb_rows(self._first, shown, len(self._text))
+        below = len(self._text) - self._first - shown
+        return [
+            frames.top(trail + cell(self.title, "accent"), (), width),
+            *frames.filled(self._text[self._first : self._first + shown], width, shown, thumb),
+            frames.bottom((), cell(f"↓ {below} more" if below > 0 else None, "muted"), width),
+        ]
+
+
+class ProvidersPage(TextPage):
+    title = "Providers"
+
+    def write(self, width: int, height: int) -> list[Cell]:
+        return provider_details(self.scene, width)

@@ -1,0 +1,30 @@
+"""The key that fixes each problem, as a column."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gpufleet.model import Problem, Remedy
+from gpufleet.tui.keys import Keymap
+from gpufleet.views.cells import Cell
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Column, View
+
+REMEDIES: Mapping[Remedy, tuple[str, str]] = {  # the command, and what to call it
+    "terminate": ("teardown", "tear down"),
+    "launch": ("launch", "launch"),
+    "lease": ("lease", "lease"),
+    "logs": ("logs", "logs"),
+    "describe": ("describe", "describe"),
+}
+
+
+def with_remedies(problems: View[Problem], keymap: Keymap) -> View[Problem]:
+    def fix(problem: Problem, scene: Scene) -> Cell:
+        needs_target = problem.remedy in ("terminate", "lease", "logs")
+        possible = not needs_target or scene.snapshot.find(problem.subject)
+        return (keymap.hint(*REMEDIES[problem.remedy]) if possible else ()) or keymap.hint(
+            *REMEDIES["describe"]
+        )
+
+    *figures, message = problems.columns
+    return replace(problems, columns=[*figures, Column("FIX", fix, priority=1), message])

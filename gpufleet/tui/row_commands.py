@@ -1,0 +1,174 @@
+"""What can be done with the selected row. Dialogs are imported when first opened, for a quick start."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from textual.app import App
+
+from gpufleet.errors import FleetError
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.threads import spawn
+from gpufleet.model import Job, Node, Offer, Problem, Replica, Target
+from gpufleet.text import counted
+from gpufleet.tui.choices import Choice
+from gpufleet.tui.navigation import Navigator
+from gpufleet.tui.pages.details import DetailsPage, Subject
+from gpufleet.tui.pages.table import TablePage
+from gpufleet.tui.remedies import REMEDIES
+from gpufleet.tui.shell import open_shell
+from gpufleet.tui.watching import OfferWatch
+from gpufleet.views.drilling import inside, name_of, problem_of, target_of
+from gpufleet.views.replicas import Rank
+
+SNOOZE_SECONDS = 24 * 3600
+COPY_NOTICE_SECONDS = 12  # long enough to copy by hand where the terminal has no OSC 52
+
+
+class RowCommands:
+    def __init__(
+        self, app: App[Any], fleet: Fleet, navigator: Navigator, watch: OfferWatch, wake: Callable[[], None]
+    ) -> None:
+        self._app, self._fleet, self._navigator = app, fleet, navigator
+        self._watch, self._wake = watch, wake
+
+    def choices(self) -> list[Choice]:
+        """The one that fixes the row's problem comes first."""
+        page = self._navigator.page
+        record = page.record
+        target, problem = target_of(record, page.scene), problem_of(record, page.scene)
+        found = [
+            *self._marked(),
+            *self._launching(record, target, problem),
+            *(self._on_target(target, record) if target else ()),
+            *(self._looking(record, target) if record is not None else ()),
+            *(self._on_problem(problem) if problem else ()),
+        ]
+        remedy = REMEDIES[problem.remedy][0] if problem else "open"
+        return sorted(found, key=lambda choice: choice.name != remedy)
+
+    def _launching(self, record: object, target: Target | None, problem: Problem | None) -> Iterator[Choice]:
+        snapshot = self._navigator.scene.snapshot
+        if isinstance(record, Offer):
+            provider = snapshot.provider(record.provider)
+            if provider and provider.can_launch and record.source != "bundled" and not self._fleet.read_only:
+                yield Choice("open", partial(self._launch, record), "launch here")
+                yield Choice("launch", partial(self._launch, record))
+            yield from self._watching(record)
+        if not any(provider.can_launch for provider in snapshot.providers):
+            return
+        job = target if isinstance(target, Job) else None
+        if problem and problem.offer and job and problem.subject == job.id:
+            yield Choice(
+                "launch", partial(self._launch, problem.offer, job), f"launch on {problem.offer.provider}"
+            )
+        yield Choice("launch", self._launch, "launch")
+        if job:
+            yield Choice("launch-like", partial(self._launch, None, job))
+
+    def _watching(self, offer: Offer) -> Iterator[Choice]:
+        def toggle() -> None:
+            self._watch.toggle(offer)
+            self._navigator.show(self._navigator.scene.snapshot, watched=self._watch.ids)
+
+        if offer.id in self._watch.ids:
+            yield Choice("watch", toggle, "stop watching")
+        elif offer.available is False and not offer.owned:
+            yield Choice("watch", toggle, "watch")
+
+    def _marked(self) -> Iterator[Choice]:
+        page = self._navigator.page
+        if isinstance(page, TablePage) and (rows := page.cursor.marked):
+            found = (target_of(row.record, page.scene) for row in rows)
+            targets = list({target.id: target for target in found if target}.values())
+            yield Choice("teardown", partial(self._tear_down, targets), f"tear down {len(targets)} marked")
+
+    def _on_target(self, target: Target, record: object) -> Iterator[Choice]:
+        actions = self._fleet.actions(target)
+        replica = record.replica if isinstance(record, Rank) else None
+        if "logs" in actions:
+            yield Choice("logs", partial(self._logs, target, replica), "logs")
+        if "shell" in actions:
+            yield Choice("shell", partial(open_shell, self._app, self._fleet, target, replica), "shell")
+        if replica:
+            return  # Ending one replica would end its whole job, which is not what its row names.
+        if "terminate" in actions:
+            yield Choice("teardown", partial(self._tear_down, [target]), "tear down")
+            if isinstance(page := self._navigator.page, TablePage):
+                yield Choice("mark", page.cursor.toggle_mark)
+        if "lease" in actions:
+            yield Choice("lease", partial(self._edit_lease, target), "lease")
+        if isinstance(target, Node) and actions & {"stop", "start"}:
+            yield Choice(
+                "stop-start", partial(self._stop_or_start, target), "stop" if "stop" in actions else "start"
+            )
+
+    def _looking(self, record: object, target: Target | None) -> Iterator[Choice]:
+        navigator = self._navigator
+        subject = target or (record if isinstance(record, Offer | Problem) else None)
+        if isinstance(navigator.page, TablePage):
+            if view := inside(record):
+                yield Choice("open", lambda: navigator.enter(TablePage(view, navigator.scene)), "open")
+            if isinstance(record, Rank) and "logs" in self._fleet.actions(record.job):
+                yield Choice("open", partial(self._logs, record.job, record.replica))
+            if subject:
+                yield Choice("open", partial(self._describe, subject))
+                yield Choice("describe", partial(self._describe, subject), "describe")
+        yield Choice("copy", partial(self._copy, name_of(record)), "copy")
+        if addresses := _addresses(record, target):
+            yield Choice("copy-address", partial(self._copy, ",".join(addresses)))
+
+    def _on_problem(self, problem: Problem) -> Iterator[Choice]:
+        def snooze() -> None:
+            try:
+                self._fleet.snooze(problem, 0 if problem.snoozed_until else SNOOZE_SECONDS)
+            except FleetError as error:
+                self._app.notify(str(error), severity="error")
+                return
+            done = (
+                "is back"
+                if problem.snoozed_until
+                else f"is snoozed for {counted(SNOOZE_SECONDS // 3600, 'hour')}"
+            )
+            self._app.notify(f"The problem with {problem.name} {done}.")
+
+        yield Choice("snooze", lambda: spawn(snooze, "snooze"), "wake" if problem.snoozed_until else "snooze")
+
+    def _describe(self, subject: Subject) -> None:
+        self._navigator.enter(DetailsPage(subject, self._navigator.scene, self._fleet, self._wake))
+
+    def _copy(self, text: str) -> None:
+        self._app.copy_to_clipboard(text)
+        self._app.notify(text, title="Copied", timeout=COPY_NOTICE_SECONDS)
+
+    def _launch(self, offer: Offer | None = None, like: Job | None = None) -> None:
+        from gpufleet.tui.dialogs.launch import LaunchScreen
+
+        self._app.push_screen(LaunchScreen(self._fleet, offer=offer, like=like))
+
+    def _logs(self, target: Target, replica: Replica | None) -> None:
+        from gpufleet.tui.logs.screen import LogScreen
+
+        self._app.push_screen(LogScreen(self._fleet, target, replica))
+
+    def _tear_down(self, targets: Sequence[Target]) -> None:
+        from gpufleet.tui.dialogs.actions import tear_down
+
+        tear_down(self._app, self._fleet, targets, self._navigator.unmark)
+
+    def _edit_lease(self, target: Target) -> None:
+        from gpufleet.tui.dialogs.actions import edit_lease
+
+        edit_lease(self._app, self._fleet, target)
+
+    def _stop_or_start(self, node: Node) -> None:
+        from gpufleet.tui.dialogs.actions import stop_or_start
+
+        stop_or_start(self._app, self._fleet, node)
+
+
+def _addresses(record: object, target: Target | None) -> list[str]:
+    if isinstance(target, Node):
+        return [target.address] if target.address else []
+    replicas = (record.replica,) if isinstance(record, Rank) else target.replicas if target else ()
+    return [replica.hostname for replica in replicas if replica.hostname]

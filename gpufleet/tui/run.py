@@ -1,0 +1,24 @@
+"""Run the dashboard on the user's terminal."""
+
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.tui.app import FleetApp
+from gpufleet.tui.options import DisplayOptions
+from gpufleet.tui.terminal import guard_terminal
+from gpufleet.tui.welcome import WelcomeApp
+
+__all__ = ["WANTS_DEMO", "DisplayOptions", "run_dashboard"]
+
+WANTS_DEMO = -1  # No exit code: the user has no provider and chose the demo, which the caller opens.
+
+
+def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
+    """The exit code, or WANTS_DEMO."""
+    if not fleet.sources:
+        welcome = WelcomeApp(fleet, ascii=options.ascii)
+        with guard_terminal(welcome, fleet.close):
+            wants_demo = welcome.run(mouse=options.mouse)
+        return WANTS_DEMO if wants_demo else welcome.return_code or 0
+    app = FleetApp(fleet, options)
+    with guard_terminal(app, fleet.close):
+        app.run(mouse=options.mouse)
+    return app.return_code or 0

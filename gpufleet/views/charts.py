@@ -1,0 +1,66 @@
+"""Load and memory over time, as area charts."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gpufleet.model import CardHistory
+from gpufleet.units import brief_duration
+from gpufleet.views import figures, glyphs
+from gpufleet.views.cells import Cell, Span, Tone, cell, fit, joined, merged, spread
+from gpufleet.views.scene import Scene
+
+CHART_CARDS = 64  # more than this are sampled
+LONG_FROM_SECONDS = 3 * 3600  # a shorter past is drawn from the fine steps
+AXIS_WIDTH = len("100┤")
+GAP = 3
+
+Series = Sequence[float | None]
+
+
+def _resampled(series: Series, width: int) -> Series:
+    """Means where there are more samples than columns, repeats where there are fewer."""
+    edges = [len(series) * column // width for column in range(width + 1)]
+    buckets = (series[start : max(end, start + 1)] for start, end in pairwise(edges))
+    readings = ([sample for sample in bucket if sample is not None] for bucket in buckets)
+    return [sum(samples) / len(samples) if samples else None for samples in readings]
+
+
+def _slice(percent: float | None, level: int, height: int, tone: Tone | None) -> Span:
+    """A column's character at one level. A reading of zero is a line, and no reading is a gap."""
+    if percent is None:
+        return Span(" ")
+    eighths = max(1, round(percent * height * 8 / 100)) - 8 * level
+    return Span(
+        glyphs.LEVELS[min(8, eighths) - 1] if eighths > 0 else " ", tone or figures.load_tone(percent)
+    )
+
+
+def _chart(
+    title: str, series: Series, seconds: int, width: int, height: int, tone: Tone | None
+) -> list[Cell]:
+    readings = [sample for sample in series if sample is not None]
+    figure = f"mean {sum(readings) / len(readings):.0f}%  peak {max(readings):.0f}%" if readings else "?"
+    columns = _resampled(series, max(1, width - AXIS_WIDTH))
+    lines = [spread(cell(title, "accent"), cell(figure, "muted"), width)]
+    for level in reversed(range(height)):
+        axis = "100┤" if level == height - 1 else "  0┤" if level == 0 else "   │"
+        lines.append(cell(axis, "faint") + merged(_slice(it, level, height, tone) for it in columns))
+    ago = cell(f"{' ' * AXIS_WIDTH}{brief_duration(seconds)} ago", "muted")
+    return [*lines, spread(ago, cell("now", "muted"), width)]
+
+
+def history_charts(histories: Sequence[CardHistory], scene: Scene, width: int, height: int) -> list[Cell]:
+    """The mean over these cards, as far back as there are readings. `height` is that of the plot alone."""
+    if not histories:
+        return []
+    sample = histories[:: 1 + (len(histories) - 1) // CHART_CARDS]
+    traces = [history.long for history in sample]
+    if max(len(trace.load) * trace.step_seconds for trace in traces) < LONG_FROM_SECONDS:
+        traces = [history.recent for history in sample]
+    steps = max(figures.SPARKLINE_STEPS, *(len(trace.load) for trace in traces))
+    seconds, each = steps * traces[0].step_seconds, (width - GAP) // 2
+    load = figures.mean_series([trace.loads(steps, scene.now) for trace in traces])
+    memory = figures.mean_series([trace.memory_use(steps, scene.now) for trace in traces])
+    left = _chart("Load", load, seconds, each, height, None)
+    right = _chart("Memory", memory, seconds, each, height, "working")
+    return [joined((fit(one, each), other), " " * GAP) for one, other in zip(left, right, strict=True)]

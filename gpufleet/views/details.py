@@ -1,0 +1,148 @@
+"""Everything about one row, laid out for a width. Unlike in a table, no text is cut."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gpufleet.model import Details, Event, Node, Offer, Problem, Target
+from gpufleet.text import plain
+from gpufleet.units import dollars
+from gpufleet.views import facts, figures, glyphs, summary
+from gpufleet.views.cards import GPUS, card_rows
+from gpufleet.views.cells import Cell, cell, cut, fit, flow, joined, text_of, text_width, width_of, wrap
+from gpufleet.views.charts import history_charts
+from gpufleet.views.jobs import JOBS
+from gpufleet.views.layout import table_lines
+from gpufleet.views.replicas import replicas_view
+from gpufleet.views.scene import Scene
+from gpufleet.views.table import Row, View
+
+FACT_COLUMN_WIDTH = 48
+LONGEST_LABEL = 20
+MOST_ROWS = 64  # of a table within the details; the rest are one `enter` away in the full view
+
+
+def _indented(lead: Cell, lines: Sequence[Cell]) -> list[Cell]:
+    blank = cell(" " * width_of(lead))
+    return [(blank if position else lead) + line for position, line in enumerate(lines)]
+
+
+def _section(title: str, lines: Sequence[Cell]) -> list[Cell]:
+    return [cell(title, "accent"), *lines] if lines else []
+
+
+def _spaced(sections: Iterable[Sequence[Cell]]) -> list[Cell]:
+    return [line for section in sections if section for line in ((), *section)][1:]
+
+
+def fact_lines(labelled: Iterable[tuple[str, Cell]], width: int, columns: int | None = None) -> list[Cell]:
+    """Short facts in columns, then each long one wrapped over the whole width."""
+    known = [(label, value) for label, value in labelled if value]
+    label_width = min(LONGEST_LABEL, max((text_width(label) for label, _ in known), default=0)) + 2
+    count = columns or max(1, width // FACT_COLUMN_WIDTH, 2 if width >= 72 else 1)
+    column = width // count
+    short: list[Cell] = []
+    long: list[Cell] = []
+    for label, value in known:
+        lead = fit(cut(cell(label, "muted"), label_width - 1), label_width)
+        if label_width + width_of(value) < column:
+            short.append(fit(lead + value, column))
+        elif label_width + width_of(value) <= width:
+            long.append(lead + value)
+        else:
+            long += _indented(lead, wrap(text_of(value), width - label_width, value[0].tone))
+    depth = -(-len(short) // count)
+    return [sum(short[row::depth], ()) for row in range(depth)] + long
+
+
+def problem_lines(problem: Problem, width: int) -> list[Cell]:
+    """Its sentence, then the reasons and ways out."""
+    tone = figures.problem_tone(problem)
+    lines = _indented(cell(f"{glyphs.WARNING} ", tone), wrap(problem.message, width - 2, tone))
+    for detail in problem.details:
+        lines += _indented(cell(f"  {glyphs.DOT} ", "muted"), wrap(plain(detail), width - 4))
+    return lines
+
+
+def _table(title: str, view: View[Any], rows: Sequence[Row], scene: Scene, width: int) -> list[Cell]:
+    more = [cell(f"+{len(rows) - MOST_ROWS} more", "muted")] if len(rows) > MOST_ROWS else []
+    return _section(title, table_lines(view, scene, rows[:MOST_ROWS], width) + more) if rows else []
+
+
+def _event_lines(events: Sequence[Event], scene: Scene, width: int) -> list[Cell]:
+    reason_width = min(LONGEST_LABEL, max((text_width(event.reason) for event in events), default=0))
+    lines: list[Cell] = []
+    for event in events:
+        mark = cell(f" {glyphs.WARNING} ", "warning") if event.warning else cell("   ")
+        reason = fit(cell(event.reason, "warning" if event.warning else "text"), reason_width)
+        lead = fit(figures.age(event.at, scene), 4, "right") + mark + reason + cell("  ")
+        about = f"{event.subject}: " if event.subject else ""
+        times = f" (×{event.count})" if event.count > 1 else ""
+        lines += _indented(lead, wrap(about + event.message + times, width - width_of(lead)) or [()])
+    return lines
+
+
+def _label_lines(labels: Mapping[str, str], width: int) -> list[Cell]:
+    pairs = (plain(f"{name}={value}") for name, value in sorted(labels.items()))
+    return flow((line for pair in pairs for line in wrap(pair, width, "muted")), width, "   ")
+
+
+def target_details(
+    target: Target, fetched: Details | str, scene: Scene, width: int, height: int
+) -> list[Cell]:
+    """`fetched` is what the provider added, or why that is not here."""
+    snapshot = scene.snapshot
+    if isinstance(target, Node):
+        own = facts.node_facts(target, scene)
+        cards = [(target, card) for card in target.cards or ()]
+        tables = [
+            _table("Jobs", JOBS, [Row(job.id, job) for job in scene.tenants(target)], scene, width),
+            _table("Cards", GPUS, card_rows(target), scene, width),
+        ]
+    else:
+        own = facts.job_facts(target, scene)
+        cards, ranks = snapshot.cards_of(target), replicas_view(target)
+        tables = [_table("Replicas", ranks, ranks.rows(scene), scene, width)]
+    subjects, stale = scene.concerns(target), figures.alert(scene, target.provider)
+    extra = fetched if isinstance(fetched, Details) else Details()
+    events = (
+        wrap(fetched, width, "muted")
+        if isinstance(fetched, str)
+        else _event_lines(extra.events, scene, width)
+    )
+    return _spaced(
+        [
+            [stale] if stale else [],
+            *(problem_lines(problem, width) for problem in snapshot.problems if problem.subject in subjects),
+            fact_lines(own, width),
+            history_charts(scene.histories(cards), scene, width, 6 if height >= 32 else 3),
+            *tables,
+            _section("Events", events),
+            _section("More", fact_lines(((fact.label, cell(fact.value)) for fact in extra.facts), width)),
+            _section("Labels", _label_lines(target.labels, width)),
+        ]
+    )
+
+
+def offer_details(offer: Offer, scene: Scene, width: int) -> list[Cell]:
+    return fact_lines(facts.offer_facts(offer, scene), width)
+
+
+def problem_details(problem: Problem, width: int) -> list[Cell]:
+    """For a problem whose subject is neither a node nor a job."""
+    costs = (("Per hour", problem.cost_per_hour), ("So far", problem.cost_so_far))
+    known = [(label, cell(dollars(cost))) for label, cost in costs if cost is not None]
+    labelled = [("Provider", cell(problem.provider)), ("Owner", cell(problem.owner)), *known]
+    return _spaced([problem_lines(problem, width), fact_lines(labelled, width)])
+
+
+def provider_details(scene: Scene, width: int) -> list[Cell]:
+    return _spaced(
+        [
+            summary.health(provider, scene, credit=False),
+            *(
+                joined((cell(" "), line))
+                for line in fact_lines(facts.provider_facts(provider, scene), width - 2)
+            ),
+        ]
+        for provider in scene.snapshot.providers
+    )

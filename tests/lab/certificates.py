@@ -1,6 +1,7 @@
-"""A throw-away certificate authority. Its certificates have no key identifiers, like those of old clusters."""
+"""A throw-away certificate authority. As on old clusters, its certificates have no key identifiers."""
 
 import ipaddress
+import secrets
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class KeyPair(NamedTuple):
 class Authority:
     def __init__(self):
         self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _name("lab authority")
+        self._name = _name(f"lab authority {secrets.token_hex(4)}")
         self.certificate = self._sign(self._name, self._key, x509.BasicConstraints(ca=True, path_length=None))
 
     def for_server(self, *hosts):

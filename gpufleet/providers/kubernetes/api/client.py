@@ -16,7 +16,7 @@ import msgspec
 
 from gpufleet import __version__
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
+from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.credentials import Credentials, impersonation_headers
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped, NotSent, nonsense, refusal
 from gpufleet.providers.kubernetes.api.identity import Identity
@@ -113,11 +113,15 @@ class Client:
     def open(self, request: Request, deadline: Deadline) -> Iterator[Reply]:
         """A successful reply, with its body unread."""
         with deadline.within() as step, self._open.on_cancel(step.cancel):
-            reply = self._accepted(request, step)
             try:
-                yield reply
-            finally:
-                self._release(reply)
+                reply = self._accepted(request, step)
+                try:
+                    yield reply
+                finally:
+                    self._release(reply)
+            except TimedOut:
+                deadline.check(self._server.netloc)  # Name the caller's limit, not what was left of it.
+                raise
 
     def close(self) -> None:
         """Also cancels the requests and the credential plugin that are still running."""

@@ -15,7 +15,8 @@ import msgspec
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, TimedOut
-from gpufleet.providers.kubernetes.api.files import read_pem
+from gpufleet.providers.kubernetes.api.failures import LOG_IN
+from gpufleet.providers.kubernetes.api.files import read_authority
 from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.schema import Exec
@@ -26,7 +27,6 @@ MAX_OUTPUT_BYTES = 1 << 20
 SHOWN_ERROR_CHARACTERS = 600
 POLL_SECONDS = 0.05
 CLUSTER_EXTENSION = "client.authentication.k8s.io/exec"
-LOG_IN = "Log in again, and check with `kubectl auth whoami`."
 
 
 class _Issued(msgspec.Struct, rename="camel"):
@@ -80,9 +80,7 @@ def _exec_info(plugin: Exec, access: Access) -> str:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
         cluster = access.cluster
-        authority = read_pem(
-            cluster.certificate_authority_data, cluster.certificate_authority, "certificate-authority"
-        )
+        authority = read_authority(cluster)
         facts = {
             "server": access.server,
             "tls-server-name": cluster.tls_server_name,

@@ -8,8 +8,9 @@ from gpufleet.errors import ProviderError
 
 MAX_MESSAGE_CHARACTERS = 2000
 
+LOG_IN = "Log in to the cluster again; `kubectl auth whoami` should then work."
 FIXES = {
-    401: "Log in to the cluster again; `kubectl auth whoami` should then work.",
+    401: LOG_IN,
     403: "Ask the cluster's administrator for this permission; `gpufleet doctor` lists what you have.",
     407: "Put the proxy's user and password in `proxy-url` or HTTPS_PROXY.",
     429: "The API server is overloaded, or is limiting this user. Try again shortly.",

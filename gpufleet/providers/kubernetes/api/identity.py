@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from gpufleet.errors import ProviderError
+from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN
 from gpufleet.secret import Secret
 
 _HEADER_SAFE = re.compile(r"[!-~]+( [!-~]+)*")
@@ -23,7 +24,7 @@ class Identity:
         if self.token and not _HEADER_SAFE.fullmatch(self.token.reveal()):
             raise ProviderError(
                 "The token is empty, or holds a line break or another character that HTTP cannot carry",
-                "Fetch the cluster's credentials again.",
+                FETCH_AGAIN,
             )
         if bool(self.certificate) != bool(self.key):
             raise ProviderError(

@@ -4,14 +4,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
+from gpufleet.documents import Located, load_yaml
 from gpufleet.errors import ProviderError
-from gpufleet.providers.kubernetes.api.files import read_kubeconfig_file
+from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN, as_provider_error
 from gpufleet.providers.kubernetes.api.schema import Cluster, Context, User, to_secret
 
 EntryT = TypeVar("EntryT", Context, Cluster, User)
@@ -35,14 +36,13 @@ class Access:
     files: tuple[Path, ...] = ()  # all that were merged
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
     """Left unchecked until it is used, so that a broken entry spoils only its own contexts."""
 
     file: Path
-    body: object
-
-    def __repr__(self) -> str:
-        return f"an entry of {self.file}"
+    line: int | None
+    body: object = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Kubeconfig:
         name = context or self.current_context
         if not name or ("context", name) not in self.entries:
             raise self._no_such_context(name)
-        chosen, _ = self._entry(Context, chosen_name=name, context=name)
-        cluster, cluster_file = self._entry(Cluster, chosen_name=chosen.cluster, context=name)
+        chosen, _ = self._entry(Context, name, name)
+        cluster, cluster_file = self._entry(Cluster, chosen.cluster, name)
         user, user_file = User(), None
         server = _server(cluster, cluster_file)
         if chosen.user and (("user", chosen.user) in self.entries or server.startswith("https:")):
-            user, user_file = self._entry(User, chosen_name=chosen.user, context=name)
+            user, user_file = self._entry(User, chosen.user, name)
             user = _anchored(user, user_file.parent)
         authority = _beside(cluster_file.parent, cluster.certificate_authority)
         return Access(
@@ -79,18 +79,19 @@ class Kubeconfig:
             files=self.files,
         )
 
-    def _entry(self, shape: type[EntryT], chosen_name: str, context: str) -> tuple[EntryT, Path]:
+    def _entry(self, shape: type[EntryT], name: str, context: str) -> tuple[EntryT, Path]:
         kind = shape.__name__.lower()
-        entry = self.entries.get((kind, chosen_name))
+        entry = self.entries.get((kind, name))
         if entry is None:
-            raise ProviderError(
-                f"Context '{context}' uses the {kind} '{chosen_name}', which no kubeconfig file defines",
-                f"Fetch the cluster's credentials again, or add the {kind} with `kubectl config set-context`.",
-            )
+            cause = f"Context '{context}' uses the {kind} '{name}', which no kubeconfig file defines"
+            raise ProviderError(cause, FETCH_AGAIN)
         try:
             return msgspec.convert(_without_blanks(entry.body), shape, dec_hook=to_secret), entry.file
         except msgspec.ValidationError as error:
-            raise ProviderError(f"{entry.file}: {kind} '{chosen_name}' is not valid: {error}") from None
+            cause = f"{entry.file}:{entry.line}: the {kind} '{name}' is not valid: {error}"
+            raise ProviderError(
+                cause, "Correct it, with quotes around text that looks like a number."
+            ) from None
 
     def _no_such_context(self, name: str | None) -> ProviderError:
         if not self.contexts:
@@ -115,32 +116,32 @@ def load_kubeconfig(path: Path | None = None) -> Kubeconfig:
 def merge(files: Sequence[Path]) -> Kubeconfig:
     """The first file to define a name, or the current context, wins."""
     files = tuple(file.absolute() for file in files)
-    current, entries = None, dict[tuple[str, str], Entry]()
+    current, entries = "", dict[tuple[str, str], Entry]()
     for file in files:
-        document = read_kubeconfig_file(file)
-        current = current or document.get("current-context")
-        entries = _entries(document, file) | entries
-    return Kubeconfig(files, str(current) if current else None, entries)
+        with as_provider_error():
+            document = load_yaml(file, "kubeconfig").given()
+            if not current and "current-context" in document:
+                current = document["current-context"].text()
+            entries = _entries(document, file) | entries
+    return Kubeconfig(files, current or None, entries)
 
 
 def _may_exist(file: Path) -> bool:
     try:
-        return file.exists() and file != Path(os.devnull)
+        return file.exists()
     except OSError:
         return True  # Reading it will say what is wrong.
 
 
-def _entries(document: dict[str, Any], file: Path) -> dict[tuple[str, str], Entry]:
+def _entries(document: dict[str, Located], file: Path) -> dict[tuple[str, str], Entry]:
     entries = {}
     for kind in KINDS:
-        listed = document.get(f"{kind}s") or []
-        if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
-            raise ProviderError(f"{file}: `{kind}s` must be a list of entries, each with `name` and `{kind}`")
-        for item in listed:
-            name = str(item.get("name") or "")
+        for item in document[f"{kind}s"].items() if f"{kind}s" in document else ():
+            keys = item.given()
+            name = keys["name"].text() if "name" in keys else ""
             if (kind, name) in entries:
-                raise ProviderError(f"{file} defines the {kind} '{name}' twice", "Remove one of them.")
-            entries[kind, name] = Entry(file, item.get(kind) or {})
+                raise item.error(f"the {kind} '{name}' is defined twice", "Remove one of them.")
+            entries[kind, name] = Entry(file, item.line, keys[kind].data() if kind in keys else {})
     return entries
 
 
@@ -198,4 +199,6 @@ def _in_cluster() -> Kubeconfig | None:
         "cluster": {"server": server, "certificate-authority": "ca.crt"},
         "user": {"tokenFile": "token"},
     }
-    return Kubeconfig((), IN_CLUSTER, {(kind, IN_CLUSTER): Entry(token, bodies[kind]) for kind in KINDS})
+    return Kubeconfig(
+        (), IN_CLUSTER, {(kind, IN_CLUSTER): Entry(token, None, bodies[kind]) for kind in KINDS}
+    )

@@ -89,9 +89,9 @@ class Link:
         route, fix = self._server.netloc, NETWORK_FIX
         if self._proxy:
             route += f" through the proxy at {self._proxy.url.host.decode()}, port {self._proxy.url.port}"
-            fix = "Check the proxy and its login, in `proxy-url` or HTTPS_PROXY, or exempt the cluster in NO_PROXY."
+            fix = "Check the proxy and its login (`proxy-url`, HTTPS_PROXY), or list the cluster in NO_PROXY."
         if isinstance(error, ssl.SSLCertVerificationError):
-            fix = "Check `certificate-authority` and `tls-server-name` in the kubeconfig, and this computer's clock."
+            fix = "Check the kubeconfig's `certificate-authority` and `tls-server-name`, and the clock."
         return NotSent(f"Cannot connect to {route}: {_describe(error)}", fix)
 
 

@@ -31,7 +31,7 @@ class _List(msgspec.Struct):
 
 
 class ListDecoder(Generic[T]):
-    """For one reply. `metadata` is known once `batches` has ended. Raises ValueError if it is no whole list."""
+    """For one reply. `batches` raises ValueError unless it is a whole list, and sets `metadata` last."""
 
     def __init__(self, item_type: type[T]) -> None:
         self.metadata = _ListMetadata()
@@ -67,7 +67,7 @@ class ListDecoder(Generic[T]):
             if cut < 0:
                 break
             try:
-                batch = self._decode(b"[%b]" % memoryview(self._pending)[:cut])
+                batch = self._decode(b"".join((b"[", memoryview(self._pending)[:cut], b"]")))
             except ValueError:
                 continue
             del self._pending[: cut + 1]

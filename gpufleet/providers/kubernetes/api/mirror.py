@@ -70,7 +70,7 @@ class _Event(msgspec.Struct):
 
 
 class Mirror(Generic[T]):
-    """Decodes into `item_type`, a msgspec struct. The caller keeps the items. Use it in one thread at a time."""
+    """Decodes into `item_type`, a msgspec struct, and keeps no items itself. For one thread at a time."""
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, ProviderError
 from gpufleet.providers.kubernetes.api.background import abandonable
+from gpufleet.providers.kubernetes.api.failures import LOG_IN
 from gpufleet.providers.kubernetes.api.identity import Identity
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.schema import AuthProvider
@@ -19,7 +20,6 @@ from gpufleet.storage import write_private_file
 REFRESH_SECONDS = 25
 TOKEN_KEYS = ("id-token", "refresh-token")
 REPLACEMENTS = {"gcp": "gke-gcloud-auth-plugin", "azure": "kubelogin"}
-LOG_IN = "Log in to the cluster again; `kubectl auth whoami` should then work."
 
 
 def provider_identity(provider: AuthProvider, access: Access, deadline: Deadline) -> Identity:

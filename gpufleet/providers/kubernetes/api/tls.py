@@ -11,18 +11,17 @@ from pathlib import Path
 import httpcore
 
 from gpufleet.errors import ProviderError
-from gpufleet.providers.kubernetes.api.files import read_pem
+from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN, read_authority
 from gpufleet.providers.kubernetes.api.identity import Identity
 from gpufleet.providers.kubernetes.api.schema import Cluster
 from gpufleet.secret import Secret
 
 OPEN_FILES = Path("/proc/self/fd")
-FETCH_AGAIN = "Fetch the cluster's credentials again."
 
 
 def tls_context(cluster: Cluster, identity: Identity) -> ssl.SSLContext:
     context = _trusting(cluster)
-    # As in Go: any certificate given is an anchor, and none needs the key identifiers of Python's strict mode.
+    # As in Go, any certificate given is an anchor. Python's strict mode would refuse those of old clusters.
     context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN | ssl.VERIFY_X509_TRUSTED_FIRST
     context.hostname_checks_common_name = False
     if identity.key:
@@ -31,9 +30,7 @@ def tls_context(cluster: Cluster, identity: Identity) -> ssl.SSLContext:
 
 
 def _trusting(cluster: Cluster) -> ssl.SSLContext:
-    authority = read_pem(
-        cluster.certificate_authority_data, cluster.certificate_authority, "certificate-authority"
-    )
+    authority = read_authority(cluster)
     if authority and cluster.insecure_skip_tls_verify:
         raise ProviderError(
             "The cluster has both a certificate authority and `insecure-skip-tls-verify`",
@@ -72,7 +69,7 @@ def _present(context: ssl.SSLContext, certificate: bytes, key: Secret) -> None:
 
 @contextmanager
 def _fleeting_file(certificate: bytes, key: Secret) -> Iterator[str]:
-    """OpenSSL takes a key only by path. Where it cannot stay in memory, the file is private and removed at once."""
+    """OpenSSL takes a key only by path. If it must go to disk, the file is private and removed at once."""
     in_memory = hasattr(os, "memfd_create") and OPEN_FILES.is_dir()
     with os.fdopen(os.memfd_create("key"), "wb") if in_memory else tempfile.NamedTemporaryFile() as file:
         file.write(certificate + b"\n" + base64.b64decode(key.reveal()))

@@ -1,6 +1,7 @@
 """A task as one command and its environment, the same on every provider.
 
-The script is POSIX sh, since an image may have nothing else. It reads these variables:
+The script is POSIX sh, since an image may have nothing else. Its own variables start with `_`,
+so as not to overwrite the task's. It reads these:
 
 GPUFLEET_BUNDLE       the archive of the task's local files
 GPUFLEET_WORKDIR      where the task runs; ~/sky_workdir by default
@@ -33,58 +34,60 @@ fail() { printf 'gpufleet: %s\\n' "$1" >&2; exit "${2:-1}"; }
 end_tree() {
   set -- "$1" $(cat /proc/"$1"/task/*/children 2>/dev/null || pgrep -P "$1" 2>/dev/null)
   kill "$1" 2>/dev/null; shift
-  for descendant do end_tree "$descendant"; done
+  for _descendant do end_tree "$_descendant"; done
 }
 step() {
-  (exec "$@") & child=$!
-  until interrupted=; wait "$child"; status=$?; [ -z "$interrupted" ]; do :; done
-  child=
-  [ -z "$stopping" ] || exit $((status ? status : 143))
-  return "$status"
+  (exec "$@") & _child=$!
+  until _interrupted=; wait "$_child"; _status=$?; [ -z "$_interrupted" ]; do :; done
+  _child=
+  [ -z "$_stopping" ] || exit $((_status ? _status : 143))
+  return "$_status"
 }
-child= stopping=
-trap 'stopping=1 interrupted=1; [ -n "$child" ] || exit 143; end_tree "$child"' TERM INT HUP
+_child= _stopping=
+trap '_stopping=1 _interrupted=1; [ -n "$_child" ] || exit 143; end_tree "$_child"' TERM INT HUP
 """
 
 # An image run as an arbitrary user has no home folder to write to.
 _ENTER_WORKDIR = """\
-task_folder=${GPUFLEET_WORKDIR:-$HOME/sky_workdir}
-mkdir -p "$task_folder" 2>/dev/null || task_folder=${GPUFLEET_WORKDIR:-$(mktemp -d)}
-[ -n "$task_folder" ] && cd "$task_folder" ||
+_task_folder=${GPUFLEET_WORKDIR:-$HOME/sky_workdir}
+mkdir -p "$_task_folder" 2>/dev/null || _task_folder=${GPUFLEET_WORKDIR:-$(mktemp -d)}
+[ -n "$_task_folder" ] && cd "$_task_folder" ||
   fail "cannot create the workdir: set GPUFLEET_WORKDIR to a writable folder"
 """
 
+# busybox has no getent. With nothing that resolves names, the names themselves must do.
 _FIND_PEERS = f"""\
 address_of() {{
-  if command -v getent >/dev/null; then getent hosts "$1" | {{ read -r address rest; echo "$address"; }}
-  else ping -c 1 -w 1 "$1" 2>/dev/null | sed -n '1s/^[^(]*(\\([^)]*\\)).*/\\1/p'; fi
+  if command -v getent >/dev/null; then getent hosts "$1" | {{ read -r _address _rest; echo "$_address"; }}
+  elif command -v ping >/dev/null; then ping -c 1 -w 1 "$1" 2>/dev/null | sed -n '1s/^[^(]*(//; 1s/).*//p'
+  else echo "$1"; fi
 }}
-give_up=$(($(date +%s) + ${{GPUFLEET_PEER_WAIT_SECONDS:-{PEER_WAIT_SECONDS}}})) addresses=
-for peer in $SKYPILOT_NODE_IPS; do
-  told=
-  until address=$(address_of "$peer"); [ -n "$address" ]; do
-    [ "$(date +%s)" -lt "$give_up" ] || fail "node $peer did not appear: it has not started, or DNS fails"
-    [ -n "$told" ] || echo "gpufleet: waiting for node $peer" >&2
-    told=1; step sleep 1
+_give_up=$(($(date +%s) + ${{GPUFLEET_PEER_WAIT_SECONDS:-{PEER_WAIT_SECONDS}}})) _addresses=
+for _peer in $SKYPILOT_NODE_IPS; do
+  _told=
+  until _address=$(address_of "$_peer"); [ -n "$_address" ]; do
+    [ "$(date +%s)" -lt "$_give_up" ] || fail "node $_peer did not appear: it has not started, or DNS fails"
+    [ -n "$_told" ] || echo "gpufleet: waiting for node $_peer" >&2
+    _told=1; step sleep 1
   done
-  addresses="$addresses $address"
+  _addresses="$_addresses $_address"
 done
-SKYPILOT_NODE_IPS=$(printf '%s\\n' $addresses)
+SKYPILOT_NODE_IPS=$(printf '%s\\n' $_addresses)
 export SKYPILOT_NODE_IPS SKYPILOT_SETUP_NODE_IPS="$SKYPILOT_NODE_IPS"
-stay_until=$(($(date +%s) + ${{GPUFLEET_PEER_LINGER_SECONDS:-{PEER_LINGER_SECONDS}}}))
+_stay_until=$(($(date +%s) + ${{GPUFLEET_PEER_LINGER_SECONDS:-{PEER_LINGER_SECONDS}}}))
 """
-_STAY_FOR_PEERS = 'while [ "$(date +%s)" -lt "$stay_until" ]; do step sleep 1; done\n'
+_STAY_FOR_PEERS = 'while [ "$(date +%s)" -lt "$_stay_until" ]; do step sleep 1; done\n'
 
 _CLONE = """\
 command -v git >/dev/null || fail "the workdir is a git repository, but there is no git here: \
 use an image that has git, or a local workdir"
-with_token='!f() { echo username=x-access-token; echo "password=$GIT_TOKEN"; }; f'
-remote_git() { step env GIT_TERMINAL_PROMPT=0 git ${GIT_TOKEN:+-c "credential.helper=$with_token"} "$@"; }
-[ -d .git ] || remote_git clone -q -- "$url" . || fail "cannot clone $url"
-[ -z "$ref" ] || git checkout -q "$ref" -- 2>/dev/null ||
-  { remote_git fetch -q origin "$ref" && git checkout -q FETCH_HEAD; } || fail "$url has no ref $ref"
+_with_token='!f() { echo username=x-access-token; echo "password=$GIT_TOKEN"; }; f'
+remote_git() { step env GIT_TERMINAL_PROMPT=0 git ${GIT_TOKEN:+-c "credential.helper=$_with_token"} "$@"; }
+[ -d .git ] || remote_git clone -q -- "$_url" . || fail "cannot clone $_url"
+[ -z "$_ref" ] || git checkout -q "$_ref" -- 2>/dev/null ||
+  { remote_git fetch -q origin "$_ref" && git checkout -q FETCH_HEAD; } || fail "$_url has no ref $_ref"
 [ ! -f .gitmodules ] || step env GIT_TERMINAL_PROMPT=0 git submodule -q update --init --recursive ||
-  fail "cannot clone the submodules of $url"
+  fail "cannot clone the submodules of $_url"
 """
 
 _UNPACK = """\
@@ -103,10 +106,10 @@ place() {
 # One line, so that errors give the task's own line numbers. The trap makes the shell outlast a command
 # that is saving its state.
 _CHOOSE_SHELL = """\
-shell=sh prelude='trap exit TERM; '
+_shell=sh _prelude='trap exit TERM; '
 if command -v bash >/dev/null; then
-  shell=bash prelude='[ ! -f ~/.bashrc ] || . ~/.bashrc; \
-[ "$(type -t conda)" != file ] || . "$(conda info --base)/etc/profile.d/conda.sh"; '$prelude
+  _shell=bash _prelude='[ ! -f ~/.bashrc ] || . ~/.bashrc; \
+[ "$(type -t conda)" != file ] || . "$(conda info --base)/etc/profile.d/conda.sh"; '$_prelude
 fi
 """
 
@@ -185,7 +188,7 @@ def _clone(source: GitSource) -> str:
     ref = source.ref or ""
     if ref.startswith("-"):
         raise Rejected(f"The workdir's ref {ref!r} is not a branch, a tag or a commit")
-    return f"url={shlex.quote(source.url)} ref={shlex.quote(ref)}\n{_CLONE}"
+    return f"_url={shlex.quote(source.url)} _ref={shlex.quote(ref)}\n{_CLONE}"
 
 
 def _destination(path: str) -> str:
@@ -198,7 +201,7 @@ def _steps(task: Task) -> Iterator[str]:
     if task.setup or not task.command:
         yield _CHOOSE_SHELL
     if task.setup:
-        yield f'{_in_shell(task.setup, "setup")} || fail "setup failed with exit code $status" "$status"\n'
+        yield f'{_in_shell(task.setup, "setup")} || fail "setup failed with exit code $_status" "$_status"\n'
     if task.command:
         yield f"step {shlex.join(task.command)} || exit\n"
     elif task.run:
@@ -206,4 +209,4 @@ def _steps(task: Task) -> Iterator[str]:
 
 
 def _in_shell(text: str, name: str) -> str:
-    return f'step "$shell" -c "$prelude"{shlex.quote(text)} {name}'
+    return f'step "$_shell" -c "$_prelude"{shlex.quote(text)} {name}'

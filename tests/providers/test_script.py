@@ -172,6 +172,14 @@ def test_conda_activate_works_under_bash(tmp_path, home):
     assert image.run(run="conda activate ml; echo $ACTIVE").stdout == "ml\n"
 
 
+def test_the_script_overwrites_no_variable_of_the_task(image, repository):
+    env = dict.fromkeys(("url", "ref", "shell", "status", "child"), "mine")
+    image.add("git")
+    run = "echo $url $ref $shell $status $child"
+    result = image.run(env=env, workdir=GitSource(url=str(repository)), setup="true", run=run)
+    assert result.stdout.split() == list(env.values())
+
+
 def test_the_exit_code_of_run_is_the_jobs(image):
     assert image.run(run="exit 42").returncode == 42
 

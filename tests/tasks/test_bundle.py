@@ -39,14 +39,16 @@ def test_it_leaves_out_exactly_what_git_does(workdir):
     if not shutil.which("git"):
         missing("git")
     rules = {
-        ".gitignore": "\ufeff*.log\r\n/top\nbuild/\n!build/kept\ndata/*\n!data/small\n**/cache\nbad\\\n!\n[z-a]\n",
+        ".gitignore": "\ufeff*.log\r\n/top\nbuild/\n!build/kept\ndata/*\n!data/small\n"
+        "**/cache\nbad\\\n!\n[z-a]\n",
         "lib/.gitignore": "!wanted.log\n/local\n",
         "again/.gitignore": "# note\n\n!build/  \nout/**\n!out/**/\n!*.txt\n",
         "only/.gitignore": "*\n!*/\n!*.py\n",
     }
     names = (
-        "a.py a.log top lib/top lib/wanted.log lib/other.log lib/local local lib/deep/local build/kept lib/build "
-        "data/big data/small/x lib/deep/cache/x only/x.py only/deep/y.py only/deep/y.txt é "
+        "a.py a.log top lib/top lib/wanted.log lib/other.log lib/local local lib/deep/local "
+        "build/kept lib/build data/big data/small/x lib/deep/cache/x "
+        "only/x.py only/deep/y.py only/deep/y.txt é "
         "again/build/x again/out/a/b.txt again/out/a/c again/out/d"
     )
     write(workdir, rules | dict.fromkeys(names.split(), "x"))

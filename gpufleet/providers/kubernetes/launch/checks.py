@@ -4,11 +4,14 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
+import msgspec
+
 from gpufleet.errors import Rejected
 from gpufleet.model import OWNED_TIER, Task
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names, is_label_key, is_label_value
 from gpufleet.providers.kubernetes.launch.objects import PRIORITY_LABEL, QUEUE_LABEL
+from gpufleet.secret import Secret
 from gpufleet.text import counted
 
 _SECRET_KEY = re.compile(r"[-\w.]{1,253}", re.ASCII)
@@ -46,6 +49,15 @@ def check_images(pod: Json) -> None:
                 f"A pod_config adds the container {container['name']}, which has no image",
                 "Give it one, or leave its name out to mean the task's own container.",
             )
+
+
+def check_encoding(request: list[Json]) -> None:
+    try:
+        msgspec.json.encode(request, enc_hook=Secret.reveal)
+    except UnicodeEncodeError:
+        raise Rejected(
+            "An argument, variable or secret is not UTF-8 text, which Kubernetes needs", "Pass it as base64."
+        ) from None
 
 
 def task_warnings(task: Task, names: Names, labels: Mapping[str, str]) -> Iterator[str]:

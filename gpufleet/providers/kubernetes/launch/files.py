@@ -18,11 +18,11 @@ _PARTIAL = f"{_UPLOADED}/partial"
 
 # A pod must not hold its GPUs for an upload that will never come. The wait starts again as long as it grows.
 AWAIT_BUNDLE = f"""\
-silent=0 received=
+_silent=0 _received=
 until GPUFLEET_BUNDLE={_STORED}/{_BUNDLE}; [ -f $GPUFLEET_BUNDLE ] ||
   {{ GPUFLEET_BUNDLE={_UPLOADED}/{_BUNDLE}; [ -f $GPUFLEET_BUNDLE ]; }}; do
-  [ "$received" = "$(ls -ln {_UPLOADED})" ] || silent=0 received=$(ls -ln {_UPLOADED})
-  [ $((silent += 1)) -le "${{GPUFLEET_UPLOAD_WAIT_SECONDS:-{UPLOAD_WAIT_SECONDS}}}" ] ||
+  [ "$_received" = "$(ls -ln {_UPLOADED})" ] || _silent=0 _received=$(ls -ln {_UPLOADED})
+  [ $((_silent += 1)) -le "${{GPUFLEET_UPLOAD_WAIT_SECONDS:-{UPLOAD_WAIT_SECONDS}}}" ] ||
     fail "the task's files did not arrive: the launch was interrupted, or this pod replaces an earlier one"
   step sleep 1
 done

@@ -14,7 +14,7 @@ from gpufleet.model import Node, Task
 from gpufleet.providers.kubernetes.launch import pod_config
 from gpufleet.providers.kubernetes.launch.layers import Layer
 from gpufleet.providers.kubernetes.launch.merge import merge
-from gpufleet.providers.kubernetes.launch.selection import handle_of
+from gpufleet.providers.kubernetes.launch.suitability import handle_of
 
 SHIPPED = Path(__file__).with_name("networks")
 

@@ -12,6 +12,12 @@ from gpufleet.providers.kubernetes.launch.layers import Layer, Layers, combine
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.providers.kubernetes.launch.network import choose_network
+from gpufleet.providers.kubernetes.launch.suitability import (
+    PLACE_KEYS,
+    hands_out_slices,
+    label_with,
+    suitable_nodes,
+)
 from gpufleet.providers.kubernetes.launch.task_options import read_options
 from gpufleet.providers.script import job_environment
 from gpufleet.text import plain
@@ -31,7 +37,7 @@ def make_plan(task: Task, offer: Offer, launch_id: str, to: Destination) -> Plan
     checks.check_task(task)
     placed = msgspec.structs.replace(task, region=_region(task, to))
     model = (offer.gpu_model or task.gpu_model) if task.gpus else None
-    suitable = selection.suitable_nodes(placed, model, to.nodes) if to.nodes else []
+    suitable = suitable_nodes(placed, model, to.nodes) if to.nodes else []
     network = choose_network(to.settings.network, task, model, suitable)
     if to.nodes:
         selected = selection.select_nodes(placed, network.nodes, to.nodes)
@@ -52,18 +58,20 @@ def make_plan(task: Task, offer: Offer, launch_id: str, to: Destination) -> Plan
     labels = template["metadata"]["labels"]
     checks.check_labels(labels)
     checks.check_images(template)
+    request = [objects.job(task, names, template), *objects.dependents(task, names, selected.device_class)]
+    checks.check_encoding(request)
 
     warnings = (
         *checks.task_warnings(task, names, labels),
         *options.warnings,
-        *_guesses(task, model, template, to),
+        *_surprises(task, model, template, network.nodes),
         network.warning,
     )
     return Plan(
         task=task,
         offer=offer,
         launch_id=launch_id,
-        request=[objects.job(task, names, template), *objects.dependents(task, names, selected.device_class)],
+        request=request,
         warnings=tuple(plain(warning) for warning in warnings if warning),
         changes=tuple(changes),
         enforces_own_lease=task.lease_seconds is not None,
@@ -75,7 +83,7 @@ def _region(task: Task, to: Destination) -> str | None:
     """`infra: k8s/NAME` names a context, which is met by being here. Anything else must be a real region."""
     if task.region in (None, to.context, to.provider):
         return None
-    if task.region and selection.in_place(task.region, to.nodes):
+    if any(label_with(task.region, PLACE_KEYS, node) for node in to.nodes):
         return task.region
     nodes = "none of its nodes is in that region" if to.nodes else "the regions of its nodes cannot be read"
     raise Rejected(f"The task asks for {task.region}, but this is the context {to.context}, and {nodes}")
@@ -86,10 +94,12 @@ def _configured(to: Destination, setting: str) -> Layer:
     return Layer(source, pod_config.read(getattr(to.settings, setting), source))
 
 
-def _guesses(task: Task, model: str | None, template: Json, to: Destination) -> Iterator[str]:
+def _surprises(task: Task, model: str | None, template: Json, nodes: Sequence[Node]) -> Iterator[str]:
     if template["spec"]["containers"][0]["image"] == DEFAULT_IMAGE and not task.image:
         yield f"The task names no image, so it runs in {DEFAULT_IMAGE}. `default_image` sets another."
-    if not to.nodes and task.gpus and (model or task.gpu_memory_gib):
+    if task.gpus and any(map(hands_out_slices, nodes)):
+        yield "These nodes split or share their cards, so each GPU of the Job is only part of one."
+    if not nodes and task.gpus and (model or task.gpu_memory_gib):
         yield (
             f"The nodes cannot be read, so the Job selects on the usual labels for {model or 'such a GPU'}. "
             "If the cluster has none or labels them otherwise, it stays queued."

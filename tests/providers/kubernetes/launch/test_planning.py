@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from gpufleet.errors import Rejected
-from gpufleet.model import RegistryLogin
+from gpufleet.model import RegistryLogin, Slice
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.launch.planning import DEFAULT_IMAGE
 from gpufleet.secret import Secret
@@ -124,6 +124,7 @@ def test_what_is_not_done_as_asked_gets_a_warning(fields, warning):
         ({"command": (), "file_mounts": {"/data": "data"}}, "files but no command"),
         ({"labels": {"team": "a b"}}, "does not allow the label team=a b"),
         ({"secrets": {"A B": Secret("x")}}, "cannot name a secret"),
+        ({"secrets": {"KEY": Secret("\udcff")}}, "not UTF-8"),
         ({"config": {"kubernetes": {"kueue": "team"}}}, "config.kubernetes is malformed"),
         ({"pod_config": for_main(name="trainer", tty=True)}, "container trainer, which has no image"),
         ({"gpus": 1, "gpu_model": "L4"}, "No node has 1 x L4"),
@@ -165,6 +166,15 @@ def test_a_node_whose_label_hides_another_model_is_left_out_by_name():
     nodes = [gpu_node("big", label, model="A100-80GB"), gpu_node("small", label, model="A100-40GB")]
     [term] = required_terms(plan(nodes, gpus=1, gpu_model="A100-80GB"))
     assert term["matchFields"] == [{"key": "metadata.name", "operator": "NotIn", "values": ["small"]}]
+
+
+def test_a_whole_card_is_preferred_to_a_share_which_gets_a_warning():
+    label = (GKE, "nvidia-l4")
+    shared = gpu_node("shared", label, gpus=2, has={"nvidia.com/gpu": 10})
+    shared = msgspec.structs.replace(shared, slices=(Slice(name="gpu.shared", total=10, used=0),))
+    [term] = required_terms(plan([shared, gpu_node("whole", label)], gpus=1, gpu_model="L4"))
+    assert term["matchFields"] == [{"key": "metadata.name", "operator": "NotIn", "values": ["shared"]}]
+    assert "only part of one" in plan([shared], gpus=1, gpu_model="L4").warnings[0]
 
 
 def test_a_node_with_no_label_for_its_model_is_named_only_where_others_differ():

@@ -15,7 +15,7 @@ MAX_CACHE_BYTES = 32 * 1024 * 1024
 
 class _Stored(msgspec.Struct):
     version: int
-    offers: msgspec.Raw  # decoded only once the version is known
+    offers: msgspec.Raw = msgspec.Raw()  # decoded only once the version is known
 
 
 class OfferCache:

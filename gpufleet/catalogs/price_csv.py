@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
 from itertools import islice
 from operator import itemgetter
@@ -23,11 +23,9 @@ _DELIMITERS = ",;\t|"
 _NO_VALUE = frozenset({"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "none", "null"})
 _AROUND_A_NUMBER = re.compile(r"usd|us\$|[$\s'\"=]")
 _NUMBER_BY_DECIMAL_MARK = {
-    ".": re.compile(r"[0-9]{1,3}(,[0-9]{3})+\.[0-9]+|([0-9]{1,9}\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?"),
-    ",": re.compile(r"[0-9]{1,3}(\.[0-9]{3})+,[0-9]+|([0-9]{1,9},?[0-9]*|,[0-9]+)(e[-+]?[0-9]{1,2})?"),
+    ".": re.compile(r"[1-9]\d{0,2}(,\d{3}){1,2}(\.\d+)?|(\d{1,9}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.ASCII),
+    ",": re.compile(r"[1-9]\d{0,2}(\.\d{3}){1,2}(,\d+)?|(\d{1,9}(,\d*)?|,\d+)(e[-+]?\d{1,2})?", re.ASCII),
 }
-# In `1,234` the comma could part thousands; in `1,23` and `0,234` it cannot.
-_SURELY_A_DECIMAL_COMMA = re.compile(r"(?<![0-9])0,[0-9]|,(?:[0-9]{1,2}|[0-9]{4,})(?![0-9.,])")
 
 
 class Row(NamedTuple):
@@ -71,6 +69,8 @@ def parse_rows(text: str, name: str) -> tuple[list[Row], list[str]]:
         except ValueError as error:
             if _column_name(price) != "price":  # the header again, where files were joined
                 faults.append(f"{name}:{line}: {error}")
+    if not rows and not faults:
+        raise UsageError(f"{name}: the price file has no rows below its header")
     return rows, faults
 
 
@@ -127,18 +127,35 @@ def _records(
         raise UsageError(f"{name}:{next_line}: this is not valid CSV: {error}", "Check its quotes.") from None
 
 
-def _decimal_mark(cells: set[str], delimiter: str) -> str:
-    if any(map(_SURELY_A_DECIMAL_COMMA.search, cells)):
-        return ","
+def _decimal_mark(cells: Collection[str], delimiter: str) -> str | None:
+    """For numbers like `1,234`, which could have either. None if the file's other numbers leave it open."""
+    readings = (_readings(cell) for cell in cells)
+    used = {mark for reading in readings if len(reading) == 1 for mark in reading}
+    if "," in used:
+        return None if "." in used else ","
     return "," if delimiter == ";" and not any("." in cell for cell in cells) else "."
 
 
-def _number(cell: str, decimal_mark: str) -> float | None:
-    """None for zero too, which these files write for a price that is not known."""
+def _readings(cell: str) -> dict[str, float]:
+    """The cell's value under each decimal mark that it could have."""
     text = _AROUND_A_NUMBER.sub("", cell.lower())
-    if text in _NO_VALUE:
+    return {
+        mark: float(text.replace(thousands, "").replace(",", "."))
+        for mark, thousands in (".,", ",.")
+        if _NUMBER_BY_DECIMAL_MARK[mark].fullmatch(text)
+    }
+
+
+def _number(cell: str, decimal_mark: str | None) -> float | None:
+    """None for zero too, which these files write for a price that is not known."""
+    if _AROUND_A_NUMBER.sub("", cell.lower()) in _NO_VALUE:
         return None
-    if not _NUMBER_BY_DECIMAL_MARK[decimal_mark].fullmatch(text):
-        raise ValueError(f"{cell[:40]!r} is not a count or US dollars written like 12{decimal_mark}50")
-    thousands = "," if decimal_mark == "." else "."
-    return float(text.replace(thousands, "").replace(",", ".")) or None
+    readings = _readings(cell)
+    if not readings:
+        raise ValueError(f"{cell[:40]!r} is not a count or US dollars written like 12.50")
+    if len(set(readings.values())) == 1:
+        return readings.popitem()[1] or None
+    # No machine costs thousands an hour, so a mark that seems to part thousands is not trusted.
+    if decimal_mark is None or decimal_mark not in cell:
+        raise ValueError(f"{cell[:40]!r} could have decimals or thousands: write it like 12.50")
+    return readings[decimal_mark]

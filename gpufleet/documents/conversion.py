@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 
 from gpufleet.documents.files import path_from
-from gpufleet.documents.located import TRUTH, Located, shown_key
+from gpufleet.documents.located import Located, shown_key
 from gpufleet.errors import UsageError
 from gpufleet.secret import Secret
 from gpufleet.units import parse_dollars, parse_duration
@@ -30,6 +30,8 @@ _COLLECTIONS: Mapping[Any, Callable[[Any], Any]] = {
     Set: frozenset,
 }
 _MAPPINGS = (dict, Mapping)
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_PLAIN_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 @overload
@@ -53,8 +55,7 @@ def convert(located: Located, kind: Any) -> Any:
     if origin is Literal:
         return _literal(located, arguments)
     if origin in _COLLECTIONS:
-        item_kind = arguments[0] if arguments else Any
-        return _COLLECTIONS[origin](convert(item, item_kind) for item in located.items())
+        return _COLLECTIONS[origin](_items(located, arguments[0] if arguments else Any))
     if origin in _MAPPINGS:
         value_kind = arguments[1] if arguments else Any
         return {key: convert(value, value_kind) for key, value in located.entries().items()}
@@ -79,6 +80,13 @@ def suggest(word: str, known: Collection[str]) -> str:
     if meant := nearest(word, known):
         return f"Did you mean `{meant}`?"
     return f"Use one of: {', '.join(sorted(known))}." if known else "Remove it."
+
+
+def _items(located: Located, kind: Any) -> list[Any]:
+    # Commas in brackets belong to the item, as in `gpu-[01,03]`.
+    if isinstance(located.value, str) and not located.quoted and re.match(r"[^\[{]*,", located.value):
+        raise located.error(f"{located.name} must be a list", "Put brackets around it: [one, two].")
+    return [convert(item, kind) for item in located.items()]
 
 
 def _is_struct(kind: Any) -> bool:
@@ -113,9 +121,8 @@ def _annotated(located: Located, kind: Any, note: Any) -> Any:
     try:
         return msgspec.convert(value, Annotated[kind, note])
     except msgspec.ValidationError as error:
-        raise located.error(
-            f"{located.name} is out of range: {str(error).replace('Expected', 'expected')}"
-        ) from None
+        rule = re.sub(r"^Expected `\w+` |\.0$", "", str(error))
+        raise located.error(f"{located.name} must be {rule}") from None
 
 
 def _union(located: Located, kinds: Sequence[Any]) -> Any:
@@ -151,7 +158,7 @@ def _not_a(located: Located, expected: str) -> UsageError:
 
 
 def _boolean(located: Located) -> bool:
-    truth = TRUTH.get(located.text().strip().lower())
+    truth = _TRUTH.get(located.text().strip().lower())
     if truth is None:
         raise _not_a(located, "true or false")
     return truth
@@ -167,8 +174,8 @@ def _integer(located: Located) -> int:
 def _number(located: Located) -> float:
     text = located.text().strip()
     try:
-        number = parse_dollars(text) if "$" in text or "," in text else float(text)
-    except (UsageError, ValueError):
+        number = float(text) if _PLAIN_NUMBER.fullmatch(text) else parse_dollars(text)
+    except UsageError:
         number = math.nan
     if not math.isfinite(number):
         raise _not_a(located, "a number such as 2.10")

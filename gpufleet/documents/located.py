@@ -1,6 +1,5 @@
 """YAML values that remember where they were written."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,14 +9,6 @@ from typing import Any
 import msgspec
 
 from gpufleet.errors import UsageError
-
-TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NUMBERS = (
-    (re.compile(r"[-+]?(0|[1-9][0-9]{0,18})"), int),
-    (re.compile(r"0o?[0-7]{1,21}"), lambda text: int(text, 8)),  # file modes: 0644
-    (re.compile(r"0x[0-9a-fA-F]{1,16}"), lambda text: int(text, 16)),
-    (re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+][0-9]+)?"), float),
-)
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -101,12 +92,16 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, value=value)
 
     def data(self) -> Any:
-        """Plain JSON data. Unquoted numbers and booleans are read as kubectl reads them."""
+        """Plain JSON data. What a number or boolean would not spell again, as `0123` or `no`, stays text."""
         if isinstance(self.value, Mapping):
             return {key: value.data() for key, value in self.value.items()}
         if isinstance(self.value, tuple):
             return [item.data() for item in self.value]
-        return self.value if self.value is None or self.quoted else unquoted_value(self.value)
+        if self.value is None or self.quoted:
+            return self.value
+        if self.key.lower().endswith("mode") and re.fullmatch(r"0[0-7]{3,4}", self.value):
+            return int(self.value, 8)  # a file's permissions: `defaultMode: 0400`
+        return unquoted_value(self.value)
 
     @property
     def _shape(self) -> str:
@@ -117,10 +112,10 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
 
 def unquoted_value(text: str) -> object:
     """The number or boolean that `text` is without quotes, or else `text`."""
-    for pattern, parse in _NUMBERS:
-        if pattern.fullmatch(text) and math.isfinite(number := parse(text)):
-            return number
-    return TRUTH.get(text.lower(), text)
+    if re.fullmatch(r"-?[0-9]{1,19}(\.[0-9]{1,19})?", text):
+        number = float(text) if "." in text else int(text)
+        return number if str(number) == text else text
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def shown_key(key: str) -> str:

@@ -1,6 +1,7 @@
 """YAML text to `Located` trees. They are built from the parser's events, so that the limits act at once."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,10 @@ _STANDARD_TAGS = {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
 }
 _QUOTE_IT = "If this is text, put it in quotes."
+# What text pasted from a web page or a chat brings with it.
+_ODD_SPACES = "\xa0\u2007\u202f\u200b\u3000\ufeff"
+_ODD_SPACE_IN_SYNTAX = re.compile(f"^[ -]*[{_ODD_SPACES}]|:[{_ODD_SPACES}]")
+_CURLY_QUOTED = re.compile("[“„‘].*[”“’]")
 
 
 def load_yaml(path: Path, what: str) -> Located:
@@ -52,18 +57,30 @@ def parse_documents(text: str, source: Source) -> list[Located]:
     except yaml.MarkedYAMLError as error:
         # Not chained: the parser's own message shows the line, which may hold a secret.
         raise _syntax_error(error, text, source) from None
+    except (ValueError, OverflowError):  # from the parser written in Python
+        raise UsageError(f"{source.name}: this is not valid YAML: a `\\U` escape is out of range") from None
 
 
 def _syntax_error(error: Any, text: str, source: Source) -> UsageError:
     lines = text.rstrip("\n").split("\n")
     number = min(error.problem_mark.line + 1, len(lines))
-    cause = f"{source.name}:{number}: this is not valid YAML: {error.problem}"
+    problem = re.sub(r" '[^']{4,}'", "", error.problem)  # It may quote part of a value.
+    cause = f"{source.name}:{number}: this is not valid YAML: {problem}"
     if error.context and error.context_mark and error.context_mark.line + 1 < number:
         cause += f" ({error.context} from line {error.context_mark.line + 1})"
-    line = lines[number - 1]
-    if set(line.removesuffix(line.lstrip())) - {" "}:
-        return UsageError(cause, "Indent with plain spaces, not tabs or no-break spaces.")
-    return UsageError(cause, "Check the indentation, and put text that has `: ` or brackets in quotes.")
+    return UsageError(cause, _syntax_fix(lines, number))
+
+
+def _syntax_fix(lines: Sequence[str], number: int) -> str:
+    if lines[number - 1].lstrip().startswith("```"):
+        return "Remove the ``` lines around it."
+    if re.match(r" *\t", lines[number - 1]):
+        return "Indent with spaces, not tabs."
+    # The parser stops some way after an odd space.
+    for earlier in range(number, 0, -1):
+        if _ODD_SPACE_IN_SYNTAX.search(lines[earlier - 1]):
+            return f"Line {earlier} has a no-break or invisible space: replace it with a plain one."
+    return "Check the indentation, and put text that has `: ` or brackets in quotes."
 
 
 class _Anchor(NamedTuple):
@@ -111,8 +128,12 @@ class _Composer:
             items = (self._compose(item, place.key, depth + 1) for item in self._until("SequenceEnd"))
             return replace(place, value=tuple(items))
         quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
-        value = None if not quoted and event.value in _NULLS else event.value
-        return replace(place, value=value, quoted=quoted)
+        if quoted:
+            return replace(place, value=event.value, quoted=True)
+        text = event.value.strip(f" {_ODD_SPACES}")
+        if _CURLY_QUOTED.fullmatch(text):
+            raise place.error("these quotes are curly, and would become part of the text", 'Type them as ".')
+        return replace(place, value=None if text in _NULLS else text)
 
     def _mapping(self, depth: int) -> Mapping[str, Located]:
         own: dict[str, Located] = {}
@@ -122,10 +143,12 @@ class _Composer:
             name = event.value if _kind(event) == "Scalar" else key.value
             if not isinstance(name, str):
                 raise key.error("a key must be text, not a list or a mapping", _QUOTE_IT)
+            if not key.quoted and name != name.strip(_ODD_SPACES):
+                raise key.error("this key has a no-break or invisible space beside it", "Use plain spaces.")
             value = replace(self._compose(next(self._events), name, depth), line=key.line)
             if name == "<<" and not key.quoted:
-                for other in value.value if isinstance(value.value, tuple) else (value,):
-                    merged = {**other.entries(), **merged}
+                for other in reversed(value.value) if isinstance(value.value, tuple) else (value,):
+                    merged |= other.entries()
             elif name in own:
                 raise value.error(
                     f"{value.name} is already set on line {own[name].line}", "Keep one of them."

@@ -23,4 +23,7 @@ def _style(text: str) -> str | None:
     # Only double quotes can escape the characters that YAML takes for line breaks.
     if re.search("[\x85\u2028\u2029]", text) or unquoted_value(text) != text:
         return '"'
-    return "|" if "\n" in text else None
+    if "\n" in text:
+        return "|"
+    # Unquoted, curly quotes and odd spaces are read as mistakes.
+    return None if text.isascii() else '"'

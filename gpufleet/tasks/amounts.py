@@ -32,17 +32,17 @@ def read_memory_gib(field: Located, cpus: float | None) -> float:
 
 
 def read_ports(field: Located) -> tuple[int, ...]:
-    ports: dict[int, None] = {}
+    ports: list[int] = []
     for item in field.items():
         for text in item.text().split(","):
             found = re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", text.strip())
             first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
             if not 1 <= first <= last <= 65535:
                 raise item.error(f"{text[:60]!r} is not a port", "Write it as 8000 or 10000-10010.")
-            ports |= dict.fromkeys(range(first, last + 1))
+            ports += range(first, last + 1)
             if len(ports) > MAX_PORTS:
                 raise item.error(f"{field.name} has more than the limit of {MAX_PORTS} ports")
-    return tuple(ports)
+    return tuple(dict.fromkeys(ports))
 
 
 def _match(field: Located, pattern: str, examples: str) -> re.Match[str]:

@@ -1,5 +1,6 @@
 """What a task file asks for that will not happen, gathered so that the user sees all of it at once."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
@@ -10,7 +11,7 @@ from gpufleet.text import plain
 
 T = TypeVar("T")
 
-MOST_REFUSALS_SHOWN = 20
+MAX_REFUSALS = 30
 
 
 class Findings:
@@ -30,7 +31,8 @@ class Findings:
         self.warn(field, f"{field.name} is ignored: {reason}")
 
     def refuse(self, error: UsageError) -> None:
-        self._refusals[str(error)] = error
+        if len(self._refusals) < MAX_REFUSALS:
+            self._refusals[str(error)] = error
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -57,6 +59,8 @@ class Findings:
         """A section's honoured fields. Each of the others is reported, with its reason from the tables."""
         fields = {}
         for key, field in (self.read(section, Located.entries) or {}).items():
+            if len(self._refusals) == MAX_REFUSALS:
+                break
             if key in honoured:
                 fields[key] = field
             elif key not in ignored and key not in refused:
@@ -68,11 +72,14 @@ class Findings:
         return fields
 
     def raise_refusals(self) -> None:
-        errors = list(self._refusals.values())
+        errors = sorted(self._refusals.values(), key=_line_of)
         if len(errors) == 1:
             raise errors[0]
         if errors:
-            lines = [f"  {error}" for error in errors[:MOST_REFUSALS_SHOWN]]
-            if len(errors) > len(lines):
-                lines.append(f"  and {len(errors) - len(lines)} more")
-            raise UsageError("\n".join([f"The task has {len(errors)} problems:", *lines]))
+            count = f"{len(errors)} or more" if len(errors) == MAX_REFUSALS else len(errors)
+            raise UsageError("\n  ".join([f"The task has {count} problems:", *map(str, errors)]))
+
+
+def _line_of(error: UsageError) -> int:
+    found = re.search(r":([0-9]{1,9}): ", error.cause)
+    return int(found[1]) if found else 0

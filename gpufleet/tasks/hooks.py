@@ -47,7 +47,7 @@ def _call(name: str, hook: Callable[[Task], object], task: Task) -> Task:
     try:
         result = hook(given)
     except (Rejected, UsageError) as error:
-        raise Rejected(f"The policy hook `{name}` refuses the task: {error.cause}", error.fix) from error
+        raise Rejected(f"{error.cause} (the policy hook `{name}`)", error.fix) from error
     except (Exception, SystemExit) as error:
         raise HookFailed(f"The policy hook `{name}` failed: {explain(error)}", "Tell its author.") from error
     if result is not None and not isinstance(result, Task):

@@ -41,7 +41,8 @@ def _image(field: Located, registry: RegistryLogin | None, findings: Findings) -
     if not _REFERENCE.fullmatch(image) or "://" in image:
         raise field.error(f"{image[:100]!r} is not an image name", "Write it as ghcr.io/team/image:tag.")
     if registry and not registry.server.endswith(DOCKER_HUB) and not _names_a_registry(image):
-        return f"{registry.server}/{image}"
+        image = f"{registry.server}/{image}"
+        findings.warn(field, f"the image names no registry, so the login's is used: {image}")
     return image
 
 

@@ -114,12 +114,13 @@ def apply_policy(request: LaunchRequest, policy: Policy) -> LaunchRequest:
             raise
         except Rejected as refusal:
             refusals.append(refusal)
-            changes.append(f"dropped {_label(task)}. {refusal.cause}")
+            changes.append(f"dropped {_label(task)}: {refusal.cause}")
         else:
             tasks += [] if allowed in tasks else [allowed]
             changes += task_changes
     if not tasks:
-        raise Rejected("\n".join(dict.fromkeys(refusal.cause for refusal in refusals)), refusals[0].fix)
+        causes = "; ".join(dict.fromkeys(refusal.cause for refusal in refusals))
+        raise Rejected(f"Policy refuses the task: {causes}", refusals[0].fix)
     max_price = request.max_price
     if policy.max_price and max_price and max_price > policy.max_price:
         max_price = policy.max_price
@@ -139,7 +140,7 @@ def _admit(task: Task, policy: Policy) -> tuple[Task, list[str]]:
         task, before = run_hook(name, task), task
         changes += _differences(before, task, f"the policy hook `{name}`")
     if objection := policy.task_objection(task):
-        raise Rejected(f"Policy refuses the task: {objection}")
+        raise Rejected(objection)
     return task, changes
 
 

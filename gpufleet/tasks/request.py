@@ -119,6 +119,10 @@ def _read(document: Located, overrides: Overrides, file_stem: str | None) -> Lau
         base = replace(base, name=_default_name(file_stem, base))
     section = fields.get("resources") or document.holding(None)
     alternatives = read_resources(section, _resource_flags(overrides), base, findings)
+    if len(base.command) == 1 and " " in base.command[0]:
+        findings.warn(
+            document, "the command is one argument with spaces, and no shell splits it. Leave out its quotes"
+        )
     findings.raise_refusals()
     per_node = alternatives.max_node_price
     return LaunchRequest(

@@ -1,6 +1,6 @@
 """A task file's `resources`, as one task for each alternative."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
@@ -68,34 +68,34 @@ class Alternatives(NamedTuple):
 def read_resources(section: Located, flags: Fields, base: Task, findings: Findings) -> Alternatives:
     """`base` with each set of resources that would do. `flags` replace those fields in all of them."""
     outer = _screen(section, findings, _LISTS)
+    list_key, entries = _take_list(outer, findings)
+    ordered = list_key == "ordered"
+    tasks: list[Task] = []
+    prices: set[float | None] = set()
+    for entry in entries:
+        fields = _overlay(_overlay(outer, entry), flags)
+        choices = findings.read(fields.get("accelerators"), read_accelerators) or Choices()
+        if choices.ordered and list_key == "any_of":
+            findings.warn(fields["accelerators"], "inside `any_of`, the order of `accelerators` is ignored")
+        ordered |= choices.ordered and list_key is None
+        prices.add(findings.read(fields.get("max_hourly_cost"), partial(convert, kind=Price)))
+        for task in _variants(_with_needs(base, fields, findings), fields, choices, findings):
+            tasks.append(task)
+            if len(tasks) > MAX_ALTERNATIVES:
+                raise section.error(f"there are more than the limit of {MAX_ALTERNATIVES} alternatives")
+    if len(prices) > 1:
+        findings.warn(section, "the lowest `max_hourly_cost` applies to every alternative")
+    tasks = [task for index, task in enumerate(tasks) if task not in tasks[:index]]
+    return Alternatives(tuple(tasks), ordered and len(tasks) > 1, min(filter(None, prices), default=None))
+
+
+def _take_list(outer: dict[str, Located], findings: Findings) -> tuple[str | None, Sequence[Fields]]:
+    """Remove `any_of` or `ordered`, and give its key and entries. Without one, the one entry is empty."""
     lists = [field for key in _LISTS if (field := outer.pop(key, None)) and field.value]
     if len(lists) > 1:
         findings.refuse(lists[1].error("`any_of` and `ordered` cannot be used together", "Keep one of them."))
     items = findings.read(lists[0], Located.items) if lists else None
-    listed_in_order = bool(items) and lists[0].key == "ordered"
-    ordered = listed_in_order
-    tasks: list[Task] = []
-    prices: set[float] = set()
-    for inner in [_screen(item, findings) for item in items] if items else [{}]:
-        fields = _overlay(_overlay(outer, inner), flags)
-        choices = findings.read(fields.get("accelerators"), read_accelerators) or Choices()
-        ordered |= choices.ordered and not items
-        if choices.ordered and items and not listed_in_order:
-            findings.warn(fields["accelerators"], "inside `any_of`, the order of `accelerators` is ignored")
-        for task in _variants(_with_needs(base, fields, findings), fields, choices, findings):
-            if task not in tasks:
-                tasks.append(task)
-            if len(tasks) > MAX_ALTERNATIVES:
-                raise section.error(f"there are more than the limit of {MAX_ALTERNATIVES} alternatives")
-        if price := findings.read(fields.get("max_hourly_cost"), partial(convert, kind=Price)):
-            prices.add(price)
-    if prices and items and any("max_hourly_cost" in item.entries() for item in items if _is_mapping(item)):
-        findings.warn(section, "the lowest `max_hourly_cost` applies to every alternative")
-    return Alternatives(tuple(tasks), ordered and len(tasks) > 1, min(prices, default=None))
-
-
-def _is_mapping(field: Located) -> bool:
-    return isinstance(field.value, Mapping)
+    return (lists[0].key, [_screen(item, findings) for item in items]) if items else (None, [{}])
 
 
 def _screen(section: Located, findings: Findings, also: tuple[str, ...] = ()) -> dict[str, Located]:
@@ -129,7 +129,7 @@ def _overlay(below: Fields, above: Fields) -> Fields:
     if "cloud" in above and (cloud := _word_of(below.get("cloud"))) and cloud != _word_of(above["cloud"]):
         # One cloud's region means nothing on another.
         fields = {key: field for key, field in fields.items() if key in above or key not in _PLACE_KEYS}
-    if all("labels" in side and _is_mapping(side["labels"]) for side in (below, above)):
+    if all("labels" in side and isinstance(side["labels"].value, Mapping) for side in (below, above)):
         fields["labels"] = above["labels"].holding({**below["labels"].entries(), **above["labels"].entries()})
     return fields
 

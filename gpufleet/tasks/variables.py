@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpufleet.documents import Located
+from gpufleet.errors import UsageError
 from gpufleet.model import RegistryLogin
 from gpufleet.secret import Secret
 from gpufleet.tasks.findings import Findings
 from gpufleet.tasks.images import DOCKER_HUB
+
+MAX_VARIABLES = 2000
+MAX_PATH_LENGTH = 4096
 
 REGISTRY_SERVER = "SKYPILOT_DOCKER_SERVER"
 REGISTRY_USERNAME = "SKYPILOT_DOCKER_USERNAME"
@@ -36,9 +40,12 @@ class Variables(NamedTuple):
                     f"the secret {name} cannot be used in a path or URL, which is shown and stored",
                     "Use it in `setup`. A git workdir is cloned with the secret GIT_TOKEN.",
                 )
-            return self.env.get(name, reference[0])
+            return self.env.get(name, reference[0])[: MAX_PATH_LENGTH + 1]
 
-        return _REFERENCE.sub(value_of, text)
+        filled = _REFERENCE.sub(value_of, text) if len(text) <= MAX_PATH_LENGTH else text
+        if len(filled) > MAX_PATH_LENGTH:
+            raise place.error(f"this path is longer than the limit of {MAX_PATH_LENGTH} characters")
+        return filled
 
 
 def read_variables(
@@ -49,6 +56,8 @@ def read_variables(
     for name in filter(None, map(str.strip, secret_flags)):
         secret[name] = Located.flag("--secret", None, name)
     declared = {**plain, **secret, **dict(_env_flag(item) for item in env_flags if item.strip())}
+    if len(declared) > MAX_VARIABLES:
+        raise UsageError(f"The task has more than the limit of {MAX_VARIABLES} variables and secrets")
 
     values: dict[str, str] = {}
     for name, field in declared.items():

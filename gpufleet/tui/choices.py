@@ -7,13 +7,19 @@ from gpufleet.tui.canvas import Line
 from gpufleet.tui.keys import COMMANDS, Keymap
 from gpufleet.views.cells import cell, width_of
 
-_ALWAYS_SHOWN = ("help", "quit")
+# The footer's order, which is also the order in which hints give way in a narrow one.
+_FOOTER = (
+    *("back", "launch", "logs", "shell", "describe", "teardown", "watch", "group-by", "open"),
+    *("lease", "stop-start", "snooze", "copy", "sort-next", "palette"),
+)
+_ALWAYS_SHOWN = ("filter", "help", "quit")
 
 
 class Choice(NamedTuple):
     name: str  # of the command
     run: Callable[[], object]
     label: str | None = None  # None keeps it out of the footer
+    foremost: bool = False  # it is what the row most likely calls for
 
     @property
     def help(self) -> str:
@@ -21,8 +27,11 @@ class Choice(NamedTuple):
 
 
 def footer_line(choices: Iterable[Choice], keymap: Keymap, width: int) -> Line:
-    """As many as fit, in the order given."""
-    hints = {it.name: hint for it in choices if it.label and (hint := keymap.hint(it.name, it.label))}
+    order = (*_FOOTER, *_ALWAYS_SHOWN)
+    labelled = sorted(
+        (it for it in choices if it.label), key=lambda it: (not it.foremost, order.index(it.name))
+    )
+    hints = {it.name: hint for it in labelled if (hint := keymap.hint(it.name, it.label or ""))}
     gap = 3 if width >= 100 else 2
     last = [name for name in _ALWAYS_SHOWN if name in hints]
     room = width + gap - 1 - sum(width_of(hints[name]) + gap for name in last)

@@ -131,11 +131,11 @@ class Dashboard(Screen[None], inherit_bindings=False):
     def _going_back(self) -> Iterator[Choice]:
         navigator, page = self.navigator, self.navigator.page
         if isinstance(page, TablePage) and page.cursor.marks:
-            yield Choice("back", navigator.unmark, "unmark")
+            yield Choice("back", navigator.unmark, "unmark", foremost=True)
         if page.filter_text:
-            yield Choice("back", partial(navigator.set_filter, ""), "clear filter")
+            yield Choice("back", partial(navigator.set_filter, ""), "clear filter", foremost=True)
         if navigator.inside:
-            yield Choice("back", navigator.leave, "back")
+            yield Choice("back", navigator.leave, "back", foremost=True)
         yield Choice("back", self.app.clear_notifications)
 
     def _finding(self) -> Iterator[Choice]:

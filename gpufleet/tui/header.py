@@ -11,6 +11,7 @@ from gpufleet.views.cells import Cell, Span, cell, cut, joined, width_of, wrap
 from gpufleet.views.scene import Scene
 
 MOST_ERROR_LINES = 3
+LONGEST_FILTER = 18
 
 
 def _brand(scene: Scene, read_only: bool) -> Line:
@@ -19,6 +20,8 @@ def _brand(scene: Scene, read_only: bool) -> Line:
         line = line.then(cell(" ")).then(cell(" SIMULATED ", "warning"), inverse=True)
     if read_only:
         line = line.then(cell(" ")).then(cell(" READ-ONLY ", "muted"), inverse=True)
+    if scene.filtered:  # It narrows the totals too.
+        line = line.then(cut(cell(f"  /{scene.filter_text}", "warning"), LONGEST_FILTER))
     return line
 
 

@@ -1,7 +1,6 @@
 """Where the user is: the open tab, the pages they went into from it, and the filter."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from gpufleet.model import Snapshot
@@ -16,7 +15,7 @@ from gpufleet.views.catalog import VIEWS
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.filtering import parse_filter
 from gpufleet.views.grouping import GROUP_KEYS, GROUP_VIEWS
-from gpufleet.views.problems import COSTLIEST_PROBLEMS, PROBLEMS
+from gpufleet.views.problems import HEADLINE_PROBLEMS, PROBLEMS
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Sort, View
 
@@ -114,7 +113,7 @@ class Navigator:
         if tab == "groups":
             return GROUP_VIEWS[self.group_key]
         if tab == "overview":
-            return with_remedies(replace(COSTLIEST_PROBLEMS, name=tab), self._keymap)
+            return with_remedies(HEADLINE_PROBLEMS, self._keymap)
         return with_remedies(PROBLEMS, self._keymap) if tab == "problems" else VIEWS[tab]
 
     def _update(self) -> None:

@@ -33,7 +33,6 @@ class RowCommands:
         self._watch, self._wake = watch, wake
 
     def choices(self) -> list[Choice]:
-        """The one that fixes the row's problem comes first."""
         page = self._navigator.page
         record = page.record
         target, problem = target_of(record, page.scene), problem_of(record, page.scene)
@@ -44,15 +43,16 @@ class RowCommands:
             *(self._looking(record, target) if record is not None else ()),
             *(self._on_problem(problem) if problem else ()),
         ]
-        remedy = REMEDIES[problem.remedy][0] if problem else "open"
-        return sorted(found, key=lambda choice: choice.name != remedy)
+        own = problem and (target is None or problem.subject == target.id)
+        remedy = REMEDIES[problem.remedy][0] if problem and own else None
+        return [it._replace(foremost=True) if it.name == remedy else it for it in found]
 
     def _launching(self, record: object, target: Target | None, problem: Problem | None) -> Iterator[Choice]:
         snapshot = self._navigator.scene.snapshot
         if isinstance(record, Offer):
             provider = snapshot.provider(record.provider)
             if provider and provider.can_launch and record.source != "bundled" and not self._fleet.read_only:
-                yield Choice("open", partial(self._launch, record), "launch here")
+                yield Choice("open", partial(self._launch, record), "launch here", foremost=True)
                 yield Choice("launch", partial(self._launch, record))
             yield from self._watching(record)
         if not any(provider.can_launch for provider in snapshot.providers):
@@ -81,7 +81,12 @@ class RowCommands:
         if isinstance(page, TablePage) and (rows := page.cursor.marked):
             found = (target_of(row.record, page.scene) for row in rows)
             targets = list({target.id: target for target in found if target}.values())
-            yield Choice("teardown", partial(self._tear_down, targets), f"tear down {len(targets)} marked")
+            yield Choice(
+                "teardown",
+                partial(self._tear_down, targets),
+                f"tear down {len(targets)} marked",
+                foremost=True,
+            )
 
     def _on_target(self, target: Target, record: object) -> Iterator[Choice]:
         actions = self._fleet.actions(target)

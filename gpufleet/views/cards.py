@@ -4,7 +4,7 @@ from gpufleet.model import Gpu, Node
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, cell, fit, joined
 from gpufleet.views.memo import per_record
-from gpufleet.views.nodes import name_key, node_order
+from gpufleet.views.nodes import in_order, name_key
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, View, word_key
 
@@ -20,7 +20,7 @@ def card_rows(node: Node) -> list[Row]:
 
 
 def _rows(scene: Scene) -> list[Row]:
-    nodes = sorted(scene.snapshot.nodes, key=node_order)
+    nodes = in_order(scene.snapshot.nodes, scene)
     if not scene.filtered:
         return [row for node in nodes for row in card_rows(node)]
     kept = {(node.id, card.index) for node, card in scene.cards}

@@ -30,7 +30,7 @@ def joined(cells: Iterable[Cell], separator: str = " ") -> Cell:
     """The cells that are not empty, one after another."""
     spans: list[Span] = []
     for part in filter(None, cells):
-        spans += (Span(separator, "faint"), *part) if spans else part
+        spans += (Span(separator, "faint"), *part) if spans and separator else part
     return tuple(spans)
 
 
@@ -103,10 +103,13 @@ def spread(left: Cell, right: Cell, width: int) -> Cell:
 def flow(parts: Iterable[Cell], width: int, separator: str = "  ") -> list[Cell]:
     """As many parts on each line as fit."""
     lines: list[Cell] = []
+    taken = 0
     for part in filter(None, parts):
-        if lines and width_of(lines[-1]) + text_width(separator) + width_of(part) <= width:
+        taken += len(separator) + width_of(part)
+        if lines and taken <= width:
             lines[-1] = joined((lines[-1], part), separator)
         else:
+            taken = width_of(part)
             lines.append(cut(part, width))
     return lines
 

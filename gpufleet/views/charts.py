@@ -9,7 +9,7 @@ from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, fit, joined, merged, spread
 from gpufleet.views.scene import Scene
 
-CHART_CARDS = 64  # more than this are sampled
+CHART_CARDS, RECENT_CHART_CARDS = 64, 256  # more than this are sampled
 LONG_FROM_SECONDS = 3 * 3600  # a shorter past is drawn from the fine steps
 AXIS_WIDTH = len("100┤")
 GAP = 3
@@ -49,18 +49,21 @@ def _chart(
     return [*lines, spread(ago, cell("now", "muted"), width)]
 
 
-def history_charts(histories: Sequence[CardHistory], scene: Scene, width: int, height: int) -> list[Cell]:
+def history_charts(
+    histories: Sequence[CardHistory], scene: Scene, width: int, height: int, *, recent: bool = False
+) -> list[Cell]:
     """The mean over these cards, as far back as there are readings. `height` is that of the plot alone."""
     if not histories:
         return []
-    sample = histories[:: 1 + (len(histories) - 1) // CHART_CARDS]
+    sample = figures.sampled(histories, RECENT_CHART_CARDS if recent else CHART_CARDS)
+    scope = f" of {len(sample)} sampled GPUs" if len(sample) < len(histories) else ""
     traces = [history.long for history in sample]
-    if max(len(trace.load) * trace.step_seconds for trace in traces) < LONG_FROM_SECONDS:
+    if recent or max(len(trace.load) * trace.step_seconds for trace in traces) < LONG_FROM_SECONDS:
         traces = [history.recent for history in sample]
     steps = max(figures.SPARKLINE_STEPS, *(len(trace.load) for trace in traces))
     seconds, each = steps * traces[0].step_seconds, (width - GAP) // 2
     load = figures.mean_series([trace.loads(steps, scene.now) for trace in traces])
     memory = figures.mean_series([trace.memory_use(steps, scene.now) for trace in traces])
-    left = _chart("Load", load, seconds, each, height, None)
+    left = _chart(f"Load{scope}", load, seconds, each, height, None)
     right = _chart("Memory", memory, seconds, each, height, "working")
     return [joined((fit(one, each), other), " " * GAP) for one, other in zip(left, right, strict=True)]

@@ -54,11 +54,17 @@ def fact_lines(labelled: Iterable[tuple[str, Cell]], width: int, columns: int | 
     return [sum(short[row::depth], ()) for row in range(depth)] + long
 
 
+def _waste(problem: Problem) -> list[str]:
+    rate, lost = problem.cost_per_hour, problem.cost_so_far
+    so_far = f"; {dollars(lost)} lost so far" if lost else ""
+    return [f"{dollars(rate)} an hour, {dollars(rate * 24)} a day{so_far}."] if rate else []
+
+
 def problem_lines(problem: Problem, width: int) -> list[Cell]:
     """Its sentence, then the reasons and ways out."""
     tone = figures.problem_tone(problem)
     lines = _indented(cell(f"{glyphs.WARNING} ", tone), wrap(problem.message, width - 2, tone))
-    for detail in problem.details:
+    for detail in (*problem.details, *_waste(problem)):
         lines += _indented(cell(f"  {glyphs.DOT} ", "muted"), wrap(plain(detail), width - 4))
     return lines
 
@@ -129,9 +135,7 @@ def offer_details(offer: Offer, scene: Scene, width: int) -> list[Cell]:
 
 def problem_details(problem: Problem, width: int) -> list[Cell]:
     """For a problem whose subject is neither a node nor a job."""
-    costs = (("Per hour", problem.cost_per_hour), ("So far", problem.cost_so_far))
-    known = [(label, cell(dollars(cost))) for label, cost in costs if cost is not None]
-    labelled = [("Provider", cell(problem.provider)), ("Owner", cell(problem.owner)), *known]
+    labelled = [("Provider", cell(problem.provider)), ("Owner", cell(problem.owner))]
     return _spaced([problem_lines(problem, width), fact_lines(labelled, width)])
 
 

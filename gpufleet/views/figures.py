@@ -1,5 +1,6 @@
 """The small pictures and figures that several views share. Colour always has a word or a shape beside it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
@@ -131,23 +132,32 @@ def mean_series(series: Sequence[Sequence[int | None]]) -> list[float | None]:
     return [sum(samples) / len(samples) if samples else None for samples in steps]
 
 
+def _quiet(tone: Tone) -> Tone:
+    return "working" if tone == "busy" else tone
+
+
 def sparkline(samples: Sequence[float | None], held: bool = True) -> Cell:
     """Percentages. A step with no reading is a gap, never a zero."""
     if all(sample is None for sample in samples):
         return ()
-    top = len(glyphs.LEVELS) - 2  # A full block would touch the row above.
+    top = len(glyphs.LEVELS) - 3  # Taller blocks would merge with the row above.
     return merged(
         Span(" ")
         if sample is None
-        else Span(glyphs.LEVELS[min(top, round(sample * top / 100))], load_tone(sample, held))
+        else Span(glyphs.LEVELS[min(top, round(sample * top / 100))], _quiet(load_tone(sample, held)))
         for sample in samples
     )
+
+
+def sampled(histories: Sequence[CardHistory], most: int) -> Sequence[CardHistory]:
+    """An odd stride, so that it does not meet the same card of every node."""
+    return histories[:: math.ceil(len(histories) / most) | 1]
 
 
 def trend(
     histories: Sequence[CardHistory], scene: Scene, held: bool = True, steps: int = SPARKLINE_STEPS
 ) -> Cell:
-    sample = histories[:: 1 + (len(histories) - 1) // SPARKLINE_CARDS] if histories else ()
+    sample = sampled(histories, SPARKLINE_CARDS)
     return sparkline(mean_series([it.recent.loads(steps, scene.now) for it in sample]), held)
 
 

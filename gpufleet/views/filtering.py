@@ -211,7 +211,7 @@ class Selection:
     """The records of a snapshot that pass a filter. Each list is worked out when it is first asked for."""
 
     def __init__(self, snapshot: Snapshot, filter_text: str = "", show_all: bool = False) -> None:
-        self.snapshot, self.show_all = snapshot, show_all
+        self.snapshot, self.filter_text, self.show_all = snapshot, filter_text, show_all
         self._hits = [_Hits(term, snapshot) for term in parse_filter(filter_text)]
 
     @property

@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from gpufleet.model import Node
 from gpufleet.views import figures, glyphs
-from gpufleet.views.cells import Cell, Span, cell, fit, joined, merged, text_width
+from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, merged, text_width, width_of
 from gpufleet.views.memo import per_record
-from gpufleet.views.nodes import node_order
+from gpufleet.views.nodes import in_order
 from gpufleet.views.scene import Scene
 
 LONGEST_LABEL = 18
@@ -26,6 +27,8 @@ _MEANINGS = {
     figures.CARD_STATES["unknown"]: "unknown",
 }
 
+Sites = Sequence[tuple[Cell, Sequence[Node]]]  # each provider's label and nodes
+
 
 class FleetMap(NamedTuple):
     lines: list[Cell]
@@ -33,56 +36,64 @@ class FleetMap(NamedTuple):
     cards_per_cell: int = 1
 
 
-class _Detail(NamedTuple):
-    named: bool
-    spacing: str  # between cards
-    gap: int  # between nodes
-    blank_lines: bool = False  # between providers
-
-
-_DETAILS = (_Detail(True, " ", 2, True), _Detail(True, " ", 2), _Detail(True, "", 2), _Detail(False, "", 1))
-
-
 @per_record
 def _marks(node: Node) -> tuple[Span, ...]:
     return tuple(map(figures.card_mark, node.cards or ()))
 
 
-def _tiles(nodes: Sequence[Node], detail: _Detail, name_width: int) -> Iterator[tuple[Cell, int]]:
-    """Each with its width. Named tiles all have the same, so that they line up."""
+def _rows_of_cards(nodes: Iterable[Node]) -> Iterator[tuple[str, Cell]]:
     for node in nodes:
         for start in range(0, len(_marks(node)), TILE_CARDS):
-            marks = _marks(node)[start : start + TILE_CARDS]
-            if detail.named:
-                width = name_width + 1 + TILE_CARDS * (1 + len(detail.spacing))
-                name = fit(cell(None if start else node.name, "muted"), name_width) + cell(" ")
-                yield fit(name + tuple(Span(it.text + detail.spacing, it.tone) for it in marks), width), width
-            else:
-                yield marks, len(marks)
+            yield "" if start else node.name, _marks(node)[start : start + TILE_CARDS]
 
 
-def _provider_label(name: str, scene: Scene) -> Cell:
-    return cell(f"{glyphs.HALF} {name}", "warning") if name in scene.stale else cell(name, "strong")
+def _named(sites: Sites, width: int, *, spacing: str, blank_lines: bool = False) -> Iterator[Cell]:
+    """Each node with its name, in columns that fill the width."""
+    label_width = min(LONGEST_LABEL, max(width_of(label) for label, _ in sites))
+    name_width = min(LONGEST_LABEL, max(text_width(node.name) for _, nodes in sites for node in nodes))
+    least = 2 + name_width + 1 + TILE_CARDS * (1 + len(spacing)) - len(spacing)
+    count = max(1, (width - label_width) // least)
+    tile_width = max(least, (width - label_width) // count)
+    for position, (label, nodes) in enumerate(sites):
+        yield from [()] if position and blank_lines else []
+        rows = list(_rows_of_cards(nodes))
+        for start in range(0, len(rows), count):
+            line = fit(() if start else label, label_width)
+            for name, marks in rows[start : start + count]:
+                cards = joined(((mark,) for mark in marks), spacing)
+                line += fit(cell("  ") + fit(cell(name, "muted"), name_width) + cell(" ") + cards, tile_width)
+            yield line
 
 
-def _by_provider(scene: Scene, nodes: Sequence[Node], detail: _Detail, width: int, height: int) -> list[Cell]:
-    """Nothing, if it does not fit."""
-    labels = {node.provider: _provider_label(node.provider, scene) for node in nodes}
-    label_width = min(LONGEST_LABEL, max(text_width(label[0].text) for label in labels.values())) + 1
-    name_width = min(LONGEST_LABEL, max(text_width(node.name) for node in nodes))
-    lines: list[Cell] = []
-    for provider, members in groupby(nodes, key=lambda node: node.provider):
-        lines += [()] if lines and detail.blank_lines else []
-        label, spare = labels[provider], 0
-        for tile, tile_width in _tiles(list(members), detail, name_width):
-            if tile_width + detail.gap > spare:
-                lines.append(fit(label, label_width - 1))
-                label, spare = (), width - label_width + 1
-            lines[-1] += (Span(" " * detail.gap), *tile)
-            spare -= tile_width + detail.gap
-            if len(lines) > height or spare < 0:
-                return []
-    return lines
+def _by_provider(sites: Sites, width: int) -> Iterator[Cell]:
+    label_width = min(LONGEST_LABEL, max(width_of(label) for label, _ in sites)) + 1
+    for label, nodes in sites:
+        lines = flow((marks for _, marks in _rows_of_cards(nodes)), width - label_width, " ")
+        yield from (fit(() if y else label, label_width) + line for y, line in enumerate(lines))
+
+
+def _running_on(sites: Sites, width: int) -> Iterator[Cell]:
+    parts: list[Cell] = []
+    for label, nodes in sites:
+        first, *rest = (marks for _, marks in _rows_of_cards(nodes))
+        parts += [joined((label, first)), *rest]
+    return iter(flow(parts, width, " "))
+
+
+_DRAWINGS: Sequence[Callable[[Sites, int], Iterator[Cell]]] = (  # the roomiest first
+    partial(_named, spacing=" ", blank_lines=True),
+    partial(_named, spacing=" "),
+    partial(_named, spacing=""),
+    _by_provider,
+    _running_on,
+)
+
+
+def _sites(nodes: Sequence[Node], scene: Scene) -> Sites:
+    def label(name: str) -> Cell:
+        return cell(f"{glyphs.HALF} {name}", "warning") if name in scene.stale else cell(name, "strong")
+
+    return [(label(name), list(members)) for name, members in groupby(nodes, key=lambda node: node.provider)]
 
 
 def _packed(marks: Sequence[Span], width: int, per_cell: int) -> list[Cell]:
@@ -101,13 +112,14 @@ def legend(marks: Container[Span] = _MEANINGS) -> Cell:
 
 
 def fleet_map(scene: Scene, width: int, height: int) -> FleetMap:
-    nodes = sorted((node for node in scene.nodes if node.cards), key=node_order)
+    nodes = in_order((node for node in scene.nodes if node.cards), scene)
     marks = [mark for node in nodes for mark in _marks(node)]
     if not marks or width < 1 or height < 1:
         return FleetMap([], ())
     key = legend(set(marks))
     per_cell = math.ceil(len(marks) / (width * height))
-    for detail in _DETAILS if per_cell == 1 else ():
-        if lines := _by_provider(scene, nodes, detail, width, height):
+    for draw in _DRAWINGS if per_cell == 1 else ():
+        lines = list(islice(draw(_sites(nodes, scene), width), height + 1))
+        if len(lines) <= height and width_of(lines[0]) <= width:
             return FleetMap([merged(line) for line in lines], key)
     return FleetMap(_packed(marks, width, per_cell), key, per_cell)

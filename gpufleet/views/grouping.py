@@ -155,7 +155,11 @@ def group_name(group: Group) -> Cell:
 def _spend(hours: int, group: Group, scene: Scene) -> Cell:
     if group.cost_per_hour is None:
         return figures.UNKNOWN if group.gpus else figures.NOTHING
-    return cell(dollars(group.cost_per_hour * hours), "text" if hours == 1 else "muted")
+    return (
+        cell(dollars(group.cost_per_hour))
+        if hours == 1
+        else cell(f"${group.cost_per_hour * hours:,.0f}", "muted")
+    )
 
 
 def _cost(group: Group, scene: Scene) -> float | None:
@@ -164,7 +168,13 @@ def _cost(group: Group, scene: Scene) -> float | None:
 
 def _count(title: str, value: Callable[[Group], float], priority: int) -> Column[Group]:
     return Column(
-        title, lambda it, _: figures.number(value(it)), lambda it, _: value(it), priority, "right", None, True
+        title,
+        lambda it, _: figures.number(round(value(it), 1)),
+        lambda it, _: value(it),
+        priority,
+        "right",
+        None,
+        True,
     )
 
 

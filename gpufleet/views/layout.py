@@ -9,7 +9,7 @@ from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, Sort, View
 
 NARROWEST_COLUMN = 6
-ROOMY_WIDTH = 100  # below it, columns are one space apart instead of two
+ROOMY_WIDTH = 100  # below it, columns are one space apart unless there is room for two
 
 RowCells = Mapping[str, Cell]  # by column title
 
@@ -62,16 +62,19 @@ def arrange(
     """Drop columns by priority, except `keep`, until the rest fit; then share out what is left."""
     if width is None:
         return Layout([(column, needs[column.title]) for column in columns])
-    gap = 2 if width >= ROOMY_WIDTH or sum(needs.values()) + 2 * (len(columns) - 1) <= width else 1
+    gap = 2 if width >= ROOMY_WIDTH else 1
     widths: dict[str, int] = {}
     spare = width + gap
     for column in sorted(columns, key=lambda it: 0 if it.title == keep else it.priority):
         least = _least(column, needs[column.title])
-        if column.priority == 0 or column.title == keep or least + gap <= spare:
-            widths[column.title] = least
-            spare -= least + gap
+        if column.priority and column.title != keep and least + gap > spare:
+            break
+        widths[column.title] = least
+        spare -= least + gap
     _shrink(widths, [it.title for it in columns if it.least and it.title in widths], -spare)
     _grow(widths, needs, spare)
+    if sum(widths.values()) + 2 * (len(widths) - 1) <= width:
+        gap = 2
     return Layout([(column, widths[column.title]) for column in columns if column.title in widths], gap)
 
 

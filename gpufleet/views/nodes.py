@@ -1,5 +1,7 @@
 """The Nodes view: one row per machine."""
 
+from collections.abc import Iterable
+
 from gpufleet.model import Node
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell, fit, joined, merged
@@ -16,9 +18,12 @@ def name_key(node: Node) -> str:
     return natural(node.name)
 
 
-@per_record
-def node_order(node: Node) -> str:
-    return f"{node.provider}\0{name_key(node)}\0{node.key}"
+def in_order(nodes: Iterable[Node], scene: Scene) -> list[Node]:
+    """By provider, as the config lists them, and then by name."""
+    places = {provider.name: place for place, provider in enumerate(scene.snapshot.providers)}
+    return sorted(
+        nodes, key=lambda node: (places.get(node.provider, 0), node.provider, name_key(node), node.key)
+    )
 
 
 @per_record
@@ -123,14 +128,14 @@ _COLUMNS: list[Column[Node]] = [
         priority=9,
         align="right",
     ),
-    Column("JOBS", _note, priority=2, least=18),
+    Column("JOBS", _note, priority=2, least=16),
 ]
 
 NODES = View(
     name="nodes",
     title="Nodes",
     columns=_COLUMNS,
-    rows=lambda scene: [Row(node.id, node) for node in sorted(scene.nodes, key=node_order)],
+    rows=lambda scene: [Row(node.id, node) for node in in_order(scene.nodes, scene)],
     empty="No nodes with GPUs.",
     provider_of=lambda node: node.provider,
 )

@@ -16,7 +16,7 @@ from gpufleet.views.scene import Scene
 from gpufleet.views.summary import known_cost
 from gpufleet.views.table import Column, natural
 
-SHORTEST_BAR, LONGEST_BAR = 8, 48
+SHORTEST_BAR, LONGEST_BAR = 8, 96
 LONGEST_GROUP_NAME = 16
 SPEND_GAP = 3
 
@@ -58,7 +58,7 @@ def _sure_of(count: int, capacity: Capacity) -> Cell:
 
 
 _CAPACITY_COLUMNS: list[Column[Capacity]] = [
-    Column("MODEL", lambda it, _: figures.known(it.model, "strong"), least=10),
+    Column("MODEL", lambda it, _: figures.known(it.model, "strong"), least=13),
     Column("", lambda it, _: cell(" " * LONGEST_BAR), priority=1, least=SHORTEST_BAR),
     Column("USED", _used, align="right"),
     Column("FREE", lambda it, _: _sure_of(it.cards["free"], it), align="right"),
@@ -88,18 +88,22 @@ def capacity_lines(scene: Scene, models: Sequence[Capacity], width: int, height:
 
 
 def _spend_totals(scene: Scene, width: int) -> list[Cell]:
-    cost, unpriced = known_cost(scene), scene.totals.gpus_unpriced
+    cost = known_cost(scene)
     periods = (("h", 1), ("day", 24), ("mo", HOURS_PER_MONTH)) if cost is not None else (("h", 1),)
     parts = [
         (Span(dollars(None if cost is None else cost * hours), "strong"), Span(f"/{unit}", "muted"))
         for unit, hours in periods
     ]
-    note = cell(f"+{counted(unpriced, 'GPU')} unpriced" if unpriced else None, "warning")
-    return flow([*parts, note], width, "   " if width >= 50 else " ")
+    return flow(parts, width, "   " if width >= 50 else " ")
+
+
+def unpriced_note(scene: Scene) -> Cell:
+    unpriced = scene.totals.gpus_unpriced
+    return cell(f"+{counted(unpriced, 'GPU')} unpriced" if unpriced else None, "warning")
 
 
 def _ranking(groups: Sequence[Group], width: int, height: int) -> list[Cell]:
-    if not groups or height < 2:
+    if not groups or height < 3:
         return []
     shown = groups if len(groups) < height else groups[: height - 2]
     rows = [(group_name(group), group.cost_per_hour) for group in shown]

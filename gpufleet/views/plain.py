@@ -9,7 +9,7 @@ from gpufleet.views.cells import Cell, cell, flow, text_of
 from gpufleet.views.glyphs import to_ascii
 from gpufleet.views.layout import table_lines
 from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders
-from gpufleet.views.problems import COSTLIEST_PROBLEMS
+from gpufleet.views.problems import HEADLINE_PROBLEMS
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Row, View
 
@@ -42,14 +42,14 @@ def render_overview(snapshot: Snapshot, *, width: int | None, ascii: bool) -> st
         flow(totals, width or 2 * OVERVIEW_WIDTH) + flow(providers, width or 2 * OVERVIEW_WIDTH),
         capacity_lines(scene, models, panel_width, len(models) + 1),
         spend_lines(scene, spenders(scene), panel_width, OVERVIEW_SPENDERS + 3),
-        _costliest_problems(scene, width),
+        _problems(scene, width),
     ]
     return "\n\n".join(_text(section, ascii) for section in sections if section)
 
 
-def _costliest_problems(scene: Scene, width: int | None) -> list[Cell]:
-    rows = COSTLIEST_PROBLEMS.rows(scene)
-    lines = table_lines(COSTLIEST_PROBLEMS, scene, rows[:OVERVIEW_PROBLEMS], width) if rows else []
+def _problems(scene: Scene, width: int | None) -> list[Cell]:
+    rows = HEADLINE_PROBLEMS.rows(scene)
+    lines = table_lines(HEADLINE_PROBLEMS, scene, rows[:OVERVIEW_PROBLEMS], width) if rows else []
     if len(rows) > OVERVIEW_PROBLEMS:
         lines.append(cell(f"+{len(rows) - OVERVIEW_PROBLEMS} more: --view problems"))
     return lines

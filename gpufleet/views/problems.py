@@ -62,7 +62,7 @@ _COLUMNS: list[Column[Problem]] = [
         align="right",
         largest_first=True,
     ),
-    Column("PROBLEM", _message, least=40),
+    Column("PROBLEM", _message, least=30),
 ]
 
 PROBLEMS = View(
@@ -74,6 +74,15 @@ PROBLEMS = View(
     provider_of=lambda problem: problem.provider,
 )
 
-COSTLIEST_PROBLEMS = replace(
-    PROBLEMS, rows=lambda scene: [row for row in PROBLEMS.rows(scene) if not row.record.snoozed_until]
+
+def _headlines(scene: Scene) -> list[Row]:
+    """The costliest first. A waiting job and an ending lease cost nothing yet, but one of each comes next."""
+    rows = [row for row in PROBLEMS.rows(scene) if not row.record.snoozed_until]
+    firsts = {row.record.kind: row.id for row in reversed(rows)}
+    urgent = {firsts.get("pending"), firsts.get("lease")}
+    return rows[:1] + sorted(rows[1:], key=lambda row: row.id not in urgent)
+
+
+HEADLINE_PROBLEMS = replace(
+    PROBLEMS, name="overview", rows=_headlines, columns=[*_COLUMNS[:-1], replace(_COLUMNS[-1], least=44)]
 )

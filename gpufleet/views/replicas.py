@@ -66,7 +66,9 @@ _COLUMNS: list[Column[Rank]] = [
         lambda it, _: natural(it.replica.name),
         least=16,
     ),
-    Column("NODE", lambda it, _: cell(it.node.name if it.node else None) or figures.NOTHING, priority=3, least=12),
+    Column(
+        "NODE", lambda it, _: cell(it.node.name if it.node else None) or figures.NOTHING, priority=3, least=12
+    ),
     Column("STATUS", lambda it, _: figures.status(it.replica.status), lambda it, _: it.replica.status),
     Column("GPUS", lambda it, _: figures.number(it.replica.gpus), priority=5, align="right"),
     Column(

@@ -7,14 +7,17 @@ from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.views.cells import Cell, cell, joined
+from gpufleet.views.charts import history_charts
 from gpufleet.views.fleet_map import fleet_map
-from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders
+from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders, unpriced_note
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import View
 
 SPEND_FROM_WIDTH = 72
 MAP_FROM_HEIGHT = 15
 TABLE_FRAME_HEIGHT = 3
+EXPLANATION_HEIGHT = 5
+CHART_FRAME_HEIGHT, SHORTEST_PLOT, TALLEST_PLOT = 4, 3, 8
 
 
 class OverviewPage(TablePage):
@@ -42,10 +45,11 @@ class OverviewPage(TablePage):
         if height < MAP_FROM_HEIGHT:
             return self._figures(width, height - for_problems) if height - for_problems > 3 else []
         figures = self._figures(width, height * 3 // 7 if height < 30 else height // 3)
-        return figures + self._map(width, height - len(figures) - for_problems)
+        panels = figures + self._map(width, height - len(figures) - for_problems)
+        return panels + self._history(width, height - len(panels) - for_problems - EXPLANATION_HEIGHT)
 
     def _figures(self, width: int, most: int) -> list[Line]:
-        left = width // 2 + (width < 120) * 2 if width >= SPEND_FROM_WIDTH else width
+        left = width // 2 + (width < 120) * 3 if width >= SPEND_FROM_WIDTH else width
         room = most - frames.FRAME_HEIGHT
         capacity = capacity_lines(self.scene, capacities(self.scene), left - frames.FRAME_WIDTH, room)
         spend = []
@@ -57,8 +61,18 @@ class OverviewPage(TablePage):
         if not spend:
             return panel
         return frames.side_by_side(
-            panel, frames.pane(cell("Spend", "accent"), (), spend, width - left, height)
+            panel,
+            frames.pane(cell("Spend", "accent"), unpriced_note(self.scene), spend, width - left, height),
         )
+
+    def _history(self, width: int, most: int) -> list[Line]:
+        """Only on a screen with room to spare."""
+        plot = min(TALLEST_PLOT, most - CHART_FRAME_HEIGHT)
+        if plot < SHORTEST_PLOT:
+            return []
+        histories = self.scene.histories(self.scene.cards)
+        charts = history_charts(histories, self.scene, width - frames.FRAME_WIDTH, plot, recent=True)
+        return frames.pane((), (), charts, width, plot + CHART_FRAME_HEIGHT) if charts else []
 
     def _map(self, width: int, most: int) -> list[Line]:
         picture = fleet_map(self.scene, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT)

@@ -19,6 +19,7 @@ from gpufleet.views.table import Column, Row, Sort, View
 HEADING_ROWS = 2  # the top border and the columns' titles
 MEASURED_ROWS = 64  # a table this short is measured whole, so that scrolling never moves its columns
 EXPLAIN_FROM_HEIGHT = 12
+SELF_EXPLAINING_WIDTH = 140  # a row this wide has room for a simple problem
 
 
 class TablePage(Page):
@@ -173,6 +174,8 @@ class TablePage(Page):
             return []
         lines = problem_lines(problem, width - frames.FRAME_WIDTH)
         spare = height - len(self.cursor.rows) - HEADING_ROWS - 2
+        if len(lines) > spare and not problem.details and width >= SELF_EXPLAINING_WIDTH:
+            return []
         room = max(spare, height // (4 if isinstance(self.record, Problem) else 7), 2)
         if len(lines) > room:
             lines = [

@@ -95,10 +95,9 @@ class Launcher:
         return secret is not None
 
     def _withdraw(self, names: Names, cause: BaseException) -> None:
+        """It has a deadline of its own, since the launch's may be what ended."""
         try:
-            live_job.delete(
-                self._client, names, Deadline(CLEANUP_SECONDS)
-            )  # The launch's own may have ended.
+            live_job.delete(self._client, names, Deadline(CLEANUP_SECONDS))
         except FleetError as error:
             raise Uncertain(
                 f"The Job {names.job} could not be started ({explain(cause)}) or deleted ({explain(error)})",

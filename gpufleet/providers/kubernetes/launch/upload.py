@@ -85,9 +85,7 @@ class Upload:
         with deadline.within() as sending:
             try:
                 for pod in pods:
-                    threading.Thread(
-                        target=send, args=(pod, sending), name=f"upload {pod}", daemon=True
-                    ).start()
+                    threading.Thread(target=send, args=(pod, sending), name="upload", daemon=True).start()
                 for _ in pods:
                     self._await_outcome(outcomes)
             finally:
@@ -98,9 +96,8 @@ class Upload:
         while True:
             job, pods = self._look(deadline)
             running = [pod for pod in pods if pod.container(MAIN_CONTAINER).state.running]
-            state = next(
-                (pod.why_not_running(MAIN_CONTAINER) for pod in pods if pod not in running), "queued"
-            )
+            reasons = (pod.why_not_running(MAIN_CONTAINER) for pod in pods if pod not in running)
+            state = next(reasons, "queued")
             if job is None:
                 raise ProviderError("Something else removed the Job while it waited to start")
             if job.failure:

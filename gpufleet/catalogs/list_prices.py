@@ -47,6 +47,9 @@ class _PriceTable:
             elif row.accelerator and row.accelerator_count:
                 self._accelerators.setdefault(row.accelerator, []).append(row)
 
+    def lists(self, instance_type: str) -> bool:
+        return instance_type in self._machines
+
     def price(self, asked: _Question) -> float | None:
         rows = self._machines.get(asked.instance_type, [])
         if whole := [row for row in rows if row.accelerator]:
@@ -80,18 +83,20 @@ class ListPrices:
     def __init__(self, files: Sequence[Path], *, search_skypilot: bool) -> None:
         self._files = files
         self._search_skypilot = search_skypilot
-        self._tables: dict[Path, _PriceTable] = {}
+        self._tables: dict[tuple[Path, str], _PriceTable] = {}
         self._answers: dict[_Question, float | None] = {}
-        self._errors: list[str] = []
+        self._errors: dict[Path, str] = {}
         self._reading = threading.Lock()
 
     @property
     def errors(self) -> Sequence[str]:
         """What is wrong with the configured files, and with those of SkyPilot's that were needed."""
         with self._reading:
+            read = {path for path, _ in self._tables}
             for path in self._files:
-                self._table(path)
-            return tuple(self._errors)
+                if path not in read:
+                    self._table(path)
+            return tuple(self._errors.values())
 
     def price(self, node: Node) -> float | None:
         """US dollars per hour for the whole node, GPUs included."""
@@ -111,10 +116,12 @@ class ListPrices:
             return self._answers[asked]
 
     def _tables_for(self, instance_type: str) -> Iterator[_PriceTable]:
-        yield from map(self._table, self._files)
-        for path in self._skypilot_files:
-            if path in self._tables or _mentions(path, instance_type):
-                yield self._table(path)
+        for path in (*self._files, *self._skypilot_files):
+            earlier = (table for (source, _), table in self._tables.items() if source == path)
+            if table := next((table for table in earlier if table.lists(instance_type)), None):
+                yield table
+            elif _mentions(path, instance_type):
+                yield self._table(path, instance_type)
 
     @cached_property
     def _skypilot_files(self) -> Sequence[Path]:
@@ -128,17 +135,18 @@ class ListPrices:
         found.sort(key=lambda path: int(re.sub(r"[^0-9]", "", path.parts[-3]) or 0))
         return sorted({path.parent.name: path for path in found}.values())
 
-    def _table(self, path: Path) -> _PriceTable:
-        if path not in self._tables:
+    def _table(self, path: Path, instance_type: str = "") -> _PriceTable:
+        """The file's rows with GPUs, and those of one instance type."""
+        if (path, instance_type) not in self._tables:
             try:
-                rows, faults = parse_rows(read_price_text(path), str(path))
+                rows, faults = parse_rows(read_price_text(path), str(path), instance_type)
             except UsageError as error:
                 rows, faults = [], []
-                self._errors.append(str(error))
+                self._errors[path] = str(error)
             if faults:
-                self._errors.append(plain(f"{faults[0]}. Left out: {counted(len(faults), 'row')}."))
-            self._tables[path] = _PriceTable(rows)
-        return self._tables[path]
+                self._errors[path] = plain(f"{faults[0]}. Left out: {counted(len(faults), 'row')}.")
+            self._tables[path, instance_type] = _PriceTable(rows)
+        return self._tables[path, instance_type]
 
 
 def _mentions(path: Path, instance_type: str) -> bool:

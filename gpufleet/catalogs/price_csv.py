@@ -1,7 +1,6 @@
 """Rows of a price file in SkyPilot's catalog format, also after a spreadsheet has saved it."""
 
 import csv
-import io
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
@@ -14,7 +13,7 @@ from gpufleet.documents import read_text
 from gpufleet.errors import UsageError
 
 MAX_PRICE_FILE_BYTES = 32 * 1024 * 1024  # AWS's, the largest, has under 4 MiB
-MAX_ROWS = 500_000
+MAX_ROWS = 100_000  # with GPUs
 MAX_TITLE_LINES = 50
 
 _COLUMNS = ("InstanceType", "AcceleratorName", "Region", "AcceleratorCount", "Price", "SpotPrice")
@@ -48,14 +47,17 @@ def read_price_text(path: Path) -> str:
     return read_text(path, "price file", limit=MAX_PRICE_FILE_BYTES, fallback="cp1252")
 
 
-def parse_rows(text: str, name: str) -> tuple[list[Row], list[str]]:
-    """The rows that can be read, and the fault of each other one. Raises UsageError if none can."""
-    lines = io.StringIO(text)
+def parse_rows(text: str, name: str, instance_type: str = "") -> tuple[list[Row], list[str]]:
+    """The rows that have GPUs or are of `instance_type`, and the fault of each that cannot be read.
+
+    The rest, which are nearly all of a cloud's file, would only cost time and memory.
+    """
+    lines = (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
     header = _find_header(lines, name)
     faults: list[str] = []
-    records = list(islice(_records(lines, header, name, faults), MAX_ROWS + 1))
+    records = list(islice(_records(lines, header, instance_type, name, faults), MAX_ROWS + 1))
     if len(records) > MAX_ROWS:
-        raise UsageError(f"{name}: the price file has more than the limit of {MAX_ROWS:,} rows")
+        raise UsageError(f"{name}: the price file has more than the limit of {MAX_ROWS:,} rows with GPUs")
     mark = _decimal_mark({cell for _, cells in records for cell in cells[3:]}, header.delimiter)
     # Most cells repeat, zone after zone.
     number: Callable[[str], float | None] = cache(partial(_number, decimal_mark=mark))
@@ -70,7 +72,7 @@ def parse_rows(text: str, name: str) -> tuple[list[Row], list[str]]:
             if _column_name(price) != "price":  # the header again, where files were joined
                 faults.append(f"{name}:{line}: {error}")
     if not rows and not faults:
-        raise UsageError(f"{name}: the price file has no rows below its header")
+        raise UsageError(f"{name}: the price file has no rows with an AcceleratorName")
     return rows, faults
 
 
@@ -102,9 +104,9 @@ def _column_name(cell: str) -> str:
 
 
 def _records(
-    lines: Iterator[str], header: _Header, name: str, faults: list[str]
+    lines: Iterator[str], header: _Header, instance_type: str, name: str, faults: list[str]
 ) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Each row's line and its cells, in the order of `_COLUMNS`."""
+    """Each wanted row's line and its cells, in the order of `_COLUMNS`."""
     width = len(header.names)
     # A column that the file lacks reads the empty cell that is added to each row.
     pick = itemgetter(
@@ -121,8 +123,10 @@ def _records(
                 faults.append(f"{name}:{line}: a quote is not closed, and takes in the rows after it")
             elif len(cells) > width:
                 faults.append(f"{name}:{line}: the row has {len(cells)} cells, and the header {width}")
-            elif any(cells):
-                yield line, pick(cells + [""] * (width + 1 - len(cells)))
+            else:
+                kind, accelerator, *_ = row = pick(cells + [""] * (width + 1 - len(cells)))
+                if accelerator or (instance_type and kind.strip().lower() == instance_type):
+                    yield line, row
     except csv.Error as error:
         raise UsageError(f"{name}:{next_line}: this is not valid CSV: {error}", "Check its quotes.") from None
 

@@ -193,8 +193,8 @@ def test_one_bad_row_or_file_does_not_cost_the_rest(tmp_path):
 
 
 def test_a_file_with_too_many_rows_is_refused(prices_in, monkeypatch):
-    monkeypatch.setattr(price_csv, "MAX_ROWS", 4)
-    assert "more than the limit of 4 rows" in prices_in(AWS).errors[0]
+    monkeypatch.setattr(price_csv, "MAX_ROWS", 3)
+    assert "more than the limit of 3 rows" in prices_in(AWS).errors[0]
 
 
 def test_skypilots_own_files_are_read():

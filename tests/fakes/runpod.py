@@ -25,7 +25,9 @@ OPTIONAL_LAUNCH_FIELDS = {
     **dict.fromkeys(("cloud", "args", "registry"), str),
     **dict.fromkeys(("dataCenterIds", "ports", "entrypoint", "cmd"), list),
     **dict.fromkeys(("startSsh", "startJupyter", "globalNetworking"), bool),
-    "disk": int, "mounts": dict, "env": dict,
+    "disk": int,
+    "mounts": dict,
+    "env": dict,
 }
 
 invalid = partial(Refusal, 422)

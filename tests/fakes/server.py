@@ -77,7 +77,7 @@ def check_fields(body, required, optional, refusal):
 class FakeServer:
     prefix = ""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.calls = []
         self.crashes = []  # of the fake itself
         self.lock = threading.RLock()  # held while a route runs
@@ -88,8 +88,10 @@ class FakeServer:
         self._routes = [member for member in members if hasattr(member, "route")]
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.socket.listen(128)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self._server.fake = self
-        self.base_url = f"http://127.0.0.1:{self._server.server_port}{self.prefix}"
+        self.base_url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}{self.prefix}"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def __enter__(self):

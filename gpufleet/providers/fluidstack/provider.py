@@ -9,7 +9,7 @@ from gpufleet.errors import ProviderError
 from gpufleet.model import Inventory, Launched, Node, Offer, Plan, Task
 from gpufleet.providers.fluidstack import KEYS, FluidstackSettings, mapping
 from gpufleet.providers.http.client import segment
-from gpufleet.providers.http.cloud import time_for_extras
+from gpufleet.providers.http.extras import time_for_extras
 from gpufleet.providers.http.failures import Refused, unreadable
 from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.http.pacing import Priority
@@ -54,7 +54,7 @@ class Fluidstack(VmCloud[FluidstackSettings]):
 
     def __init__(self, name: str, settings: FluidstackSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
-        self._last_listed: set[str] = set()
+        self._beyond_first_page: set[str] = set()  # ids, in the last listing
 
     def to_node(self, key: str, record: Fields) -> Node | None:
         return mapping.to_node(self.name, key, record)
@@ -62,12 +62,12 @@ class Fluidstack(VmCloud[FluidstackSettings]):
     def machines(self, deadline: Deadline) -> Inventory:
         pages = self._pages(deadline)
         found, without_id = read_each((record for page in pages for record in page), self.to_node)
-        if len(pages) > 1:
-            # Pages go by number, so a machine that ends between two of them moves another out of sight.
-            missing = self._last_listed - {node.key for node in found if node}
-            found += [self.machine(key, deadline) for key in missing]
-        nodes = list(filter(None, found))
-        self._last_listed = {node.key for node in nodes}
+        listed = {node.key for node in found if node}
+        # Pages go by number, so a machine that ends between two of them moves another out of sight.
+        slipped = [node for key in self._beyond_first_page - listed if (node := self.machine(key, deadline))]
+        nodes = [*filter(None, found), *slipped]
+        first_page = {record["id"].text for page in pages[:1] for record in page}
+        self._beyond_first_page = {node.key for node in nodes if node.key not in first_page}
         volumes = {volume.key: volume for node in nodes for volume in node.handle.volumes}
         return Inventory(nodes=nodes, volumes=list(volumes.values()), partial=self.without_id(without_id))
 

@@ -20,6 +20,7 @@ from gpufleet.providers.http.credentials import ApiKey, CloudSettings
 from gpufleet.providers.http.events import EventParser, ServerEvent
 from gpufleet.providers.http.exchange import Broken, Exchange
 from gpufleet.providers.http.failures import (
+    Abandoned,
     RateLimited,
     Reply,
     Unreached,
@@ -111,10 +112,10 @@ class Api:
         """A POST that starts a bill. It is sent at most once, and fails as `Rejected` or `Uncertain`."""
         try:
             reply = self._persist(_Call("POST", path, Priority.USER, body=body), deadline, after=(Unsent,))
-        except Unreached as error:
+        except Abandoned:
+            raise Uncertain(f"Cancelled after the request had gone to {self.vendor.name}") from None
+        except (Unreached, Cancelled) as error:
             raise Rejected(error.cause, error.fix) from None
-        except Cancelled:
-            raise Uncertain(f"Cancelled while {self.vendor.name} may have had the request") from None
         return self._content(reply)
 
     def events(
@@ -163,7 +164,7 @@ class Api:
                 pause = max(self._backoff * 2**attempt, self._pacer.delay(call.priority))
                 if isinstance(error, Unreadable) or deadline.remaining(pause + 1) < pause + 1:
                     raise
-                deadline.sleep(pause, self.vendor.name)
+                deadline.wait(pause)
         return self._attempt(call, deadline)
 
     @property
@@ -183,13 +184,15 @@ class Api:
         if not has_turn:
             wait = math.ceil(self._pacer.delay(call.priority)) or 1
             raise Unsent(f"{self.vendor.name}'s rate limit allows no request now", f"Try again in {wait}s.")
+        if deadline.ended:
+            raise Unsent(f"The request to {self.vendor.name} timed out before it could be sent")
         exchange = Exchange(client, request)
         try:
             with closing(exchange):
                 yield exchange
         except Broken as error:
             if deadline.cancelled:
-                raise Cancelled from None
+                raise (Abandoned if exchange.sent else Cancelled) from None
             host = urlsplit(self.base_url).netloc
             raise connection_failure(self.vendor, host, str(error), sent=exchange.sent) from None
 
@@ -235,11 +238,17 @@ class Api:
         if head.is_success:
             return reply
         failure = reply_failure(self.vendor, reply, self.key().source)
-        if reply.status == HTTPStatus.UNAUTHORIZED:
-            self._key = None
-        if reply.status == HTTPStatus.TOO_MANY_REQUESTS:
-            self._pacer.hold(self._backoff if reply.retry_after is None else reply.retry_after)
+        self._heed(reply, head.request.method)
         raise failure
+
+    def _heed(self, reply: Reply, method: str) -> None:
+        match reply.status:
+            case HTTPStatus.UNAUTHORIZED:
+                self._key = None
+            case HTTPStatus.TOO_MANY_REQUESTS:
+                self._pacer.hold(self._backoff if reply.retry_after is None else reply.retry_after)
+            case HTTPStatus.SERVICE_UNAVAILABLE if method == "GET":  # For a change, it is about one machine.
+                self._pacer.hold(reply.retry_after or 0)
 
     def _content(self, reply: Reply) -> Fields:
         if (content := reply.json()) is None:

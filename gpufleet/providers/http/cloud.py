@@ -1,7 +1,6 @@
 """What every provider of rented machines does alike."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import ClassVar
 from urllib.parse import urlsplit
 
@@ -15,8 +14,6 @@ from gpufleet.providers.http.vendor import Vendor
 from gpufleet.providers.protocols import Provider
 from gpufleet.storage import Folders
 from gpufleet.text import counted
-
-EXTRAS_SECONDS = 10
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
@@ -73,10 +70,3 @@ class Cloud(Provider[CloudSettingsT]):
         return (
             f"{counted(records, 'machine')} had no id and may be billing. See {self.vendor.name}'s console."
         )
-
-
-@contextmanager
-def time_for_extras(deadline: Deadline) -> Iterator[Deadline]:
-    """For what adds to a listing. It ends early enough for the listing to be returned without it."""
-    with deadline.within(deadline.remaining(2 * EXTRAS_SECONDS) / 2) as step:
-        yield step

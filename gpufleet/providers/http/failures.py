@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
-from gpufleet.errors import ProviderError, Rejected, Uncertain
+from gpufleet.errors import Cancelled, ProviderError, Rejected, Uncertain
 from gpufleet.providers.http.fields import Fields, parse
 from gpufleet.providers.http.vendor import Complaint, Vendor
 
@@ -48,6 +48,10 @@ class RateLimited(Unreached):
 
 class Unreadable(Uncertain):
     """A reply came that makes no sense, as it would again."""
+
+
+class Abandoned(Cancelled):
+    """Cancelled after the request had left."""
 
 
 @dataclass(frozen=True)

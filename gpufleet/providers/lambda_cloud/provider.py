@@ -8,11 +8,10 @@ from typing import ClassVar
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Rejected
 from gpufleet.model import Inventory, Launched, Node, Offer, Plan, Task, Volume
-from gpufleet.providers.http.cloud import time_for_extras
+from gpufleet.providers.http.extras import Periodic, fetch_extras
 from gpufleet.providers.http.failures import Refused, unreadable
 from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.http.pacing import Pacer, Priority
-from gpufleet.providers.http.periodic import Periodic
 from gpufleet.providers.http.renting import launched, preparing, size_warnings, sold_out
 from gpufleet.providers.http.vendor import Complaint, Vendor
 from gpufleet.providers.http.vm_cloud import VmCloud
@@ -65,12 +64,12 @@ class Lambda(VmCloud[LambdaSettings]):
     def machines(self, deadline: Deadline) -> Inventory:
         records = self.api.members(self.api.read("/instances", deadline)["data"], "machines")
         nodes, without_id = read_each(records, self.to_node)
-        with time_for_extras(deadline) as extras:
-            return Inventory(
-                nodes=self._first_seen.dated(list(filter(None, nodes))),
-                volumes=self._filesystems.get(extras),
-                partial=self.without_id(without_id),
-            )
+        fetch_extras(deadline, self._filesystems.refresh)
+        return Inventory(
+            nodes=self._first_seen.dated(list(filter(None, nodes))),
+            volumes=self._filesystems.value,
+            partial=self.without_id(without_id),
+        )
 
     def login(self, node: Node) -> Login | None:
         return Login(node.address, self.settings.ssh_user, self.settings.ssh_port) if node.address else None

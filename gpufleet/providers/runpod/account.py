@@ -1,14 +1,18 @@
 """What the account has beside its pods: credit and network volumes."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
-from gpufleet.model import Credit, Volume
+from gpufleet.model import Credit, Node, Volume
 from gpufleet.providers.http.client import Api
 from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.runpod.api import list_all
 from gpufleet.providers.runpod.catalog import network_volume_per_hour
+from gpufleet.providers.runpod.pods import Pod
 
 
 def read_credit(api: Api, deadline: Deadline) -> Credit | None:
@@ -20,6 +24,21 @@ def read_credit(api: Api, deadline: Deadline) -> Credit | None:
     with suppress(ProviderError):  # Organisations may not read it.
         spend = api.read("/account/limits", deadline)["spendRate"]["current"].amount
     return Credit(balance=balance, spend_per_hour=spend)
+
+
+def with_spend(credit: Credit, billing: Sequence[Node | Volume]) -> Credit:
+    """RunPod's own figure includes Serverless, but is older than the listing and not always given."""
+    listed = sum(each.cost_per_hour or 0 for each in billing)
+    return replace(credit, spend_per_hour=max(listed, credit.spend_per_hour or 0) or None)
+
+
+def with_attachment(volumes: Sequence[Volume], pods: Sequence[Pod], *, has_endpoints: bool) -> list[Volume]:
+    """A volume that no pod has may still be an endpoint's."""
+    mounted, otherwise = (
+        {key for pod in pods for key in pod.network_volumes},
+        None if has_endpoints else False,
+    )
+    return [replace(volume, attached=volume.key in mounted or otherwise) for volume in volumes]
 
 
 def list_volumes(api: Api, provider: str, deadline: Deadline) -> list[Volume]:

@@ -1,6 +1,7 @@
 """RunPod's REST v2."""
 
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import NamedTuple
 
 from gpufleet.deadline import Deadline
@@ -12,6 +13,7 @@ from gpufleet.providers.http.vendor import Complaint, Vendor
 from gpufleet.providers.runpod import KEYS
 
 MOST_PAGES = 200
+NO_CONTAINER = HTTPStatus.CONFLICT  # the answer about a pod that is stopped or still starting
 
 
 def _read_complaint(problem: Fields) -> Complaint:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, Rejected, Uncertain
 from gpufleet.model import Launched, Offer, Plan, Task
@@ -22,7 +20,7 @@ from gpufleet.providers.runpod import RunPodSettings, is_login, registry
 from gpufleet.providers.runpod.api import RUNPOD
 from gpufleet.providers.runpod.catalog import TIERS
 from gpufleet.providers.runpod.pods import LAUNCH_VARIABLE, SSH_USER_VARIABLE
-from gpufleet.providers.runpod.wrapper import STATE_VARIABLE, wrap
+from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE, STATE_VARIABLE, wrap
 from gpufleet.providers.script import job_command, job_environment
 
 LARGEST_REQUEST_BYTES = 100 * 1024
@@ -39,9 +37,6 @@ _SOLD_OUT = (
 def plan_pod(task: Task, offer: Offer, launch_id: str, settings: RunPodSettings) -> Plan:
     _check(task, offer, settings)
     command = job_command(task)
-    if task.workdir or task.file_mounts:
-        # With nothing to run, the files are still put in place.
-        command = command or job_command(msgspec.structs.replace(task, command=("true",)))
     region = offer.region or task.region
     request: dict[str, Any] = {
         "name": marked_name(task.name, launch_id),
@@ -121,7 +116,7 @@ def _environment(
         **task.secrets,
         LAUNCH_VARIABLE: launch_id,
         **({STATE_VARIABLE: state} if wrapped else {}),
-        **({"GPUFLEET_BUNDLE": f"{state}/bundle.tar.gz"} if task.uploads else {}),
+        **({BUNDLE_VARIABLE: f"{state}/bundle.tar.gz"} if wrapped and task.uploads else {}),
     }
 
 
@@ -135,6 +130,10 @@ def _warnings(task: Task, offer: Offer) -> Iterator[str]:
         **{f"config.{section}": True for section in task.config},
     }
     yield from (f"{field} is ignored: RunPod has no such thing" for field, value in unused.items() if value)
+    if (task.workdir or task.file_mounts) and not job_command(task):
+        yield "workdir and file_mounts are ignored: the task has no command to use them"
+    if task.down and not job_command(task):
+        yield "The image's own command never ends on RunPod, so the pod will not be torn down after it"
     if task.ports:
         yield "RunPod opens each port to the internet under another number, shown in the pod's details"
     if task.secrets:

@@ -1,8 +1,8 @@
 """A pod's log. RunPod keeps the stream open for ever, so its end has to be worked out."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
@@ -12,14 +12,16 @@ from gpufleet.providers.http.failures import Refused
 from gpufleet.providers.http.fields import Fields, parse
 from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.protocols import LogOptions
-from gpufleet.providers.runpod.api import pod_path
+from gpufleet.providers.runpod.api import NO_CONTAINER, pod_path
 from gpufleet.providers.runpod.pods import LOG_SOURCES, Pod
 from gpufleet.providers.runpod.wrapper import split_end_mark
 
 LONGEST_TAIL = 5000
 CAUGHT_UP_SECONDS = 2  # of silence, after which a log that is not followed has been read
 RECHECK_SECONDS = 20  # of silence, after which a followed pod is looked at again
-RECONNECT_SECONDS = 0.5
+END_SECONDS = 5  # of silence, after which the end mark of a finished command is no longer awaited
+LARGEST_CLOCK_ERROR = timedelta(seconds=2)
+RECONNECT_SECONDS = 2
 MOST_FAILURES_IN_A_ROW = 8
 
 _LINES_SEARCHED_FOR_END = 200
@@ -33,26 +35,21 @@ class PodLog:
         self._api = api
         self._pod = pod
         self._finished = finished
+        self._tail = options.tail
         self._query = _query(pod, options, finished)
         self._last_id: str | None = None
         self._sent_with_last_id: Counter[str] = Counter()
 
     def read(self, deadline: Deadline, priority: Priority = Priority.USER) -> Iterator[bytes]:
         """What has been logged so far."""
-        asked_at = datetime.now(UTC)
-        awaits_mark = self._finished and self._query["source"] == "container"
-        quiet_seconds = RECHECK_SECONDS / 4 if awaits_mark else CAUGHT_UP_SECONDS
-        for output, written_at in self._lines(deadline, quiet_seconds, priority):
-            yield output
-            if not awaits_mark and written_at and written_at > asked_at:
-                return  # A busy log is never silent.
+        lines = self._until_now(deadline, priority)
+        yield from deque(lines, self._tail) if self._tail and "since" in self._query else lines
 
     def follow(self, deadline: Deadline, has_ended: Callable[[Deadline], bool]) -> Iterator[bytes]:
         failures, ended = 0, self._finished or self._pod.halted
         while True:
-            quiet_seconds = RECHECK_SECONDS / 4 if ended else RECHECK_SECONDS
             try:
-                for output, _ in self._lines(deadline, quiet_seconds, Priority.USER):
+                for output, _ in self._lines(deadline, END_SECONDS if ended else RECHECK_SECONDS):
                     failures = 0
                     yield output
                 if ended or self.exit_code is not None:
@@ -62,25 +59,24 @@ class PodLog:
                 if isinstance(error, Refused) and error.not_found:
                     return
                 failures += 1
-                is_final = isinstance(error, Refused) and error.status in (401, 403, 422)
-                if is_final or failures >= MOST_FAILURES_IN_A_ROW:
+                if isinstance(error, Refused) or failures >= MOST_FAILURES_IN_A_ROW:
                     raise
-                if isinstance(error, Refused) and not ended and not has_ended(deadline):
-                    failures = 1  # It has no container yet.
-            deadline.sleep(RECONNECT_SECONDS * 2**failures, "the log")
+            deadline.sleep(RECONNECT_SECONDS * (1 + failures), "the log")
+
+    def _until_now(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
+        asked_at = datetime.now(UTC)
+        awaits_mark = self._finished and self._query["source"] == "container"
+        for output, written_at in self._lines(
+            deadline, END_SECONDS if awaits_mark else CAUGHT_UP_SECONDS, priority
+        ):
+            yield output
+            if not awaits_mark and written_at and written_at > asked_at + LARGEST_CLOCK_ERROR:
+                return  # A busy log is never silent.
 
     def _lines(
-        self, deadline: Deadline, quiet_seconds: float, priority: Priority
+        self, deadline: Deadline, quiet_seconds: float, priority: Priority = Priority.USER
     ) -> Iterator[tuple[bytes, datetime | None]]:
-        path = f"{pod_path(self._pod.id)}/logs"
-        events = self._api.events(
-            path,
-            deadline,
-            self._query,
-            quiet_seconds=quiet_seconds,
-            after_id=self._last_id,
-            priority=priority,
-        )
+        events = self._events(deadline, quiet_seconds, priority)
         for event in self._without_repeats(events):
             entry = parse(event.data) or Fields()
             line = (entry["line"].text or "") if entry.is_object else event.data
@@ -89,6 +85,16 @@ class PodLog:
                 yield line.removesuffix("\n").encode(errors="replace") + b"\n", entry["ts"].time
             if self.exit_code is not None:
                 return
+
+    def _events(self, deadline: Deadline, quiet_seconds: float, priority: Priority) -> Iterator[ServerEvent]:
+        path, last_id = f"{pod_path(self._pod.id)}/logs", self._last_id
+        try:
+            yield from self._api.events(
+                path, deadline, self._query, quiet_seconds=quiet_seconds, after_id=last_id, priority=priority
+            )
+        except Refused as error:
+            if error.status != NO_CONTAINER:
+                raise
 
     def _without_repeats(self, events: Iterator[ServerEvent]) -> Iterator[ServerEvent]:
         """An id can be a timestamp that several lines share, and a resumed stream may start with them."""

@@ -13,7 +13,7 @@ from gpufleet.providers.http.client import Api
 from gpufleet.providers.http.failures import Refused, Unsent
 from gpufleet.providers.http.fields import Fields
 from gpufleet.providers.http.pacing import Priority
-from gpufleet.providers.runpod.api import execute, pod_path
+from gpufleet.providers.runpod.api import NO_CONTAINER, execute, pod_path
 from gpufleet.providers.runpod.logs import exit_code_in_log
 from gpufleet.providers.runpod.pods import Pod, Sighting
 from gpufleet.providers.runpod.wrapper import STAGE_FILE, Stage, read_stage
@@ -21,7 +21,7 @@ from gpufleet.providers.runpod.wrapper import STAGE_FILE, Stage, read_stage
 # Requests per listing for commands' stages: for pods not asked before, and for those that were.
 FIRST_ASKED_PER_LISTING = 16
 ASKED_AGAIN_PER_LISTING = 2
-READINGS_FIRST = 4  # nodes that are always read in the given order, before those that waited longest
+READING_FRESH_SECONDS = 240  # A pod that was read more recently lets the others go first.
 LONGEST_IMAGE_PULL = timedelta(minutes=30)
 NOT_RUNNING = "billed, but its container is not running"
 
@@ -80,9 +80,9 @@ class Observer:
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
         ready = [node for node in nodes if node.status == "ready" and node.cards]
-        rest = sorted(ready[READINGS_FIRST:], key=lambda node: self._looked_at.get(node.key, 0))
+        stale = time.monotonic() - READING_FRESH_SECONDS
         failure, read_any = None, False
-        for node in ready[:READINGS_FIRST] + rest:
+        for node in sorted(ready, key=lambda node: max(stale, self._looked_at.get(node.key, stale))):
             try:
                 record = self.look(node.handle, deadline, Priority.SPARE)
             except Unsent:
@@ -116,7 +116,7 @@ class Observer:
         try:
             return read_stage(execute(self._api, pod.id, command, deadline, Priority.LISTING).stdout)
         except ProviderError as error:
-            has_no_container = isinstance(error, Refused) and error.status == 409
+            has_no_container = isinstance(error, Refused) and error.status == NO_CONTAINER
             return (self.stage(pod) or Stage(started=False)) if has_no_container else None
 
 

@@ -16,6 +16,7 @@ from gpufleet.providers.runpod.api import RUNPOD, list_all
 from gpufleet.text import counted
 
 MOST_ENDPOINTS_ASKED = 10  # for their workers, per listing
+SDK_SECONDS = 6
 QUEUE_URL_VARIABLE = "RUNPOD_ENDPOINT_BASE_URL"
 
 _QUEUE_URL = "https://api.runpod.ai/v2"
@@ -53,8 +54,9 @@ def _queue_depths(api: Api, keys: Sequence[str], deadline: Deadline) -> dict[str
     if keys and url and has_sdk():
         asking = threading.Thread(target=_ask_sdk, args=(api, url, keys, depths), name="runpod", daemon=True)
         asking.start()
-        while asking.is_alive() and deadline.wait(_POLL_SECONDS):
-            pass
+        with deadline.within(SDK_SECONDS) as step:
+            while asking.is_alive() and step.wait(_POLL_SECONDS):
+                pass
     return dict(depths)
 
 

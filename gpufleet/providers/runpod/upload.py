@@ -10,16 +10,15 @@ from gpufleet.providers.http.client import Api
 from gpufleet.providers.http.failures import Refused
 from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.protocols import Progress
-from gpufleet.providers.runpod.api import execute, pod_path
+from gpufleet.providers.runpod.api import NO_CONTAINER, execute, pod_path
 from gpufleet.providers.runpod.pods import Pod
 
 # A call takes 256 arguments of 4096 characters, in a body of 1 MiB.
 ARGUMENT_CHARACTERS = 4096
 PART_BYTES = 240 * ARGUMENT_CHARACTERS * 3 // 4
-MOST_FAILURES_IN_A_ROW = 8
+START_SECONDS = 3600
+MOST_FAILURES_IN_A_ROW = 20
 LONGEST_PAUSE_SECONDS = 15
-
-_CONTAINER_NOT_UP = 409
 
 # Each script can be run again, or twice at once, after a call whose outcome is unknown.
 _PREPARE = 'mkdir -p "$0.parts" && command -v base64'
@@ -34,41 +33,41 @@ cat "$0.parts"/* >"$0.$$" && [ $(wc -c <"$0.$$") = "$1" ] && mv "$0.$$" "$0" && 
 
 
 class Upload:
-    def __init__(self, api: Api, pod_id: str, destination: str, deadline: Deadline) -> None:
+    def __init__(self, api: Api, pod_id: str, destination: str) -> None:
         self._api = api
         self._pod_id = pod_id
         self._destination = destination
-        self._deadline = deadline
-        self._pause = min(LONGEST_PAUSE_SECONDS, 2 / api.requests_per_second)
+        self._pause = min(LONGEST_PAUSE_SECONDS, 4 / api.requests_per_second)
 
-    def send(self, bundle: Path, progress: Progress) -> None:
+    def send(self, bundle: Path, progress: Progress, deadline: Deadline) -> None:
         """The file appears at its destination only once it is whole."""
         progress("Waiting for the pod to start")
-        self._run(_PREPARE)
+        with deadline.within(START_SECONDS) as starting:
+            self._run(_PREPARE, [], starting)
         size = bundle.stat().st_size
         with bundle.open("rb") as file:
             for number, part in enumerate(iter(lambda: file.read(PART_BYTES), b"")):
                 progress("Uploading the task's files", number * PART_BYTES / size)
-                self._run(_WRITE_PART, [f"{number:06}", *_as_arguments(part)])
-        self._run(_JOIN, [str(size)])
+                self._run(_WRITE_PART, [f"{number:06}", *_as_arguments(part)], deadline)
+        self._run(_JOIN, [str(size)], deadline)
         progress("Uploading the task's files", 1.0)
 
-    def _run(self, script: str, arguments: Sequence[str] = ()) -> None:
+    def _run(self, script: str, arguments: Sequence[str], deadline: Deadline) -> None:
         command = ["sh", "-c", script, self._destination, *arguments]
         failures = 0
-        while (failure := self._try(command)) is not None:
-            is_starting = isinstance(failure, Refused) and failure.status == _CONTAINER_NOT_UP
+        while (failure := self._try(command, deadline)) is not None:
+            is_starting = isinstance(failure, Refused) and failure.status == NO_CONTAINER
             failures = 0 if is_starting else failures + 1
             if failures >= MOST_FAILURES_IN_A_ROW:
                 raise _failed(failure.cause)
-            self._deadline.sleep(self._pause * max(1, failures), "the pod to take the task's files")
+            deadline.sleep(self._pause, "the pod to take the task's files")
 
-    def _try(self, command: Sequence[str]) -> ProviderError | None:
+    def _try(self, command: Sequence[str], deadline: Deadline) -> ProviderError | None:
         """Return a failure that may pass, and raise any other."""
         try:
-            output = execute(self._api, self._pod_id, command, self._deadline, Priority.USER)
+            output = execute(self._api, self._pod_id, command, deadline, Priority.USER)
         except Refused as error:
-            if error.status != _CONTAINER_NOT_UP or self._has_halted():
+            if error.status != NO_CONTAINER or self._has_halted(deadline):
                 raise _failed(error.cause) from None
             return error
         except ProviderError as error:
@@ -77,9 +76,9 @@ class Upload:
             raise _failed(output.stderr.strip() or "the image needs sh and base64, and the volume free space")
         return None if output.exit_code == 0 else ProviderError("the pod is too slow")
 
-    def _has_halted(self) -> bool:
+    def _has_halted(self, deadline: Deadline) -> bool:
         try:
-            return Pod.read(self._pod_id, self._api.read(pod_path(self._pod_id), self._deadline)).halted
+            return Pod.read(self._pod_id, self._api.read(pod_path(self._pod_id), deadline)).halted
         except ProviderError:
             return False
 

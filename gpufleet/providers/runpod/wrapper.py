@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 STATE_VARIABLE = "GPUFLEET_STATE"
+BUNDLE_VARIABLE = "GPUFLEET_BUNDLE"
 STAGE_FILE = "stage"
 FILES_WAIT_SECONDS = 3600
 
@@ -25,7 +26,7 @@ run() {{
   mkdir -p "${STATE_VARIABLE}" && echo waiting >"$stage" ||
     echo "gpufleet: cannot write to the volume, so a restart of this pod would run the command again"
   waited=0
-  while [ -n "$GPUFLEET_BUNDLE" ] && [ ! -f "$GPUFLEET_BUNDLE" ]; do
+  while [ -n "${BUNDLE_VARIABLE}" ] && [ ! -f "${BUNDLE_VARIABLE}" ]; do
     [ $((waited += 1)) -le {FILES_WAIT_SECONDS} ] || break
     await sleep 1; [ -z "$stopping" ] || exit 143
   done

@@ -1,0 +1,65 @@
+"""What is fetched beside the machines, and must cost neither their listing nor its rate budget."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.providers.http.failures import Refused
+
+EXTRAS_SECONDS = 10
+
+T = TypeVar("T")
+
+
+class Periodic(Generic[T]):
+    """A value that is fetched at most once a period. After a failure the last one stands."""
+
+    def __init__(self, seconds: float, fetch: Callable[[Deadline], T], until_known: T) -> None:
+        self.value = until_known
+        self.failure: ProviderError | None = None  # of the last fetch, unless the key may not see this at all
+        self._seconds = seconds
+        self._fetch = fetch
+        self._due_at = float("-inf")
+
+    def refresh(self, deadline: Deadline) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        try:
+            self.value = self._fetch(deadline)
+        except Refused:
+            pass
+        except ProviderError as error:
+            self.failure = error
+            return
+        self.failure, self._due_at = None, time.monotonic() + self._seconds
+
+
+@contextmanager
+def time_for_extras(deadline: Deadline) -> Iterator[Deadline]:
+    """A step that ends early enough for the call to succeed without it."""
+    with deadline.within(deadline.remaining(2 * EXTRAS_SECONDS) / 2) as step:
+        yield step
+
+
+def fetch_extras(deadline: Deadline, *fetches: Callable[[Deadline], object]) -> None:
+    """Side by side, so that one which hangs costs only itself."""
+    failures: list[Exception] = []
+
+    def run(fetch: Callable[[Deadline], object], step: Deadline) -> None:
+        try:
+            fetch(step)
+        except Exception as error:
+            failures.append(error)
+
+    with time_for_extras(deadline) as step:
+        threads = [threading.Thread(target=run, args=(fetch, step), daemon=True) for fetch in fetches]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    if failures:
+        raise failures[0]

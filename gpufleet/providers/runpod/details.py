@@ -1,0 +1,53 @@
+"""What the user is told about a pod, in its details and before it is stopped or torn down."""
+
+from gpufleet.model import Details, Fact
+from gpufleet.providers.http.fields import Fields
+from gpufleet.providers.runpod import RunPodSettings
+from gpufleet.providers.runpod.catalog import stopped_volume_per_hour
+from gpufleet.providers.runpod.pods import Pod
+from gpufleet.providers.runpod.shell import ssh_login
+from gpufleet.units import dollars
+
+
+def describe(pod: Pod, record: Fields, settings: RunPodSettings) -> Details:
+    login = ssh_login(pod, record, settings)
+    ports = [
+        f"{port['private'].text} at {port['ip'].text}:{port['public'].text}"
+        for port in record["runtime"]["ports"].members
+        if port["ip"].text and port["public"].text
+    ]
+    facts = {
+        "Pod": pod.id,
+        "Tier": pod.tier,
+        "CUDA": record["cudaVersion"].text,
+        "Container disk": f"{pod.disk_gb:g} GB" if pod.disk_gb else None,
+        "Volume": _volume(pod) if pod.volume_gb else None,
+        "Network volume": ", ".join(pod.network_volumes),
+        "Ports": ", ".join(ports),
+        "SSH": f"{login.user}@{login.address} port {login.port}" if login else "not ready",
+    }
+    return Details(facts=[Fact(label=label, value=value) for label, value in facts.items() if value])
+
+
+def teardown_notes(pod: Pod) -> list[str]:
+    lost = f"container disk and its volume ({_volume(pod)}) are" if pod.volume_gb else "container disk is"
+    return [f"Its {lost} deleted.", *_network_volumes(pod)]
+
+
+def stop_notes(pod: Pod) -> list[str]:
+    per_day = dollars(stopped_volume_per_hour(pod.volume_gb) * 24)
+    notes = {
+        "Its container disk is wiped.": True,
+        f"Its volume ({_volume(pod)}) is kept, and bills about {per_day} a day.": pod.volume_gb,
+        "Its command ends, and is not run again.": pod.state_folder,
+        "Someone else may rent its GPUs, and it then cannot start.": pod.gpus,
+    }
+    return [note for note, applies in notes.items() if applies] + _network_volumes(pod)
+
+
+def _volume(pod: Pod) -> str:
+    return f"{pod.volume_gb or 0:g} GB at {pod.volume_path}"
+
+
+def _network_volumes(pod: Pod) -> list[str]:
+    return [f"The network volume {key} stays, and keeps billing." for key in pod.network_volumes]

@@ -89,7 +89,7 @@ class FaultyProxy(LoopbackServer):
                 if source is server:
                     client.sendall(content[:allowance])
                     if allowance is not None and (allowance := allowance - len(content)) <= 0:
-                        return
+                        return None
                     continue
                 if line := REQUEST_LINE.match(content):
                     fault = self._fault_for(line[1].decode(), content)

@@ -120,7 +120,9 @@ class Client:
                 finally:
                     self._release(reply)
             except TimedOut:
-                deadline.check(self._server.netloc)  # Name the caller's limit, not what was left of it.
+                self._close_idle_links()  # They took the same route.
+                if not deadline.cancelled:  # Name the caller's limit, and not what was left of it.
+                    deadline.check(self._server.netloc)
                 raise
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Keeps our place in a container's log, so that a new connection neither repeats nor loses a byte."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
@@ -9,6 +10,7 @@ _MAY_BECOME_STAMP = re.compile(rb"\d[\dTZ:.+-]{0,34}")
 _PIECE = re.compile(rb"[^\n]*\n|[^\n]+")
 # Standard output and standard error are stamped apart, so the order of stamps is only nearly that of lines.
 OVERLAP = timedelta(seconds=1)
+RECENT_STAMPS = 10_000
 
 
 class LogCursor:
@@ -16,7 +18,7 @@ class LogCursor:
 
     def __init__(self) -> None:
         self._stamp = b""
-        self._lines_with_stamp = 0
+        self._recent = deque[bytes](maxlen=RECENT_STAMPS)  # Several lines can share a stamp.
         self._offset = 0
         self._newest = b""
         self._line_open = False
@@ -32,7 +34,7 @@ class LogCursor:
     def unseen(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """What one reply adds, without its stamps. A line that has not ended yet is passed on as it is."""
         replaying = bool(self._stamp)
-        lines_to_pass, bytes_to_pass = self._lines_with_stamp, self._offset
+        lines_to_pass, bytes_to_pass = self._recent.count(self._stamp), self._offset
         for pieces in _pieces(chunks):
             output = bytearray()
             for stamp, text in pieces:
@@ -53,7 +55,7 @@ class LogCursor:
 
     def _begin_line(self, stamp: bytes) -> bytes:
         if stamp:
-            self._lines_with_stamp = self._lines_with_stamp + 1 if stamp == self._stamp else 1
+            self._recent.append(stamp)
             self._stamp, self._newest, self._offset = stamp, max(stamp, self._newest), 0
         abandoned, self._line_open = self._line_open, False
         return b"\n" if abandoned else b""

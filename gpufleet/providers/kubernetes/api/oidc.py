@@ -28,6 +28,7 @@ def provider_identity(provider: AuthProvider, access: Access, deadline: Deadline
             f"The `{provider.name}` auth-provider is no longer supported, by kubectl either",
             f"Install {REPLACEMENTS.get(provider.name, 'its exec plugin')} and fetch the credentials again.",
         )
+    # Each becomes a Secret, so that no error of the library can show it.
     secrets = {key: Secret(provider.config.get(key, "")) for key in (*TOKEN_KEYS, "client-secret")}
     token = secrets["id-token"]
     if _expiry(token) <= time.time():

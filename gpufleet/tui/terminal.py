@@ -1,0 +1,144 @@
+"""Keeps the dashboard well-behaved when the terminal, the connection or the program itself fails."""
+
+import asyncio
+import codecs
+import os
+import signal
+import sys
+import termios
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from textual import events
+from textual.app import App
+from textual.drivers import linux_driver
+from textual.message import Message
+from textual.worker import WorkerFailed
+
+from gpufleet import __version__
+from gpufleet.fleet.threads import spawn
+from gpufleet.secret import redact
+from gpufleet.text import plain
+
+LOOK_EVERY_SECONDS = 0.1
+CLEAN_UP_SECONDS = 0.6
+GRACEFUL_EXIT_SECONDS = 3
+_KEYBOARD, _DISPLAY = 0, 2  # Textual draws on standard error.
+# Mouse, focus, paste and resize reports off, keyboard protocol off, main screen, wrapping and cursor on.
+_RESET_MODES = b"\x1b[?1000;1003;1015;1006;1016;1004;2004;2048l\x1b[<u\x1b[?1049l\x1b[?7;25h\x1b[0m"
+
+
+@contextmanager
+def guard_terminal(app: App[Any], on_hangup: Callable[[], object]) -> Iterator[None]:
+    """Wrap `app.run()`, on the main thread.
+
+    When the terminal goes away, `on_hangup` gets a moment on another thread, and the process ends.
+    After a crash this prints a report and exits with 1.
+    """
+    watchdog = _Watchdog(app, on_hangup)
+    app.driver_class = _Driver
+    with ExitStack() as stack:
+        stack.enter_context(_crash_report(app))
+        stack.enter_context(_replaced(linux_driver, "getincrementaldecoder", _forgiving_decoder))
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, watchdog.hang_up))
+        for number in (signal.SIGTERM, signal.SIGQUIT):
+            stack.callback(signal.signal, number, signal.signal(number, watchdog.ask_to_exit))
+        stack.callback(watchdog.stop)
+        spawn(watchdog.watch, "terminal")
+        yield
+
+
+class _Watchdog:
+    """Without a terminal Textual spins, and its own exit can hang, so the process is ended from here."""
+
+    def __init__(self, app: App[Any], clean_up: Callable[[], object]) -> None:
+        self._app = app
+        self._clean_up = clean_up
+        self._stopped = threading.Event()
+        self._hung_up = False
+        self._exit_signal: int | None = None
+        self._settings = termios.tcgetattr(_KEYBOARD) if os.isatty(_KEYBOARD) else None
+
+    def hang_up(self, number: int, frame: object) -> None:
+        self._hung_up = True
+
+    def ask_to_exit(self, number: int, frame: object) -> None:
+        self._exit_signal = number
+        with suppress(RuntimeError):  # The app is not running yet.
+            asyncio.get_running_loop().call_soon_threadsafe(self._app.exit, None, 128 + number)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def watch(self) -> None:
+        # Polled, because macOS cannot wait for a hang-up on a terminal.
+        while not self._stopped.wait(LOOK_EVERY_SECONDS):
+            if self._hung_up or not os.isatty(_KEYBOARD):
+                self._end(signal.SIGHUP)
+            if self._exit_signal and not self._stopped.wait(GRACEFUL_EXIT_SECONDS):
+                self._end(self._exit_signal)
+
+    def _end(self, number: int) -> NoReturn:
+        # Either step could block, so each runs aside.
+        restoring = spawn(self._restore_terminal, "restore")
+        spawn(self._clean_up, "clean-up").join(CLEAN_UP_SECONDS)
+        restoring.join(LOOK_EVERY_SECONDS)
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGHUP)  # The group is ours alone, and may hold an open shell.
+        os._exit(128 + number)
+
+    def _restore_terminal(self) -> None:
+        with suppress(OSError, termios.error):
+            os.write(_DISPLAY, _RESET_MODES)
+            if self._settings:
+                termios.tcsetattr(_KEYBOARD, termios.TCSANOW, self._settings)
+
+
+class _Driver(linux_driver.LinuxDriver):
+    """Takes Ctrl-Z before any screen does, as a terminal would."""
+
+    def process_message(self, message: Message) -> None:
+        if not (isinstance(message, events.Key) and message.key == "ctrl+z"):
+            super().process_message(message)
+        elif os.getpgrp() == os.getsid(0):
+            self._app.notify("Cannot suspend: there is no shell to return to.", severity="warning")
+        else:
+            os.killpg(0, signal.SIGTSTP)  # The whole group, or a parent such as `make` keeps the terminal.
+
+
+def _forgiving_decoder(encoding: str) -> Callable[[], codecs.IncrementalDecoder]:
+    return partial(codecs.getincrementaldecoder(encoding), errors="replace")
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def _crash_report(app: App[Any]) -> Iterator[None]:
+    """In place of Textual's own, which shows local variables and has no public hook."""
+    crashed = False
+
+    def panic(*renderables: object) -> None:
+        nonlocal crashed
+        crashed = True
+        app._close_messages_no_wait()
+
+    with _replaced(app, "panic", panic), _replaced(app, "_fatal_error", panic):
+        yield
+    if crashed:
+        error = app._exception.error if isinstance(app._exception, WorkerFailed) else app._exception
+        lines = redact("".join(traceback.format_exception(error))).splitlines() if error else []
+        for line in lines:
+            print(" " * (len(line) - len(line.lstrip(" "))) + plain(line).lstrip(), file=sys.stderr)
+        raise SystemExit(f"gpufleet {__version__} crashed. Your machines and jobs keep running.")

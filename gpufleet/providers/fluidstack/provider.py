@@ -64,8 +64,8 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         found, without_id = read_each((record for page in pages for record in page), self.to_node)
         listed = {node.key for node in found if node}
         # Pages go by number, so a machine that ends between two of them moves another out of sight.
-        slipped = [node for key in self._beyond_first_page - listed if (node := self.machine(key, deadline))]
-        nodes = [*filter(None, found), *slipped]
+        slipped = [self._if_still_there(key, deadline) for key in self._beyond_first_page - listed]
+        nodes = list(filter(None, found + slipped))
         first_page = {record["id"].text for page in pages[:1] for record in page}
         self._beyond_first_page = {node.key for node in nodes if node.key not in first_page}
         volumes = {volume.key: volume for node in nodes for volume in node.handle.volumes}
@@ -116,7 +116,7 @@ class Fluidstack(VmCloud[FluidstackSettings]):
 
     def stop_notes(self, node: Node) -> list[str]:
         return [
-            "What runs on it ends; its disk is kept.",
+            "What runs on it ends. Fluidstack does not say that its disk is kept: save what you need.",
             "It keeps billing, at Fluidstack's price for stopped machines.",
         ]
 
@@ -145,6 +145,12 @@ class Fluidstack(VmCloud[FluidstackSettings]):
             pages.append(page)
             seen |= ids
         raise unreadable(self.vendor, "pages of machines that never end")
+
+    def _if_still_there(self, key: str, deadline: Deadline) -> Node | None:
+        try:
+            return self.machine(key, deadline)
+        except Refused:  # The answer for a deleted machine is not documented.
+            return None
 
     def _is_sold_out(self, refusal: Refused, offer: Offer, deadline: Deadline) -> bool:
         """No error is documented for it, so the price list is asked too."""

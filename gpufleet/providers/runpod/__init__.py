@@ -11,7 +11,7 @@ SMALLEST_VOLUME_GB = 10
 
 
 class RunPodSettings(CloudSettings, frozen=True, kw_only=True):
-    default_image: str = "runpod/pytorch:2.4.0-py3.11-cuda12.4.1-devel-ubuntu22.04"
+    default_image: str = "runpod/pytorch:1.0.2-cu1281-torch280-ubuntu2404"
     disk_gb: int = 50
     volume_gb: int = 20
     volume_path: str = "/volume"  # Not /workspace, where it would hide the code of many images.

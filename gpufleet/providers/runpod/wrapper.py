@@ -15,12 +15,12 @@ FILES_WAIT_SECONDS = 3600
 _END_MARK = re.compile(r"gpufleet-exit-([0-9a-f]{12})=(\d{1,3})\s*$")
 
 _SCRIPT = f"""\
-stage=${STATE_VARIABLE}/{STAGE_FILE} child= stopping=
-trap 'stopping=1; kill "$child" 2>/dev/null' TERM INT
+stage=${STATE_VARIABLE}/{STAGE_FILE} stopping=
+trap stopping=1 TERM INT
 await() {{
   (exec "$@") & child=$!
-  wait "$child"; code=$?
-  [ -z "$stopping" ] || {{ wait "$child"; code=143; }}
+  [ -n "$stopping" ] || wait "$child"; code=$?
+  [ -z "$stopping" ] || {{ kill "$child" 2>/dev/null; wait "$child"; code=143; }}
 }}
 run() {{
   mkdir -p "${STATE_VARIABLE}" && echo waiting >"$stage" ||
@@ -40,7 +40,7 @@ case $code in
 esac
 echo "$code" >"$stage"
 echo "gpufleet-exit-$0=$code"
-until [ -n "$stopping" ]; do await sleep 3600; done
+until [ -n "$stopping" ]; do await sleep 5; done
 """
 
 

@@ -53,6 +53,15 @@ def test_a_machine_that_slips_between_two_pages_is_not_taken_for_gone(fluidstack
     assert {machine.id for machine in others} <= {node.key for node in provider.inventory(soon()).nodes}
 
 
+def test_a_machine_that_left_a_later_page_is_gone_however_its_id_is_refused(fluidstack, provider):
+    fluidstack.page_size = 1
+    stays, goes = fluidstack.add_machine("stays"), fluidstack.add_machine("goes")
+    provider.inventory(soon())
+    del fluidstack.machines[goes.id]
+    fluidstack.fail("get_machine", 422)
+    assert only_node(provider).key == stays.id
+
+
 def test_a_stopped_machine_keeps_billing_and_starts_at_the_full_price(fluidstack, provider):
     machine = fluidstack.add_machine("napper")
     assert "keeps billing" in " ".join(provider.stop_notes(only_node(provider)))

@@ -142,7 +142,8 @@ def test_a_paid_call_with_no_time_or_cancelled_beforehand_is_not_sent(shop, api)
 
 def test_over_tls_the_certificate_is_checked_and_a_lost_answer_is_uncertain(api, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=shop", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subject = ["-subj", "/CN=shop", "-addext", "subjectAltName=IP:127.0.0.1"]
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
     openssl = shutil.which("openssl") or missing("openssl")
     subprocess.run([openssl, *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from gpufleet.errors import ProviderError
 from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.machine.connection import Connections, Route, is_host_name, path_option
+from gpufleet.providers.machine.connection import Connections, Route, path_option
 from gpufleet.providers.machine.keys import Keys
+from gpufleet.providers.machine.names import is_host_name
 from gpufleet.providers.machine.rented import Login
 from gpufleet.providers.runpod import RunPodSettings, is_login
 from gpufleet.providers.runpod.pods import Pod

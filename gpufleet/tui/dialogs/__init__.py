@@ -1,0 +1,1 @@
+"""Dialogs: they ask and show, and leave every action to the fleet."""

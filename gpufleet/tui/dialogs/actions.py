@@ -1,0 +1,114 @@
+"""Teardown, stop, start and leases: each is confirmed, then runs while the dashboard goes on."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from textual.app import App
+
+from gpufleet.errors import FleetError, Rejected, explain
+from gpufleet.fleet.actions import leasing, power, teardown
+from gpufleet.fleet.actions.confirmation import Confirmation
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.model import Node, Target
+from gpufleet.tui.dialogs.asking import Question, alert, confirm
+from gpufleet.tui.dialogs.background import in_background
+from gpufleet.units import exact_duration, parse_duration
+
+PROGRESS_EVERY_SECONDS = 10
+OUTCOME_SECONDS = 10
+SUGGESTED_LEASE = "4h"
+
+
+def tear_down(
+    app: App[Any], fleet: Fleet, targets: Sequence[Target], on_confirmed: Callable[[], object]
+) -> None:
+    def begin() -> None:
+        on_confirmed()
+        work = partial(teardown.tear_down, fleet, targets, _ProgressNotices(app), fleet.running)
+        in_background(app, work, partial(_report_teardown, app), partial(_report_failure, app, "teardown"))
+
+    try:
+        confirm(app, teardown.confirm_teardown(fleet, targets), "tear down", begin)
+    except FleetError as error:
+        _refuse(app, error)
+
+
+def stop_or_start(app: App[Any], fleet: Fleet, node: Node) -> None:
+    def ask_to_start(confirmation: Confirmation) -> None:
+        start = partial(_perform, app, "start", partial(power.start, fleet, node, fleet.running))
+        confirm(app, confirmation, "start", start, "warning")
+
+    if "start" in node.actions:
+        pricing = partial(power.confirm_start, fleet, node, fleet.running)
+        in_background(app, pricing, ask_to_start, partial(_refuse, app))
+        return
+    try:
+        stop = partial(_perform, app, "stop", partial(power.stop, fleet, node, fleet.running))
+        confirm(app, power.confirm_stop(fleet, node), "stop", stop)
+    except FleetError as error:
+        _refuse(app, error)
+
+
+def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
+    def accept(answer: str) -> Callable[[], None]:
+        seconds = _lease_seconds(answer, _seconds_left(fleet, target))
+        change = partial(leasing.set_lease, fleet, target, seconds, fleet.running)
+        confirmation = leasing.confirm_lease(fleet, target, seconds)
+        verb = "take it off" if seconds is None else "set the lease"
+        return partial(confirm, app, confirmation, verb, partial(_perform, app, "lease", change), "warning")
+
+    if (left := _seconds_left(fleet, target)) is None:
+        explanation = "It has no lease. Tear it down after how long? Write 30m, 4h or 2d."
+    else:
+        explanation = f"It ends in {exact_duration(left)}. Write 4h to end it then, +1h to extend it, or off."
+    app.push_screen(Question(f"Lease of {target.name}", explanation, accept, SUGGESTED_LEASE))
+
+
+def _seconds_left(fleet: Fleet, target: Target) -> int | None:
+    ends = target.lease_expires_at
+    return None if ends is None else max(0, round((ends - fleet.clock()).total_seconds()))
+
+
+def _lease_seconds(answer: str, left: int | None) -> int | None:
+    if answer.lower() == "off":
+        return None
+    return parse_duration(answer.removeprefix("+")) + ((left or 0) if answer.startswith("+") else 0)
+
+
+class _ProgressNotices:
+    """The first step at once, and then a reminder now and then."""
+
+    def __init__(self, app: App[Any]) -> None:
+        self._app = app
+        self._next_at = 0.0
+
+    def __call__(self, step: str, fraction: float | None = None) -> None:
+        if time.monotonic() >= self._next_at:
+            self._next_at = time.monotonic() + PROGRESS_EVERY_SECONDS
+            self._app.notify(step)
+
+
+def _report_teardown(app: App[Any], outcomes: Sequence[teardown.Outcome]) -> None:
+    if gone := [outcome.message for outcome in outcomes if outcome.state == "gone"]:
+        app.notify("\n".join(gone), timeout=OUTCOME_SECONDS)
+    if left := [outcome for outcome in outcomes if outcome.state != "gone"]:
+        unconfirmed = any(outcome.state == "unconfirmed" for outcome in left)
+        heading = "Teardown unconfirmed" if unconfirmed else "Teardown refused"
+        alert(app, heading, *(outcome.message for outcome in left))
+
+
+def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:
+    in_background(
+        app, work, partial(app.notify, timeout=OUTCOME_SECONDS), partial(_report_failure, app, what)
+    )
+
+
+def _report_failure(app: App[Any], what: str, error: Exception) -> None:
+    outcome = "was refused" if isinstance(error, Rejected) else "is unconfirmed"
+    alert(app, f"The {what} {outcome}", explain(error))
+
+
+def _refuse(app: App[Any], error: Exception) -> None:
+    app.notify(explain(error), severity="error", timeout=OUTCOME_SECONDS)

@@ -1,0 +1,147 @@
+"""What is typed into the launch form, and the request and placement that it comes to."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gpufleet.errors import FleetError, UsageError
+from gpufleet.fleet.actions.placing import Placement, place
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.model import Job, Offer, Snapshot
+from gpufleet.tasks.accelerators import Accelerator
+from gpufleet.tasks.placement import Candidate
+from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, parse_request
+from gpufleet.text import plain
+from gpufleet.units import exact_duration
+
+DEFAULT_GPUS = "1"
+
+
+@dataclass(frozen=True)
+class Base:
+    """A task file, or an earlier launch, that the fields override."""
+
+    label: str
+    source: Path | str
+
+
+@dataclass(frozen=True)
+class Draft:
+    texts: Mapping[str, str] = field(default_factory=dict)  # by field
+    down: bool | None = None  # None: as the base says
+    wait: bool = False
+    base: Base | None = None
+    pick: Offer | None = None  # None: the best place
+
+    def typing(self, **texts: str) -> "Draft":
+        return replace(self, texts={**self.texts, **texts})
+
+    def on(self, offer: Offer) -> "Draft":
+        gpus = _gpus_text(offer.gpu_model, 1 if offer.owned else offer.gpus)
+        return replace(self.typing(gpus=gpus), pick=offer)
+
+    @classmethod
+    def like(cls, job: Job, offer: Offer | None) -> "Draft":
+        nodes = max(1, len(job.replicas), job.demand.replicas if job.demand else 1)
+        texts = {
+            "name": f"{job.name}-2",
+            "gpus": _gpus_text(job.gpu_model, 1 if job.gpus is None else job.gpus / nodes),
+            "nodes": str(nodes) if nodes > 1 else "",
+            "image": job.image or "",
+        }
+        return cls(texts, pick=offer)
+
+    def request(self) -> LaunchRequest:
+        typed = self.texts.get
+        overrides = Overrides(
+            name=typed("name"),
+            gpus=typed("gpus", "").strip() or (None if self.base else DEFAULT_GPUS),
+            nodes=typed("nodes"),
+            image=typed("image"),
+            run=typed("command"),
+            env=_words(typed("env", "")),
+            secrets=typed("secrets", "").replace(",", " ").split(),
+            lease=typed("lease"),
+            max_price=typed("max_price"),
+            down=self.down,
+        )
+        source = self.base.source if self.base else None
+        return (
+            parse_request(source, overrides) if isinstance(source, str) else build_request(source, overrides)
+        )
+
+
+@dataclass(frozen=True)
+class Assessment:
+    draft: Draft
+    snapshot: Snapshot | None = None
+    request: LaunchRequest | None = None  # as typed, before policy
+    placement: Placement | None = None
+    error: str = ""
+
+    @property
+    def places(self) -> list[Candidate]:
+        ranking = self.placement.ranking if self.placement else None
+        return [*ranking.candidates, *ranking.sold_out] if ranking else []
+
+    @property
+    def selected(self) -> Candidate | None:
+        return self.placement and (self.placement.chosen or self.placement.expected)
+
+    def picking(self, offer: Offer | None) -> "Assessment":
+        """The pick holds while the count of GPUs is edited, and while the ranking moves."""
+        picked = replace(self, draft=replace(self.draft, pick=offer))
+        if offer is None or self.placement is None:
+            return picked
+        alike = [one for one in self.places if _place_of(one.offer) == _place_of(offer)]
+        chosen = min(alike, key=lambda one: one.offer.id != offer.id, default=None)
+        return replace(picked, placement=replace(self.placement, chosen=chosen))
+
+    def implied(self) -> dict[str, str]:
+        """What each field comes to when it is left empty: the base's value, or a default."""
+        request = self.placement.request if self.placement else self.request
+        if request is None:
+            return {}
+        task = request.tasks[0]
+        cards = (
+            Accelerator(one.gpus, one.gpu_model, one.gpu_memory_gib, one.gpu_vendor) for one in request.tasks
+        )
+        values = {
+            "name": task.name,
+            "gpus": " or ".join(dict.fromkeys(map(str, cards))) if task.gpus else "none",
+            "nodes": str(task.nodes),
+            "image": task.image or "",
+            "command": shlex.join(task.command) or "; ".join((task.run or "").strip().splitlines()),
+            "env": shlex.join(f"{name}={value}" for name, value in task.env.items()),
+            "secrets": " ".join(task.secrets),
+            "lease": exact_duration(task.lease_seconds) if task.lease_seconds else "",
+            "max_price": "" if request.max_price is None else f"{request.max_price:.2f}",
+        }
+        return {name: plain(value) for name, value in values.items()}
+
+
+def assess(fleet: Fleet, draft: Draft) -> Assessment:
+    """Blocks: it reads the task file and runs the policy's hooks."""
+    snapshot, request = fleet.snapshot(), None
+    try:
+        request = draft.request()
+        placement = place(fleet, request, snapshot, wait=draft.wait)
+    except FleetError as error:
+        return Assessment(draft, snapshot, request, error=str(error))
+    return Assessment(draft, snapshot, request, placement).picking(draft.pick)
+
+
+def _place_of(offer: Offer) -> tuple[str | None, ...]:
+    return offer.provider, offer.gpu_model, None if offer.owned else offer.region, offer.tier
+
+
+def _gpus_text(model: str | None, count: float) -> str:
+    return f"{model}:{count:g}" if model and count else f"{count:g}"
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"Env: {str(error).lower()}", "Write it as A=1 B='two words'.") from error

@@ -1,0 +1,278 @@
+"""The launch form. It ranks the places again on every key, and keeps its text when it is closed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from textual import events
+
+from gpufleet.errors import FleetError, explain
+from gpufleet.fleet.actions.placing import Placement, confirm_launch, fetch_quotes
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.model import Job, Offer
+from gpufleet.tasks.request import LaunchRequest, dump_request
+from gpufleet.tui import frames
+from gpufleet.tui.canvas import Line
+from gpufleet.tui.dialogs.asking import alert, confirm
+from gpufleet.tui.dialogs.background import in_background
+from gpufleet.tui.dialogs.dialog import Dialog, hints
+from gpufleet.tui.dialogs.field import Field
+from gpufleet.tui.dialogs.launch import layout
+from gpufleet.tui.dialogs.launch.draft import Assessment, Base, Draft, assess
+from gpufleet.tui.dialogs.launch.layout import ENTRIES
+from gpufleet.tui.dialogs.launch.progress import ProgressDialog, RunningLaunch
+from gpufleet.tui.dialogs.launch.sheets import OpenDialog, PreviewDialog, find_bases
+from gpufleet.tui.dialogs.saving import save_as
+from gpufleet.views import glyphs
+from gpufleet.views.cells import Cell, cell
+
+TALLEST = 28
+RANK_AGAIN_SECONDS = 3
+
+
+@dataclass
+class _Memory:
+    """What lasts from one opening of the form to the next."""
+
+    draft: Draft = field(default_factory=Draft)
+    launches: list[RunningLaunch] = field(default_factory=list)
+
+
+_memories: WeakKeyDictionary[Fleet, _Memory] = WeakKeyDictionary()
+
+
+class LaunchScreen(Dialog[None]):
+    WIDEST = 100
+
+    def __init__(self, fleet: Fleet, offer: Offer | None = None, like: Job | None = None) -> None:
+        super().__init__("Launch")
+        self._fleet = fleet
+        self._memory = _memories.setdefault(fleet, _Memory())
+        kept = self._memory.draft
+        self._fill(Draft.like(like, offer) if like else kept.on(offer) if offer else kept)
+        self._assessment = Assessment(self._draft)
+        self._assessing = False
+        self._when_assessed: Callable[[], object] | None = None
+        self._quoted: set[int] = set()
+        self._complaint = ""
+
+    def on_mount(self) -> None:
+        self._assess()
+        self.set_interval(RANK_AGAIN_SECONDS, self._assess)
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        assessment, base = self._assessment, self._draft.base
+        title = cell("Launch", "accent") + cell(base and f" from {base.label}", "strong")
+        above = [
+            frames.top(title, cell("simulated" if self._fleet.simulated else "", "warning"), width),
+            *layout.entry_lines(self._fields, self._switches(), assessment.implied(), self._entry, width),
+            *frames.filled([self._advice()], width, 1),
+            *layout.free_lines(assessment.snapshot, width),
+        ]
+        footer = self.footer(width - frames.FRAME_WIDTH)
+        below = [
+            frames.divider((), width),
+            *frames.filled(footer, width, len(footer)),
+            frames.bottom(self._cautions(), (), width),
+        ]
+        room = max(2, min(height, TALLEST) - len(above) - len(below))
+        return [*above, *layout.place_lines(assessment, width, room), *below]
+
+    def footer(self, width: int) -> list[Cell]:
+        keys = {"enter": "launch", "tab": "field", "↑↓": "place", "^p": "preview", "^o": "open", "^s": "save"}
+        keys |= {"^n": "clear", "esc": "close"}
+        if running := self._in_progress():
+            keys["^t"] = f"show the launch of {running.name}"
+        return hints(keys, width)
+
+    def press(self, key: str) -> None:
+        commands: dict[str, Callable[[], object]] = {
+            "escape": self.dismiss,
+            "tab": partial(self._move_focus, 1),
+            "shift+tab": partial(self._move_focus, -1),
+            "down": partial(self._move_pick, 1),
+            "up": partial(self._move_pick, -1),
+            "enter": partial(self._once_assessed, self._confirm),
+            "ctrl+p": partial(self._once_assessed, self._preview),
+            "ctrl+s": partial(self._once_assessed, self._save),
+            "ctrl+o": self._open,
+            "ctrl+n": partial(self._load, None),
+            "ctrl+t": self._show_progress,
+        }
+        self._complaint = ""
+        commands.get(key, partial(self._edit, key))()
+
+    def on_paste(self, event: events.Paste) -> None:
+        if typed_into := self._fields.get(self._entry.name):
+            typed_into.insert(event.text)
+            self._change(self._draft.typing(**{self._entry.name: typed_into.text}))
+
+    def on_click(self, event: events.Click) -> None:
+        name = self.canvas.command_at(event.x, event.y) if event.widget is self.canvas else None
+        self._entry = next((entry for entry in ENTRIES if entry.name == name), self._entry)
+        if name and self._entry.switch:
+            self._edit(" ")
+        self.draw()
+
+    def _fill(self, draft: Draft) -> None:
+        self._draft = draft
+        self._fields = {it.name: Field(draft.texts.get(it.name, "")) for it in ENTRIES if not it.switch}
+        self._entry = ENTRIES[0]
+
+    def _switches(self) -> dict[str, bool]:
+        request, down = self._assessment.request, self._draft.down
+        return {
+            "down": bool(request and request.tasks[0].down) if down is None else down,
+            "wait": self._draft.wait,
+        }
+
+    def _advice(self) -> Cell:
+        if self._complaint:
+            return cell(f"{glyphs.FAILED} {self._complaint}", "bad")
+        return cell(" " * (layout.LABEL_WIDTH - 1) + self._entry.help, "faint")
+
+    def _cautions(self) -> Cell:
+        request = self._assessment.placement.request if self._assessment.placement else None
+        notes = [*(f"Policy: {change}" for change in request.changes), *request.warnings] if request else []
+        more = f"(1 of {len(notes)}) " if len(notes) > 1 else ""
+        return cell(f"{glyphs.WARNING} {more}{notes[0]}", "warning") if notes else ()
+
+    def _move_focus(self, step: int) -> None:
+        self._entry = ENTRIES[(ENTRIES.index(self._entry) + step) % len(ENTRIES)]
+
+    def _move_pick(self, step: int) -> None:
+        places, selected = self._assessment.places, self._assessment.selected
+        if places:
+            position = places.index(selected) + step if selected in places else 0
+            offer = places[max(0, min(position, len(places) - 1))].offer
+            self._assessment = self._assessment.picking(offer)
+            self._change(replace(self._draft, pick=offer))
+
+    def _edit(self, key: str) -> None:
+        name = self._entry.name
+        if not self._entry.switch:
+            if key == "right" and not self._fields[name].text:
+                self._fields[name].insert(self._assessment.implied().get(name, ""))
+            self._fields[name].edit(key)
+            self._change(self._draft.typing(**{name: self._fields[name].text}))
+        elif key in (" ", "x"):
+            on = not self._switches()[name]
+            self._change(replace(self._draft, down=on) if name == "down" else replace(self._draft, wait=on))
+
+    def _change(self, draft: Draft) -> None:
+        self._draft = self._memory.draft = draft
+        self._when_assessed = None
+        self._assess()
+
+    def _assess(self) -> None:
+        if not self._assessing:
+            self._assessing, draft = True, self._draft
+            in_background(
+                self.app,
+                partial(assess, self._fleet, draft),
+                self._assessed,
+                lambda error: self._assessed(Assessment(draft, error=explain(error))),
+            )
+
+    def _assessed(self, assessment: Assessment) -> None:
+        self._assessing = False
+        if not self.is_attached:
+            return
+        if assessment.draft != self._draft:
+            self._assess()
+            return
+        self._assessment = assessment
+        if assessment.request:
+            self._quote(assessment.request)
+        waiting, self._when_assessed = self._when_assessed, None
+        if waiting and self.is_active:
+            self._attempt(waiting)
+        self.draw()
+
+    def _quote(self, request: LaunchRequest) -> None:
+        """A vendor's stock can depend on the size, so each size is asked about once."""
+        sizes = {math.ceil(task.gpus) for task in request.tasks}
+        if not sizes <= self._quoted:
+            self._quoted |= sizes
+            work = partial(fetch_quotes, self._fleet, request, self._fleet.running)
+            # A provider that fails says so in the ranking.
+            in_background(self.app, work, lambda _: self._assess(), lambda _: self._assess())
+
+    def _once_assessed(self, action: Callable[[], object]) -> None:
+        """However fast the typing, an action applies to all that was typed before it."""
+        self._when_assessed = action
+        self._assess()
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except FleetError as error:
+            self._complaint = explain(error)
+
+    def _placement(self) -> Placement:
+        placement = self._assessment.placement
+        if placement is None:
+            raise FleetError("First correct what is named below.")
+        if placement.expected is None:
+            fix = "Switch Wait on, or choose another place." if self._assessment.places else "See why below."
+            raise FleetError("There is no room for it now", fix)
+        return placement
+
+    def _confirm(self) -> None:
+        placement = self._placement()
+        confirm(
+            self.app,
+            confirm_launch(self._fleet, placement),
+            "launch",
+            partial(self._launch, placement),
+            "warning",
+        )
+
+    def _launch(self, placement: Placement) -> None:
+        memory, draft = self._memory, self._draft
+        running = RunningLaunch(self.app, self._fleet, placement)
+
+        def give_the_draft_back() -> None:
+            if not any(memory.draft.texts.values()):
+                memory.draft = draft
+
+        memory.draft = Draft()
+        memory.launches.append(running)
+        self.app.call_later(self._hand_over, running, give_the_draft_back)
+
+    def _hand_over(self, running: RunningLaunch, on_failure: Callable[[], object]) -> None:
+        if self.is_active:
+            self.dismiss()
+        self.app.push_screen(ProgressDialog(running))
+        running.start(on_failure)
+
+    def _in_progress(self) -> RunningLaunch | None:
+        return next((running for running in self._memory.launches if not running.over), None)
+
+    def _show_progress(self) -> None:
+        if running := self._in_progress():
+            self._memory.launches.remove(running)
+            self._memory.launches.append(running)  # The same key then shows the next one.
+            self.app.push_screen(ProgressDialog(running))
+
+    def _preview(self) -> None:
+        self.app.push_screen(PreviewDialog(self._fleet, self._placement()))
+
+    def _save(self) -> None:
+        if (request := self._assessment.request) is None:
+            raise FleetError("First correct what is named below.")
+        save_as(self.app, "the task", f"{request.tasks[0].name}.yaml", partial(dump_request, request))
+
+    def _open(self) -> None:
+        in_background(
+            self.app,
+            partial(find_bases, self._fleet),
+            lambda bases: self.is_active and self.app.push_screen(OpenDialog(bases, self._load)),
+            lambda error: alert(self.app, "Cannot list the tasks", explain(error)),
+        )
+
+    def _load(self, base: Base | None) -> None:
+        self._fill(Draft(base=base))
+        self._change(self._draft)

@@ -1,0 +1,58 @@
+"""Reads one choice of a job's logs into a buffer, on a thread of its own."""
+
+from dataclasses import dataclass
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import explain
+from gpufleet.fleet.actions.logs import stream_logs
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.threads import spawn
+from gpufleet.model import Job, Target
+from gpufleet.providers.protocols import LogOptions
+from gpufleet.tui.logs.buffer import LogBuffer
+
+FIRST_LINES = 2000
+FEWEST_PER_REPLICA = 50
+
+
+@dataclass(frozen=True)
+class Selection:
+    rank: int | None = None  # None: all
+    container: str | None = None
+    previous: bool = False
+    from_start: bool = False
+
+
+class LogReader:
+    def __init__(self, fleet: Fleet, target: Target, selection: Selection, job: Job | None) -> None:
+        self.buffer = LogBuffer()
+        self.selection = selection
+        self.job = job  # as last listed; a machine's is known once it has written something
+        self.error = ""
+        self.ended = False
+        self._deadline = Deadline()
+        spawn(lambda: self._read(fleet, target), "log-view")
+
+    def stop(self) -> None:
+        self._deadline.cancel()
+
+    def _options(self) -> LogOptions:
+        selection = self.selection
+        replicas = len(self.job.replicas) if self.job and selection.rank is None else 1
+        return LogOptions(
+            follow=not selection.previous,
+            tail=None if selection.from_start else max(FEWEST_PER_REPLICA, FIRST_LINES // max(1, replicas)),
+            previous=selection.previous,
+            container=selection.container,
+        )
+
+    def _read(self, fleet: Fleet, target: Target) -> None:
+        try:
+            with fleet.running.on_cancel(self.stop):
+                for chunk in stream_logs(fleet, target, self._options(), self._deadline, self.selection.rank):
+                    self.job = chunk.job
+                    self.error = chunk.error or self.error
+                    self.buffer.add(chunk)
+        except Exception as error:
+            self.error = explain(error)
+        self.ended = True

@@ -78,7 +78,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         event.stop()
         if not self.is_active:
             return  # It was typed while a dialog was opening, and is not meant for the table.
-        character = event.character if event.is_printable and "+" not in event.key else None
+        character = event.character if event.is_printable and not event.key.startswith("alt+") else None
         if prompt := self._prompt:
             prompt.insert(character) if character else prompt.edit(event.key)
             self._prompt = prompt if prompt.open else None

@@ -1,11 +1,9 @@
 """The base of the dashboard and of the welcome screen: themes, `--ascii`, and outside text kept as text."""
 
 import os
-import traceback
 from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
-from rich.text import Text
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
@@ -21,10 +19,7 @@ class ThemedApp(App[ResultT]):
     CSS = SHARED_CSS
     TITLE = "gpufleet"
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("ctrl+c", "quit", show=False, priority=True),
-        Binding("ctrl+z", "suspend_process", show=False, priority=True),
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False, priority=True)]
 
     def __init__(self, *, theme: str | None = None, ascii: bool = False) -> None:
         # With `ansi_color`, NO_COLOR removes colours. Without it they turn to greys, some nearly invisible.
@@ -51,8 +46,3 @@ class ThemedApp(App[ResultT]):
         super().notify(
             plain_lines(message), title=plain(title), severity=severity, timeout=timeout, markup=markup
         )
-
-    def _fatal_error(self) -> None:
-        """Textual's own report prints every local variable, and one may hold a key."""
-        lines = traceback.format_exception(self._exception)
-        self.panic(Text(plain_lines("".join(lines))))

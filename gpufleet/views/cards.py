@@ -3,7 +3,6 @@
 from gpufleet.model import Gpu, Node
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, cell, fit, joined
-from gpufleet.views.memo import per_record
 from gpufleet.views.nodes import in_order, name_key
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, View, word_key
@@ -14,7 +13,6 @@ METER_WIDTH = 8
 Card = tuple[Node, Gpu]
 
 
-@per_record
 def card_rows(node: Node) -> list[Row]:
     return [Row(f"{node.id}/{card.index}", (node, card)) for card in node.cards or ()]
 

@@ -24,4 +24,5 @@ def select_rows(
     show_all: bool = False,
     sort: Sort | None = None,
 ) -> list[Row]:
-    return view.sorted_rows(Scene(snapshot, filter_text, show_all), sort)
+    scene = Scene(snapshot, filter_text, show_all)
+    return view.sorted(view.rows(scene), scene, sort)

@@ -118,8 +118,9 @@ def fleet_map(scene: Scene, width: int, height: int) -> FleetMap:
         return FleetMap([], ())
     key = legend(set(marks))
     per_cell = math.ceil(len(marks) / (width * height))
-    for draw in _DRAWINGS if per_cell == 1 else ():
-        lines = list(islice(draw(_sites(nodes, scene), width), height + 1))
+    sites = _sites(nodes, scene)
+    for draw in _DRAWINGS if len(marks) + len(nodes) <= (width + 1) * height else ():
+        lines = list(islice(draw(sites, width), height + 1))
         if len(lines) <= height and width_of(lines[0]) <= width:
             return FleetMap([merged(line) for line in lines], key)
     return FleetMap(_packed(marks, width, per_cell), key, per_cell)

@@ -82,14 +82,15 @@ def _add_hardware(groups: _Groups, node: Node) -> None:
 def _add_holdings(groups: _Groups, scene: Scene) -> None:
     """Each job's share of its nodes, and then what is left of each node, so that the costs add up."""
     held: dict[str | None, float] = {}
-    for job in scene.snapshot.jobs:
+    for job in scene.snapshot.jobs_by_id.values():  # Filtered out or not, a job holds its cards.
         for replica in job.replicas:
             held[replica.node] = held.get(replica.node, 0) + replica.gpus
     nodes = scene.snapshot.nodes_by_id
     for job in scene.jobs:
         if job.gpus_held or job.cost_per_hour:
-            _add_job(groups[job_group(job, groups.key, scene)], job, nodes, held)
-            groups[job_group(job, groups.key, scene)].add_load(scene.job_loads.get(job.id), job.gpus_held)
+            group = groups[job_group(job, groups.key, scene)]
+            _add_job(group, job, nodes, held)
+            group.add_load(scene.job_loads.get(job.id), job.gpus_held)
     for node in scene.nodes:
         _add_remainder(groups, node, held.get(node.id, 0))
 

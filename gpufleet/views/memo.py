@@ -11,14 +11,18 @@ ValueT = TypeVar("ValueT")
 
 
 def per_record(compute: Callable[[TargetT], ValueT]) -> Callable[[TargetT], ValueT]:
-    """Keep the result on the node or job itself, as `cached_property` does, so that both go together."""
+    """Keep the result on the node or job itself, as `cached_property` does, so that both go together.
+
+    The result must not refer to the record, or only the cycle collector could free them.
+    """
     slot = f"{compute.__module__}.{compute.__qualname__}"
 
     @wraps(compute)
     def recall(record: TargetT) -> ValueT:
         kept: dict[str, ValueT] = record.__dict__
-        if slot not in kept:
-            kept[slot] = compute(record)
-        return kept[slot]
+        try:
+            return kept[slot]
+        except KeyError:
+            return kept.setdefault(slot, compute(record))
 
     return recall

@@ -50,9 +50,8 @@ class View(Generic[RecordT]):
     def is_stale(self, row: Row, scene: Scene) -> bool:
         return self.provider_of(row.record) in scene.stale
 
-    def sorted_rows(self, scene: Scene, sort: Sort | None = None) -> list[Row]:
+    def sorted(self, rows: list[Row], scene: Scene, sort: Sort | None) -> list[Row]:
         """Unknown values come last in both directions, and ties keep the view's own order."""
-        rows = self.rows(scene)
         key = next((it.key for it in self.columns if sort and it.title == sort.column), None)
         if sort is None or key is None:
             return rows

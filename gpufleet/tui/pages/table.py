@@ -28,6 +28,7 @@ class TablePage(Page):
         self.view, self.title, self.sort = view, view.title, sort
         self.cursor = Cursor()
         self._first = 0  # the row at the top of the screen
+        self._unsorted: list[Row] = []
         self._columns: Sequence[Column[Any]] = ()
         self._needs: dict[str, int] = {}  # They only grow, so that columns keep still as figures change.
         self._layout, self._width = Layout(), 0
@@ -49,10 +50,10 @@ class TablePage(Page):
         return list(dict.fromkeys(found))
 
     def update(self, scene: Scene) -> None:
-        self.scene = scene
+        self.scene, self._unsorted = scene, self.view.rows(scene)
         self._columns = self.view.columns_for(scene)
-        self._cells, self._bodies, self._width = {}, {}, 0
-        self.cursor.follow(self.view.sorted_rows(scene, self.sort))
+        self._cells, self._width = {}, 0
+        self.cursor.follow(self.view.sorted(self._unsorted, scene, self.sort))
         if not self.cursor.moved and self._still_arriving():
             self.cursor.select(0)
 
@@ -97,8 +98,8 @@ class TablePage(Page):
         self._sort_by(sort._replace(descending=not sort.descending))
 
     def _sort_by(self, sort: Sort | None) -> None:
-        self.sort = sort
-        self.update(self.scene)
+        self.sort, self._width = sort, 0
+        self.cursor.follow(self.view.sorted(self._unsorted, self.scene, sort))
         self.cursor.select(0)  # People sort to see what comes first.
 
     def lines(self, trail: Cell, width: int, height: int) -> list[Line]:

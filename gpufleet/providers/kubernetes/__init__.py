@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.errors import UsageError
-from gpufleet.providers.plugin import Plugin, Settings
+from gpufleet.providers.plugin import Plugin, Search, Settings
 
 DEFAULT_OWNER_LABELS = (
+    "gpufleet.dev/owner",
     "owner",
     "user",
     "skypilot-user",
@@ -39,9 +40,16 @@ class KubernetesSettings(Settings, frozen=True, kw_only=True):
             raise UsageError("prometheus_url is not a URL", "Write it as http://prometheus.example.com:9090.")
 
 
+def discover(search: Search[KubernetesSettings]) -> Mapping[str, KubernetesSettings]:
+    from gpufleet.providers.kubernetes.contexts import choose_contexts  # It brings in the YAML parser.
+
+    return choose_contexts(search)
+
+
 plugin = Plugin(
     provider="gpufleet.providers.kubernetes.provider:KubernetesProvider",
     settings=KubernetesSettings,
+    discover=discover,
     looks_for="the current context of $KUBECONFIG or ~/.kube/config",
     aliases=("k8s",),
     takes_contexts=True,

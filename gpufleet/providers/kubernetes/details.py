@@ -1,0 +1,105 @@
+"""The facts and events behind one row."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from gpufleet.deadline import Deadline
+from gpufleet.model import Details, Event, Fact, Job, Node, Target
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
+from gpufleet.providers.kubernetes.api.mirror import Mirror
+from gpufleet.providers.kubernetes.kinds import api_path
+from gpufleet.providers.kubernetes.nodes.labels import first
+from gpufleet.providers.kubernetes.nodes.record import ListedNode
+from gpufleet.providers.kubernetes.objects import EventObject
+from gpufleet.providers.kubernetes.quantities import GIB
+from gpufleet.providers.kubernetes.resources import accelerators
+from gpufleet.providers.kubernetes.workloads.pod_status import KUEUE_QUEUE_LABEL
+from gpufleet.providers.kubernetes.workloads.record import Workload
+
+MOST_SUBJECTS = 8  # Each takes a request; pods in trouble go first.
+MOST_EVENTS = 100
+_NODE_LABELS = {
+    "Zone": ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
+    "Pool": (
+        "cloud.google.com/gke-nodepool",
+        "eks.amazonaws.com/nodegroup",
+        "karpenter.sh/nodepool",
+        "kubernetes.azure.com/agentpool",
+    ),
+    "Driver": ("nvidia.com/cuda.driver-version.full",),
+}
+
+
+def describe(client: Client, target: Target, deadline: Deadline) -> Details:
+    if isinstance(target, Node):
+        facts, namespace = dict(_node_facts(target)), None
+        selectors = [f"involvedObject.kind=Node,involvedObject.name={target.key}"]
+    else:
+        facts, namespace = dict(_job_facts(target)), target.namespace
+        selectors = [f"involvedObject.uid={uid}" for uid in _subjects(target.handle)]
+    events: Sequence[Event] = ()
+    try:
+        events = _events(client, namespace, selectors, deadline)
+    except ApiError as error:
+        facts["Events"] = f"cannot be read: {error.cause}"
+    return Details(
+        facts=[Fact(label=label, value=value) for label, value in facts.items() if value], events=events
+    )
+
+
+def _node_facts(node: Node) -> Iterator[tuple[str, str | None]]:
+    handle: ListedNode = node.handle
+    allocatable = handle.allocatable
+    yield "Model label", "=".join(handle.model_label or ())
+    yield "Device class", handle.device_class
+    sizes = [f"{count} {name}" for name, count in accelerators(allocatable)]
+    sizes += [f"{allocatable['cpu']:g} CPUs"] if "cpu" in allocatable else []
+    sizes += [f"{allocatable['memory'] / GIB:.0f} GiB"] if "memory" in allocatable else []
+    yield "Allocatable", ", ".join(sizes)
+    yield "Taints", ", ".join(f"{taint}:{taint.effect}" for taint in handle.taints)
+    yield from ((label, first(node.labels, *keys)) for label, keys in _NODE_LABELS.items())
+    yield "Exporter", f"{handle.exporter.namespace}/{handle.exporter.pod}" if handle.exporter else None
+
+
+def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
+    workload: Workload = job.handle
+    top, head, pods, batch_jobs = workload
+    manager = head.controller if head else None
+    yield "API", top.reference.api_version if top.reference else None
+    yield "Started by", f"{manager.kind} {manager.name}" if manager else None
+    yield "Queue", job.labels.get(KUEUE_QUEUE_LABEL)
+    requests = {member.accelerators for member in (*pods, *batch_jobs)}
+    yield (
+        "Each pod asks for",
+        " or ".join(sorted(f"{count} {name}" for one in requests for name, count in one)),
+    )
+    if (batch := workload.batch_head) and batch.completions is not None:
+        yield "Completions", f"{batch.succeeded} of {batch.completions}, {batch.parallelism} at a time"
+    yield "Priority", "below zero: others can preempt it" if any(pod.preemptible for pod in pods) else None
+
+
+def _subjects(workload: Workload) -> list[str]:
+    top = workload.top
+    pods = sorted(workload.pods, key=lambda pod: pod.hindrance is None and pod.status != "failed")
+    controllers = [*top.chain, *(job.uid for job in workload.batch_jobs[:2])]
+    return list(dict.fromkeys([*controllers, *(pod.uid for pod in pods)]))[:MOST_SUBJECTS]
+
+
+def _events(
+    client: Client, namespace: str | None, selectors: Sequence[str], deadline: Deadline
+) -> list[Event]:
+    path = api_path("v1", "events", namespace)
+    found = [
+        Event(
+            at=event.last_seen,
+            reason=event.reason,
+            message=event.message,
+            subject=event.involved_object.name,
+            warning=event.type == "Warning",
+            count=event.series.count if event.series else event.count,
+        )
+        for selector in selectors
+        for batch in Mirror(client, path, EventObject, {"fieldSelector": selector}).batches(deadline)
+        for event in batch
+    ]
+    return sorted(found, key=lambda event: event.at or datetime.min.replace(tzinfo=UTC))[-MOST_EVENTS:]

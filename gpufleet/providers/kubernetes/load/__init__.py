@@ -1,0 +1,1 @@
+"""Measured load, from dcgm-exporter."""

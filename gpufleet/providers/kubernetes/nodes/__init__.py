@@ -1,0 +1,1 @@
+"""From Kubernetes nodes, and the pods on them, to counted cards."""

@@ -1,0 +1,127 @@
+"""Which job is on which card.
+
+Kubernetes only tells how many cards a pod holds. DRA and dcgm-exporter can tell which; the other
+holders are laid out in order of age, and the cards that this leaves in doubt are marked as guessed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpufleet.model import CardState, Gpu
+from gpufleet.providers.kubernetes.nodes.hardware import Hardware
+from gpufleet.providers.kubernetes.resources import Unit
+
+LOST = "withdrawn by the device plugin"
+_ROUNDING = 1e-6
+
+
+class Holder(NamedTuple):
+    """So many units of one accelerator resource, held by one pod."""
+
+    pod: tuple[str, str] | None  # namespace and name; None for a claim that no pod uses
+    job: str | None  # id
+    units: int
+    unit: Unit
+    card: int | None = None  # where DRA tells it
+    repeated: bool = False  # an earlier holder has the same device
+
+
+class Sighting(NamedTuple):
+    """What dcgm-exporter last showed of a node."""
+
+    cards_of: Mapping[tuple[str, str], tuple[int, ...]] = {}  # by namespace and pod
+    split: frozenset[int] = frozenset()
+    faulty: frozenset[int] = frozenset()
+
+
+class Layout:
+    def __init__(self, hardware: Hardware, holders: Sequence[Holder], sighting: Sighting) -> None:
+        self._hardware = hardware
+        self._all = range(hardware.count or 0)
+        self._jobs: dict[int, dict[str | None, None]] = {}  # ordered sets, for the cards in use
+        self._filled: dict[int, float] = {}
+        self._perhaps_used: set[int] = set()
+        unplaced = [holder for holder in holders if not self._place_if_known(holder, sighting)]
+        certain = {card for card, filled in self._filled.items() if filled >= 1 - _ROUNDING}
+        self._split = self._choose(hardware.split, self._all, sighting.split)
+        whole = [card for card in self._all if card not in self._split]
+        self._lost = self._choose(hardware.lost, whole, sighting.faulty)
+        whole.sort(key=self._lost.__contains__)
+        self._guess([holder for holder in unplaced if not holder.unit.partition], whole)
+        self._guess([holder for holder in unplaced if holder.unit.partition], sorted(self._split))
+        in_doubt = [card for card in self._all if card not in certain] if unplaced else []
+        # Where one job holds every card in doubt, it does not matter which is which.
+        alike = len({self._job_ids(card) for card in in_doubt}) == 1 and not self._perhaps_used
+        self.guessed = frozenset(() if alike else in_doubt)
+
+    def cards(self, idle: CardState, *, down: bool = False) -> tuple[Gpu, ...]:
+        """`idle` is the state of a healthy card that nobody is known to hold."""
+        return tuple(
+            _card(
+                card,
+                "unavailable" if down else self._state(card, idle),
+                self._job_ids(card),
+                self._hardware.memory_gib,
+                LOST if card in self._lost else None,
+            )
+            for card in self._all
+        )
+
+    def _state(self, card: int, idle: CardState) -> CardState:
+        if card in self._lost:
+            return "unavailable"
+        if card in self._jobs:
+            return "used"
+        if idle != "free":
+            return idle
+        if card in self._perhaps_used:
+            return "unknown"
+        return "unavailable" if card in self._split else "free"
+
+    def _job_ids(self, card: int) -> tuple[str, ...]:
+        return tuple(filter(None, self._jobs.get(card, ())))
+
+    def _place_if_known(self, holder: Holder, sighting: Sighting) -> bool:
+        seen = sighting.cards_of.get(holder.pod, ()) if holder.pod else ()
+        cards = seen if holder.card is None else (holder.card,)
+        enough = holder.units * holder.unit.fraction - _ROUNDING <= len(cards) <= holder.units
+        if not enough or any(card not in self._all for card in cards):
+            return False
+        for card in cards:
+            self._put(holder, card, holder.units * holder.unit.fraction / len(cards))
+        return True
+
+    def _put(self, holder: Holder, card: int, fraction: float) -> None:
+        self._jobs.setdefault(card, {})[holder.job] = None
+        self._filled[card] = self._filled.get(card, 0) + fraction
+
+    def _choose(self, count: int, among: Iterable[int], seen: frozenset[int]) -> frozenset[int]:
+        """Those that were seen to be so, and then the last that are not known to be in use."""
+        if not count:
+            return frozenset()
+        return frozenset(
+            sorted(among, key=lambda card: (card not in seen, card in self._jobs, -card))[:count]
+        )
+
+    def _guess(self, holders: Sequence[Holder], cards: Sequence[int]) -> None:
+        """Pack tightly, which gives the fewest cards that can be in use; note how many more could be."""
+        could_be_elsewhere = 0
+        for holder in sorted(holders, key=lambda holder: -holder.unit.fraction):
+            room = 1 - holder.unit.fraction + _ROUNDING
+            for _ in range(holder.units):
+                fitting = [card for card in cards if self._filled.get(card, 0) <= room]
+                if not fitting:
+                    break
+                card = next((card for card in fitting if card in self._jobs), fitting[0])
+                could_be_elsewhere += card in self._jobs
+                self._put(holder, card, holder.unit.fraction)
+        self._perhaps_used.update([card for card in cards if card not in self._jobs][:could_be_elsewhere])
+
+
+@lru_cache(maxsize=256)
+def _card(
+    index: int, state: CardState, jobs: tuple[str, ...], memory_gib: float | None, fault: str | None
+) -> Gpu:
+    """Cached, so that the idle cards of a large fleet are a few shared records."""
+    return Gpu(index=index, state=state, jobs=jobs, memory_gib=memory_gib, fault=fault)

@@ -1,0 +1,128 @@
+"""The cluster's nodes, kept up to date at a cost that depends only on what changed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from gpufleet.model import Node
+from gpufleet.providers.kubernetes.nodes.cards import Holder, Sighting
+from gpufleet.providers.kubernetes.nodes.dra import DeviceId, DeviceIndex
+from gpufleet.providers.kubernetes.nodes.hardware import read_hardware
+from gpufleet.providers.kubernetes.nodes.record import Machine, Occupancy, node_record
+from gpufleet.providers.kubernetes.objects import NodeObject
+from gpufleet.providers.kubernetes.quantities import amounts
+from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
+from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age
+
+
+class Gaps(NamedTuple):
+    """For each list that counting rests on: why it is not all there, or None if it is."""
+
+    pods: str | None = None
+    claims: str | None = None
+    slices: str | None = None
+
+
+class NodeIndex:
+    def __init__(self, provider: str, rates: Mapping[str, float], devices: DeviceIndex) -> None:
+        self._provider = provider
+        self._rates = rates
+        self._devices = devices
+        self._names: dict[str, str] = {}  # by UID
+        self._machines: dict[str, Machine] = {}  # this and the rest are by name
+        self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
+        self._sightings: dict[str, Sighting] = {}
+        self._records: dict[str, Node] = {}
+        self._stale: dict[str, None] = {}
+        self._gaps = Gaps()
+
+    def machine(self, name: str) -> Machine | None:
+        return self._machines.get(name)
+
+    def pods_on(self, name: str) -> list[Pod]:
+        return list(self._pods.get(name, {}).values())
+
+    def set_node(self, uid: str, item: NodeObject | None) -> str | None:
+        """Store or, with None, forget a node. Returns its name if its hardware is now different."""
+        if item:
+            self._names[uid] = item.metadata.name
+            return self._read_machine(item)
+        name = self._names.pop(uid, "")
+        machine = self._machines.get(name)
+        if machine is None or machine.item.metadata.uid != uid:
+            return None  # It has been registered anew under the same name.
+        del self._machines[name]
+        self._records.pop(name, None)
+        self._sightings.pop(name, None)
+        return name
+
+    def reread_devices(self, name: str) -> None:
+        if machine := self._machines.get(name):
+            self._read_machine(machine.item)
+
+    def replace_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and old.holds:
+            del self._pods[old.node][old.uid]
+            if not self._pods[old.node]:
+                del self._pods[old.node]
+            self.touch(old.node)
+        if new and new.holds:
+            self._pods[new.node][new.uid] = new
+            self.touch(new.node)
+
+    def set_sighting(self, name: str, sighting: Sighting) -> None:
+        if self._sightings.get(name) != sighting:
+            self._sightings[name] = sighting
+            self.touch(name)
+
+    def touch(self, name: str) -> None:
+        self._stale[name] = None
+
+    def records(self, gaps: Gaps, job_of: Callable[[Pod], str]) -> tuple[Node, ...]:
+        stale = self._stale if gaps == self._gaps else self._machines
+        self._stale, self._gaps = {}, gaps
+        for name in stale:
+            if machine := self._machines.get(name):
+                record = node_record(self._provider, machine, self._occupancy(machine, job_of), self._rates)
+                if record != self._records.get(name):
+                    self._records[name] = record
+        return tuple(self._records.values())
+
+    def _read_machine(self, item: NodeObject) -> str | None:
+        name, allocatable = item.metadata.name, amounts(item.status.allocatable)
+        devices = self._devices.devices_of(name)
+        hardware = read_hardware(item.metadata.labels, amounts(item.status.capacity), allocatable)
+        old = self._machines.get(name)
+        new = self._machines[name] = Machine(item, allocatable, devices.applied_to(hardware), devices)
+        self.touch(name)
+        return None if old and old.hardware == new.hardware else name
+
+    def _occupancy(self, machine: Machine, job_of: Callable[[Pod], str]) -> Occupancy:
+        name = machine.item.metadata.name
+        pods = self.pods_on(name)
+        holders = [
+            Holder((pod.namespace, pod.name), job_of(pod), count, unit)
+            for pod in sorted((pod for pod in pods if pod.accelerators), key=by_age)
+            for resource, count in pod.accelerators
+            if (unit := _unit_on(machine, resource))
+        ]
+        holders += self._claim_holders(machine, job_of)
+        return Occupancy(pods, tuple(holders), self._sightings.get(name, Sighting()), *self._gaps)
+
+    def _claim_holders(self, machine: Machine, job_of: Callable[[Pod], str]) -> Iterator[Holder]:
+        pods = self._pods.get(machine.item.metadata.name, {})
+        seen: set[DeviceId] = set()
+        for claim in self._devices.claims_on(machine.devices):
+            users: list[Pod | None] = [pods[uid] for uid in claim.pods if uid in pods]
+            for device in filter(machine.devices.units.__contains__, claim.devices):
+                card, unit = machine.devices.units[device]
+                for pod in users or [None]:
+                    name, job = ((pod.namespace, pod.name), job_of(pod)) if pod else (None, None)
+                    yield Holder(name, job, 1, unit, card, repeated=device in seen)
+                    seen.add(device)
+
+
+def _unit_on(machine: Machine, resource: str) -> Unit | None:
+    if machine.hardware.device_class:
+        return None  # DRA has served the request through a claim, which is counted instead.
+    return machine.hardware.units.get(resource) or nominal_unit(resource)

@@ -1,0 +1,174 @@
+"""The Kubernetes provider. What a plain listing does not need is imported when it is first used."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError, Rejected
+from gpufleet.model import (
+    Check,
+    Details,
+    Inventory,
+    Job,
+    Launched,
+    Node,
+    Offer,
+    Plan,
+    Reading,
+    Replica,
+    Target,
+    Task,
+)
+from gpufleet.providers.kubernetes import KubernetesSettings, details, leases
+from gpufleet.providers.kubernetes.api.client import Client
+from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
+from gpufleet.providers.kubernetes.feeds import Mode
+from gpufleet.providers.kubernetes.load.meter import Meter
+from gpufleet.providers.kubernetes.load.sightings import Sightings
+from gpufleet.providers.kubernetes.survey import Survey, own_namespaces
+from gpufleet.providers.kubernetes.teardown import Teardown, teardown_notes
+from gpufleet.providers.protocols import LogOptions, Progress, Provider
+from gpufleet.storage import Folders
+
+if TYPE_CHECKING:
+    from gpufleet.providers.kubernetes.launch.launcher import Launcher
+
+CACHE_LAG_SECONDS = 30  # For this long after a write, listings bypass the API server's cache.
+
+
+class KubernetesProvider(Provider[KubernetesSettings]):
+    queues = True
+
+    def __init__(self, name: str, settings: KubernetesSettings, folders: Folders) -> None:
+        super().__init__(name, settings, folders)
+        self._connecting = threading.Lock()
+        self._connection: Client | None = None
+        self._sightings = Sightings()
+        self._nodes: Sequence[Node] = ()  # of the latest inventory
+        self._wrote_at = -float("inf")
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        just_wrote = time.monotonic() - self._wrote_at < CACHE_LAG_SECONDS
+        with self._survey("consistent" if just_wrote else "listed", deadline) as survey:
+            self._meter.locate_jobs(survey.complete().nodes, deadline)
+            inventory = survey.resighted()
+        self._nodes = inventory.nodes
+        return inventory
+
+    def watch(self, deadline: Deadline) -> Iterator[Inventory]:
+        with self._survey("watched", deadline) as survey:
+            for inventory in survey.changes(heartbeat=self.refresh_seconds, patience=self.timeout_seconds):
+                if not inventory.loading:
+                    self._nodes = inventory.nodes
+                yield inventory
+
+    def account(self) -> str:
+        try:
+            server = self._client.access.server
+        except FleetError:
+            server = ""
+        return hashlib.sha256(server.encode()).hexdigest()[:16]
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
+        return self._meter.readings(nodes, deadline)
+
+    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        return self._launcher.plan(task, offer, launch_id, self._nodes)
+
+    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
+        with self._writing():
+            return self._launcher.submit(plan, deadline)
+
+    def hand_over(
+        self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
+    ) -> None:
+        with self._writing():
+            self._launcher.hand_over(plan, launched, bundle, progress, deadline)
+
+    def teardown_notes(self, target: Target) -> Sequence[str]:
+        return list(teardown_notes(_as_job(target)))
+
+    def terminate(self, target: Target, deadline: Deadline) -> Sequence[str]:
+        with self._writing():
+            return Teardown(self._client, _as_job(target), deadline).request()
+
+    def remains(self, target: Target, deadline: Deadline) -> str | None:
+        with self._writing():  # The cluster is still acting on the deletion.
+            return Teardown(self._client, _as_job(target), deadline).remains()
+
+    def set_lease(self, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
+        with self._writing():
+            leases.set_lease(self._client, job, expires_at, deadline)
+
+    def describe(self, target: Target, deadline: Deadline) -> Details:
+        return details.describe(self._client, target, deadline)
+
+    def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
+        from gpufleet.providers.kubernetes.logs import pod_logs
+
+        return pod_logs(self._client, job.namespace or "", replica.name, options, deadline)
+
+    def shell(self, target: Target, replica: Replica | None) -> int:
+        from gpufleet.providers.kubernetes.shell import open_shell
+
+        job = _as_job(target)
+        replica = replica or next((one for one in job.replicas if one.status == "running"), None)
+        if replica is None:
+            raise Rejected(f"{job.name} has no running pod")
+        return open_shell(self._client, job.namespace or "", replica.name, None)
+
+    def checks(self, deadline: Deadline) -> Iterable[Check]:
+        from gpufleet.providers.kubernetes.checks import access_checks
+
+        return access_checks(self._client, own_namespaces(self.settings, self._client), deadline)
+
+    @property
+    def _client(self) -> Client:
+        """Kept once it is made, so that `kubectl config use-context` cannot move it to another cluster."""
+        with self._connecting:
+            if self._connection is None:
+                self._connection = Client(
+                    load_kubeconfig(self.settings.kubeconfig).access(self.settings.context)
+                )
+            return self._connection
+
+    @property
+    def _meter(self) -> Meter:
+        return Meter(self._client, self.settings.prometheus_url, self._sightings)
+
+    @property
+    def _launcher(self) -> "Launcher":
+        from gpufleet.providers.kubernetes.launch.launcher import Launcher
+
+        return Launcher(self.name, self.settings, self._client)
+
+    @contextmanager
+    def _survey(self, mode: Mode, deadline: Deadline) -> Iterator[Survey]:
+        with deadline.within() as running:
+            try:
+                yield Survey(self.name, self.settings, self._client, mode, self._sightings, running)
+            finally:
+                running.cancel()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._wrote_at = time.monotonic()
+
+
+def _as_job(target: Target) -> Job:
+    if isinstance(target, Node):
+        raise Rejected(f"{target.name} is a node of the cluster", "Name a job on it.")
+    return target

@@ -1,0 +1,102 @@
+"""Which resources are accelerators, and how much of each resource a pod holds."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpufleet.providers.kubernetes.objects import PodSpec, Resources
+from gpufleet.providers.kubernetes.quantities import amounts
+
+NVIDIA_GPU = "nvidia.com/gpu"
+NEURON_CORE = "aws.amazon.com/neuroncore"
+SHARED_SUFFIX = ".shared"
+
+_CARDS = frozenset(
+    {
+        NVIDIA_GPU,
+        "amd.com/gpu",
+        "google.com/tpu",
+        "habana.ai/gaudi",
+        "aws.amazon.com/neuron",
+        "aws.amazon.com/neurondevice",
+        "gpu.intel.com/i915",
+        "gpu.intel.com/xe",
+    }
+)
+_MIG_PROFILE = re.compile(r"(\d)g\.\d+gb")
+_MIG_COMPUTE_SLICES = 7
+_AMD_PARTITIONS = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
+_POD_LEVEL = ("cpu", "memory", "hugepages-")
+
+
+class Unit(NamedTuple):
+    """What one of an accelerator resource is."""
+
+    fraction: float = 1  # of a physical card
+    slice: str | None = None  # None for a whole card
+    partition: bool = False  # it comes from a card that is split up, and so cannot be had whole
+
+
+@lru_cache(maxsize=1024)
+def nominal_unit(resource: str) -> Unit | None:
+    """What its name alone says about a resource; None if it is no accelerator. A node can know better."""
+    vendor, _, name = resource.partition("/")
+    if resource in _CARDS:
+        return Unit()
+    if resource == NEURON_CORE:
+        return Unit(1 / 2, name)
+    if resource == NVIDIA_GPU + SHARED_SUFFIX:
+        return Unit(1, name)
+    if vendor == "nvidia.com" and name.startswith("mig-"):
+        return mig_unit(name.removeprefix("mig-"))
+    return amd_unit(name) if vendor == "amd.com" else None
+
+
+def mig_unit(profile: str, compute_slices: int = _MIG_COMPUTE_SLICES) -> Unit:
+    size = _MIG_PROFILE.search(profile)
+    return Unit(min(1, int(size[1] if size else 1) / compute_slices), f"mig-{profile}", partition=True)
+
+
+def amd_unit(mode: str) -> Unit | None:
+    """For a partition mode such as `cpx_nps4`."""
+    parts = _AMD_PARTITIONS.get(mode.partition("_")[0])
+    if parts is None:
+        return None
+    return Unit() if parts == 1 else Unit(1 / parts, mode, partition=True)
+
+
+def accelerators(requests: Mapping[str, float]) -> tuple[tuple[str, int], ...]:
+    return tuple((name, int(count)) for name, count in requests.items() if count >= 1 and nominal_unit(name))
+
+
+def pod_requests(spec: PodSpec) -> dict[str, float]:
+    """The scheduler's formula: the larger of what a pod needs while it starts and once it runs."""
+    running: dict[str, float] = {}
+    starting: dict[str, float] = {}
+    for container in spec.init_containers:
+        with_sidecars = _plus(running, _requested(container.resources))
+        if container.is_sidecar:
+            running = with_sidecars
+        else:
+            starting = _larger(starting, with_sidecars)
+    for container in spec.containers:
+        running = _plus(running, _requested(container.resources))
+    total = _larger(running, starting) if starting else running
+    if spec.resources:
+        whole_pod = amounts(spec.resources.requests)
+        total |= {name: amount for name, amount in whole_pod.items() if name.startswith(_POD_LEVEL)}
+    return _plus(total, amounts(spec.overhead)) if spec.overhead else total
+
+
+def _requested(resources: Resources) -> dict[str, float]:
+    # The API server copies limits to requests on pods, but not in templates.
+    return amounts({**resources.limits, **resources.requests})
+
+
+def _plus(left: dict[str, float], right: dict[str, float]) -> dict[str, float]:
+    return left | {name: left.get(name, 0) + amount for name, amount in right.items()} if left else right
+
+
+def _larger(left: dict[str, float], right: dict[str, float]) -> dict[str, float]:
+    return left | {name: max(left.get(name, 0), amount) for name, amount in right.items()}

@@ -1,0 +1,144 @@
+"""A copy of the cluster, from which inventories are taken. It makes no request and takes no lock."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from gpufleet.model import Job, Node, Quota
+from gpufleet.providers.kubernetes import KubernetesSettings, kinds, objects
+from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
+from gpufleet.providers.kubernetes.kinds import Collection
+from gpufleet.providers.kubernetes.nodes.cards import Sighting
+from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
+from gpufleet.providers.kubernetes.nodes.index import Gaps, NodeIndex
+from gpufleet.providers.kubernetes.objects import Object
+from gpufleet.providers.kubernetes.quantities import amounts
+from gpufleet.providers.kubernetes.resources import nominal_unit
+from gpufleet.providers.kubernetes.workloads.controllers import read_batch_job, read_controller
+from gpufleet.providers.kubernetes.workloads.index import WorkloadIndex
+from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, read_pod
+from gpufleet.providers.kubernetes.workloads.record import JobBuilder
+from gpufleet.providers.kubernetes.workloads.remarks import Remark, Remarks, read_kueue_verdict, read_refusal
+
+
+class ClusterState:
+    def __init__(self, provider: str, settings: KubernetesSettings) -> None:
+        self._owner_labels = tuple(dict.fromkeys((*settings.owner_labels, OWNER_LABEL)))
+        self._devices = DeviceIndex()
+        self._remarks = Remarks()
+        self._nodes = NodeIndex(provider, settings.rates, self._devices)
+        builder = JobBuilder(provider, settings.dns_zone, self._nodes.machine, self._devices, self._remarks)
+        self._workloads = WorkloadIndex(provider, builder, lambda pod: self._nodes.touch(pod.node))
+        self._quotas: dict[str, list[Quota]] = {}
+
+    def apply(self, collection: Collection, updated: Iterable[Object], removed: Iterable[str] = ()) -> None:
+        for uid in removed:
+            self._forget(collection, uid)
+        for item in updated:
+            self._store(item)
+
+    def learn(self, sightings: Mapping[str, Sighting]) -> None:
+        for node, sighting in sightings.items():
+            self._nodes.set_sighting(node, sighting)
+
+    def wanted(self, *, pods_are_in: bool) -> Iterator[Collection]:
+        """What to read. Most collections only matter once something in the cluster points to them."""
+        workloads = self._workloads
+        workloads.rebuild()
+        yield from kinds.ALWAYS_READ
+        yield from (kinds.owners(*owner) for owner in workloads.unread_owners)
+        if self._devices or workloads.wants_claims:
+            yield kinds.CLAIMS
+        if pods_are_in and workloads.short_of_pods:
+            yield kinds.REFUSALS
+        if workloads.wants_kueue:
+            yield kinds.KUEUE_WORKLOADS
+
+    def nodes(self, gaps: Gaps) -> tuple[Node, ...]:
+        return self._nodes.records(gaps, self._workloads.job_of)
+
+    def jobs(self) -> tuple[Job, ...]:
+        return self._workloads.records()
+
+    def quotas(self) -> tuple[Quota, ...]:
+        return tuple(quota for quotas in self._quotas.values() for quota in quotas)
+
+    def _store(self, item: Object) -> None:
+        uid = item.metadata.uid
+        match item:
+            case objects.PodObject():
+                pod = read_pod(item, self._owner_labels)
+                # A deleted pod passes through Failed on its way out, which is not its job's outcome.
+                self._set_member(uid, None if pod.finished and pod.deleting else pod)
+            case objects.NodeObject():
+                self._hardware_changed(self._nodes.set_node(uid, item))
+            case objects.JobObject():
+                self._set_member(uid, read_batch_job(item, self._owner_labels))
+            case objects.SliceObject():
+                self._set_slice(uid, item)
+            case objects.ClaimObject():
+                self._set_claim(uid, item)
+            case objects.QuotaObject():
+                self._quotas[uid] = list(_gpu_quotas(item))
+            case objects.EventObject():
+                self._set_remark(uid, read_refusal(item))
+            case objects.KueueWorkloadObject():
+                self._set_remark(uid, read_kueue_verdict(item))
+            case _:
+                self._set_member(uid, read_controller(item, self._owner_labels))
+
+    def _forget(self, collection: Collection, uid: str) -> None:
+        match collection:
+            case kinds.NODES:
+                self._hardware_changed(self._nodes.set_node(uid, None))
+            case kinds.SLICES:
+                self._set_slice(uid, None)
+            case kinds.CLAIMS:
+                self._set_claim(uid, None)
+            case kinds.QUOTAS:
+                self._quotas.pop(uid, None)
+            case kinds.REFUSALS | kinds.KUEUE_WORKLOADS:
+                self._set_remark(uid, None)
+            case _:
+                self._set_member(uid, None)
+
+    def _set_member(self, uid: str, member: Member | None) -> None:
+        old = self._workloads.member(uid)
+        if old != member:
+            self._workloads.set_member(uid, member)
+            self._nodes.replace_pod(
+                old if isinstance(old, Pod) else None, member if isinstance(member, Pod) else None
+            )
+
+    def _set_slice(self, uid: str, item: objects.SliceObject | None) -> None:
+        if node := self._devices.set_slice(uid, item):
+            self._nodes.reread_devices(node)
+            self._hardware_changed(node)
+
+    def _set_claim(self, uid: str, item: objects.ClaimObject | None) -> None:
+        claim, nodes = self._devices.set_claim(uid, item)
+        if claim:
+            self._workloads.touch_claimants(claim)
+        for node in nodes:
+            self._nodes.touch(node)
+
+    def _set_remark(self, uid: str, remark: Remark | None) -> None:
+        for subject in self._remarks.set(uid, remark):
+            self._workloads.touch(subject)
+
+    def _hardware_changed(self, node: str | None) -> None:
+        """A job's model, and how much of a card its request is, come from its node."""
+        for pod in self._nodes.pods_on(node) if node else ():
+            if pod.accelerators or pod.claims:
+                self._workloads.touch(pod.uid)
+
+
+def _gpu_quotas(item: objects.QuotaObject) -> Iterator[Quota]:
+    used = amounts(item.status.used)
+    for resource, limit in amounts(item.spec.hard or item.status.hard).items():
+        if nominal_unit(resource.removeprefix("requests.")):
+            yield Quota(
+                namespace=item.metadata.namespace,
+                name=item.metadata.name,
+                resource=resource,
+                limit=limit,
+                used=used.get(resource),
+            )

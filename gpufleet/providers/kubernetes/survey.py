@@ -1,0 +1,167 @@
+"""One look at a cluster: a single inventory, or one after each change."""
+
+import time
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError, TimedOut
+from gpufleet.model import Inventory, Node
+from gpufleet.providers.kubernetes import KubernetesSettings, kinds
+from gpufleet.providers.kubernetes.api.client import Client
+from gpufleet.providers.kubernetes.feeds import Feed, Feeds, Mode
+from gpufleet.providers.kubernetes.kinds import Collection
+from gpufleet.providers.kubernetes.load.sightings import Sightings
+from gpufleet.providers.kubernetes.nodes.index import Gaps
+from gpufleet.providers.kubernetes.state import ClusterState
+from gpufleet.text import counted
+
+COALESCE_SECONDS = 0.3  # A burst of changes gives one inventory.
+LOADING_STEP_SECONDS = 0.1
+_MORE_ACCESS = "Ask for permission to list them; `gpufleet doctor` shows what you have."
+
+
+def own_namespaces(settings: KubernetesSettings, client: Client) -> list[str]:
+    """Those to read where not all may be listed. The first is where jobs are launched."""
+    return list(dict.fromkeys([settings.namespace or client.access.namespace, *settings.namespaces]))
+
+
+class Survey:
+    """Its threads run until `deadline` ends."""
+
+    def __init__(
+        self,
+        provider: str,
+        settings: KubernetesSettings,
+        client: Client,
+        mode: Mode,
+        sightings: Sightings,
+        deadline: Deadline,
+    ) -> None:
+        self._server = client.access.server
+        self._sightings = sightings
+        self._deadline = deadline
+        self._state = ClusterState(provider, settings)
+        self._feeds = Feeds(client, own_namespaces(settings, client), mode, self._state.apply, deadline)
+
+    def complete(self) -> Inventory:
+        """Records are built while the lists still download."""
+        feeds = self._feeds
+        with self._deadline.on_cancel(feeds.settled.set):
+            while True:
+                with feeds.lock:
+                    self._advance()
+                    if not feeds.loading:
+                        return self._inventory(loading=False)
+                feeds.settled.wait(self._deadline.remaining(LOADING_STEP_SECONDS))
+
+    def resighted(self) -> Inventory:
+        """The complete inventory again, with the sightings that have come since."""
+        with self._feeds.lock:
+            self._state.learn(self._sightings.all())
+            return self._inventory(loading=False)
+
+    def changes(self, *, heartbeat: float, patience: float) -> Iterator[Inventory]:
+        """`patience` is how long the first listing may go without any progress."""
+        feeds, loading = self._feeds, True
+        with (
+            self._deadline.on_cancel(feeds.changed.set),
+            self._sightings.subscribe(feeds.changed.set) as news,
+        ):
+            while True:
+                began = time.monotonic()
+                with feeds.lock:
+                    feeds.changed.clear()
+                    self._advance()
+                    self._state.learn(news())
+                    loading = loading and feeds.loading
+                    inventory = self._inventory(loading=loading)
+                if inventory.nodes or inventory.jobs or not loading:
+                    yield inventory
+                    self._deadline.wait(began + COALESCE_SECONDS - time.monotonic())
+                heard = feeds.changed.wait(self._deadline.remaining(patience if loading else heartbeat))
+                if loading and not heard and not self._deadline.ended:
+                    raise TimedOut(f"Timed out after {patience:g}s waiting for {self._server}")
+
+    @property
+    def _pods_are_in(self) -> bool:
+        pods = self._feeds.get(kinds.PODS)
+        return pods is not None and not any(feed.loading for feed in (pods, *pods.parts))
+
+    def _advance(self) -> None:
+        """Raise if the copy cannot be trusted, and start reading whatever has become relevant."""
+        if self._feeds.failure and not self._deadline.cancelled:
+            raise self._feeds.failure
+        self._deadline.check(self._server)
+        for collection in self._state.wanted(pods_are_in=self._pods_are_in):
+            self._feeds.want(collection)
+
+    def _inventory(self, *, loading: bool) -> Inventory:
+        nodes_hidden = self._refused(kinds.NODES) is not None
+        pods = self._refused(kinds.PODS)
+        if nodes_hidden and pods and pods.parts and all(part.refusal for part in pods.parts):
+            raise ProviderError(
+                f"You may list neither nodes nor the pods in {_names(pods.parts)}",
+                "Set `namespace` to your own, in the kubeconfig's context or in the provider's config.",
+            )
+        gaps = Gaps(self._gap(kinds.PODS), self._gap(kinds.CLAIMS), self._gap(kinds.SLICES))
+        nodes, jobs = self._state.nodes(gaps), self._state.jobs()
+        if not self._pods_are_in:  # A Job whose pods have not been seen yet would pass for queued.
+            jobs = tuple(job for job in jobs if job.replicas)
+        return Inventory(
+            nodes=nodes,
+            jobs=jobs,
+            quotas=self._state.quotas(),
+            partial=self._partial(nodes),
+            nodes_hidden=nodes_hidden,
+            loading=loading,
+        )
+
+    def _refused(self, collection: Collection) -> Feed | None:
+        feed = self._feeds.get(collection)
+        return feed if feed and feed.refusal else None
+
+    def _gap(self, collection: Collection) -> str | None:
+        feed = self._feeds.get(collection)
+        if feed is None or not (feed.loading or feed.refusal or feed.skipped):
+            return None
+        state = "are still being listed" if feed.loading else "cannot all be read"
+        return f"{collection.kind}s {state}, so what is free is unknown"
+
+    def _partial(self, nodes: Sequence[Node]) -> str | None:
+        relevant = [kinds.NODES, kinds.PODS, kinds.CLAIMS]
+        if not self._refused(kinds.PODS):
+            relevant.append(kinds.JOBS)
+        if self._refused(kinds.SLICES) and _may_rely_on_dra(nodes):
+            relevant.append(kinds.SLICES)
+        refused = list(filter(None, map(self._refused, relevant)))
+        findings = [_refusal_text(feed) for feed in refused] + [
+            f"{counted(feed.skipped, feed.collection.kind)} could not be understood"
+            for feed in self._feeds.all()
+            if feed.skipped and feed.collection in relevant
+        ]
+        if not findings:
+            return None
+        return f"{'; '.join(findings)}. {_MORE_ACCESS if any(map(_is_forbidden, refused)) else ''}".rstrip()
+
+
+def _may_rely_on_dra(nodes: Sequence[Node]) -> bool:
+    """Most users may not list ResourceSlices, which matters only if device plugins do not explain the GPUs."""
+    with_gpus = [node for node in nodes if node.has_gpus]
+    return bool(nodes) and (not with_gpus or any(node.handle.hardware.unadvertised for node in with_gpus))
+
+
+def _is_forbidden(feed: Feed) -> bool:
+    return feed.refusal is not None and feed.refusal.status == HTTPStatus.FORBIDDEN
+
+
+def _refusal_text(feed: Feed) -> str:
+    what = f"{feed.collection.kind}s"
+    if readable := [part for part in feed.parts if not part.refusal]:
+        return f"{what} can be listed only in {_names(readable)}"
+    cause = f" ({feed.refusal.cause})" if feed.refusal and not _is_forbidden(feed) else ""
+    return f"{what} cannot be listed{cause}"
+
+
+def _names(parts: Sequence[Feed]) -> str:
+    return ", ".join(part.namespace or "" for part in parts)

@@ -1,0 +1,159 @@
+"""Ending a workload, and telling when it has really let go of its GPUs."""
+
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import Rejected
+from gpufleet.model import Job
+from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent, Params
+from gpufleet.providers.kubernetes.api.mirror import Mirror
+from gpufleet.providers.kubernetes.kinds import api_path, find_plural
+from gpufleet.providers.kubernetes.objects import Fields, Object, PodObject, Reference
+from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_MANAGED_JOB
+from gpufleet.providers.kubernetes.workloads.record import Workload
+from gpufleet.providers.kubernetes.workloads.tops import SKYPILOT, SKYPILOT_LABELS, WORKLOAD_LABELS
+from gpufleet.text import counted
+
+_NARROWING_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")
+
+
+def teardown_notes(job: Job) -> Iterator[str]:
+    workload: Workload = job.handle
+    pods = counted(len(workload.pods), "pod")
+    if workload.top.reference and workload.pods:
+        yield f"Deletes the {job.kind} and its {pods}, with their logs and any files outside volumes."
+    elif workload.pods:
+        yield f"Deletes {pods}, with the logs and any files outside volumes."
+    if job.kind == "StatefulSet":
+        yield "Its PersistentVolumeClaims stay."
+    if workload.head and (manager := workload.head.controller):
+        yield f"The {manager.kind} {manager.name} stays, and may start it again."
+    if job.kind == SKYPILOT:
+        managed = next(filter(None, (pod.annotation(SKYPILOT_MANAGED_JOB) for pod in workload.pods)), None)
+        if managed:
+            yield f"SkyPilot will launch this managed job again. To end it, run `sky jobs cancel {managed}`."
+        else:
+            yield f"Its Services are deleted too. SkyPilot will not know: prefer `sky down {job.name}`."
+
+
+class Teardown:
+    def __init__(self, client: Client, job: Job, deadline: Deadline) -> None:
+        self._client = client
+        self._job = job
+        self._workload: Workload = job.handle
+        self._deadline = deadline
+        self._sent_any = False
+
+    def request(self) -> list[str]:
+        """Delete the top controller, and any pods that no controller would take with it."""
+        try:
+            notes = self._delete_top()
+            for pod in self._workload.pods:
+                if pod.controller is None or self._workload.top.reference is None:
+                    self._delete(self._path("pods", pod.name), pod.uid)
+        except (ApiError, NotSent) as error:
+            refused = isinstance(error, NotSent) or error.status in (400, 401, 403, 405, 422)
+            if refused and not self._sent_any:
+                raise Rejected(error.cause, error.fix) from None
+            raise
+        return [*notes, *self._delete_skypilot_services()]
+
+    def remains(self) -> str | None:
+        pods = self._pods_left()
+        if running := [pod for pod in pods if pod.status.phase not in ("Succeeded", "Failed")]:
+            nodes = ", ".join(sorted({pod.spec.node_name for pod in running} - {""}))
+            state = "terminating" if all(pod.metadata.deletion_timestamp for pod in running) else "there"
+            return f"{counted(len(running), 'pod')} still {state}" + (f" on {nodes}" if nodes else "")
+        if ended := [pod for pod in pods if not pod.metadata.deletion_timestamp]:
+            return f"{counted(len(ended), 'finished pod')} not deleted yet"
+        found = self._find_top()
+        if found and not found[1].metadata.deletion_timestamp:
+            return f"the {self._job.kind} still exists"
+        return None
+
+    def _delete_top(self) -> list[str]:
+        found = self._find_top()
+        if found is None:
+            # Its pods may have outlived it, if it was deleted with its dependents orphaned.
+            for pod in self._workload.pods if self._workload.top.reference else ():
+                self._delete(self._path("pods", pod.name), pod.uid)
+            return []
+        path, top = found
+        self._delete(path, top.metadata.uid)
+        manager = top.metadata.controller
+        unannounced = manager and self._workload.head is None
+        return [f"The {manager.kind} {manager.name} may start it again."] if manager and unannounced else []
+
+    def _find_top(self) -> tuple[str, Object] | None:
+        """None if it is gone, even if something newer has taken its name."""
+        reference = self._workload.top.reference
+        if reference is None:
+            return None
+        try:
+            plural = find_plural(self._client, reference.api_version, reference.kind, self._deadline)
+            path = api_path(reference.api_version, plural, self._job.namespace, reference.name)
+            top = self._client.get(path, Object, self._deadline)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+        return (path, top) if self._is_listed_one(reference, top) else None
+
+    def _is_listed_one(self, reference: Reference, top: Object) -> bool:
+        if reference.uid:
+            return top.metadata.uid == reference.uid
+        # Known only from its pods' labels, so it is theirs only if it is no younger than they are.
+        created, oldest_pod = top.metadata.creation_timestamp, self._job.created_at
+        return created is not None and oldest_pod is not None and created <= oldest_pod
+
+    def _delete(self, path: str, uid: str) -> None:
+        # Without a propagation policy, a Job's pods are orphaned and keep their GPUs.
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
+        try:
+            self._client.send("DELETE", path, options, Fields, self._deadline)
+            self._sent_any = True
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # A conflict: another UID.
+                raise
+
+    def _delete_skypilot_services(self) -> list[str]:
+        if self._job.kind != SKYPILOT:
+            return []
+        labels = self._workload.pods[0].labels
+        selector = next(f"{key}={labels[key]}" for key in SKYPILOT_LABELS if labels.get(key))
+        services = Mirror(self._client, self._path("services"), Object, {"labelSelector": selector})
+        try:
+            for batch in list(services.batches(self._deadline, consistent=True)):
+                for service in batch:
+                    self._delete(self._path("services", service.metadata.name), service.metadata.uid)
+        except ApiError as error:
+            return [f"Its Services were left behind: {error.cause}."]
+        return []
+
+    def _pods_left(self) -> list[PodObject]:
+        """Those that were listed, and any that their controllers have made since."""
+        top, _, pods, batch_jobs = self._workload
+        own = {member.uid for member in (*pods, *batch_jobs)}
+        owners = own | {*top.chain, *(pod.controller.uid for pod in pods if top.reference and pod.controller)}
+        mirror = Mirror(self._client, self._path("pods"), PodObject, self._narrowing())
+        return [
+            pod
+            for batch in mirror.batches(self._deadline, consistent=True)
+            for pod in batch
+            if pod.metadata.uid in own or (pod.metadata.controller and pod.metadata.controller.uid in owners)
+        ]
+
+    def _narrowing(self) -> Params:
+        """A selector that spares listing the whole namespace, where there is one."""
+        top, _, pods, _ = self._workload
+        if top.reference is None and len(pods) == 1:
+            return {"fieldSelector": f"metadata.name={pods[0].name}"}
+        for key in _NARROWING_LABELS:
+            values = {pod.labels.get(key) for pod in pods}
+            if len(values) == 1 and None not in values:
+                return {"labelSelector": f"{key}={values.pop()}"}
+        return {}
+
+    def _path(self, plural: str, name: str = "") -> str:
+        return api_path("v1", plural, self._job.namespace, name)

@@ -1,0 +1,1 @@
+"""From pods and their controllers to jobs."""

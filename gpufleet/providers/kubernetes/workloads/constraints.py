@@ -1,0 +1,122 @@
+"""Where a pod may run, by the scheduler's rules."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import msgspec
+
+from gpufleet.catalogs.gpus import matches
+from gpufleet.model import Demand, Node
+from gpufleet.providers.kubernetes.conventions import NodeHandle, Taint
+from gpufleet.providers.kubernetes.nodes.health import CORDON_TAINT
+from gpufleet.providers.kubernetes.nodes.labels import MODEL_KEYS, model_named
+from gpufleet.providers.kubernetes.objects import PodSpec, Requirement, SelectorTerm, Toleration
+from gpufleet.providers.kubernetes.quantities import GIB
+from gpufleet.providers.kubernetes.resources import accelerators, nominal_unit
+
+_OPERATOR_WORDS = {"In": "in", "NotIn": "not in", "Gt": ">", "Lt": "<"}
+
+
+class PodConstraints(msgspec.Struct, frozen=True, kw_only=True):
+    selector: tuple[tuple[str, str], ...] = ()
+    terms: tuple[SelectorTerm, ...] | None = None  # of the required node affinity; any one will do
+    tolerations: tuple[Toleration, ...] = ()
+    resources: tuple[str, ...] = ()  # the extended resources that a node must offer
+
+    def objection(self, node: Node) -> str | None:
+        return next(self._objections(node), None)
+
+    def _objections(self, node: Node) -> Iterator[str]:
+        handle: NodeHandle = node.handle
+        for key, value in self.selector:
+            if node.labels.get(key) != value:
+                yield f"selector {key}={value}"
+        if self.terms is not None:
+            unmet = [_unmet(term, node) for term in self.terms]
+            if all(unmet):
+                yield f"affinity {' or '.join(filter(None, unmet))}"
+        if node.status == "cordoned" and not self._tolerates(Taint(CORDON_TAINT, effect="NoSchedule")):
+            yield "cordoned"
+        yield from (
+            f"taint {taint}" for taint in handle.taints if taint.repels and not self._tolerates(taint)
+        )
+        yield from (f"no {name}" for name in self.resources if not handle.allocatable.get(name))
+
+    def _tolerates(self, taint: Taint) -> bool:
+        return any(
+            toleration.effect in ("", taint.effect)
+            and toleration.key in ("", taint.key)
+            and (toleration.operator == "Exists" or toleration.value == taint.value)
+            for toleration in self.tolerations
+        )
+
+    @property
+    def gpu_model(self) -> str | None:
+        """The model that the rules ask for, where they allow only one."""
+        for key, value in self.selector:
+            if key in MODEL_KEYS:
+                return model_named(key, value)
+        allowed = [_models_allowed(term) for term in self.terms or ()]
+        models = {model for of_term in allowed for model in of_term} if all(allowed) else set()
+        return next(
+            (model for model in sorted(models) if all(matches(model, other) for other in models)), None
+        )
+
+
+def read_demand(spec: PodSpec, requests: Mapping[str, float]) -> Demand:
+    """What one pod with this spec needs."""
+    required = spec.affinity.node_affinity.required_during_scheduling_ignored_during_execution
+    constraints = PodConstraints(
+        selector=tuple(sorted((spec.node_selector or {}).items())),
+        terms=None if required is None else required.node_selector_terms or (),
+        tolerations=spec.tolerations,
+        resources=tuple(sorted(name for name, amount in requests.items() if "/" in name and amount)),
+    )
+    resource, count = next(iter(accelerators(requests)), ("", 0))
+    unit = nominal_unit(resource)
+    return Demand(
+        gpus=count,
+        gpu_model=constraints.gpu_model,
+        slice=unit.slice if unit else None,
+        cpus=math.ceil(round(requests.get("cpu", 0) * 1000, 6)) / 1000,  # The scheduler counts millicores.
+        memory_gib=requests.get("memory", 0) / GIB,
+        constraints=constraints,
+    )
+
+
+def _models_allowed(term: SelectorTerm) -> list[str]:
+    for rule in term.match_expressions:
+        if rule.key in MODEL_KEYS and rule.operator == "In":
+            return [model_named(rule.key, value) for value in rule.values]
+    return []
+
+
+def _unmet(term: SelectorTerm, node: Node) -> str | None:
+    if not term.match_expressions and not term.match_fields:
+        return "with an empty term"
+    checks = [(rule, node.labels.get(rule.key)) for rule in term.match_expressions]
+    checks += [(rule, node.key) for rule in term.match_fields]  # The only field allowed is the name.
+    return next((_phrase(rule) for rule, value in checks if not _holds(rule, value)), None)
+
+
+def _holds(rule: Requirement, value: str | None) -> bool:
+    match rule.operator:
+        case "In":
+            return value in rule.values
+        case "NotIn":
+            return value not in rule.values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+    try:
+        difference = int(value or "") - int(rule.values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if rule.operator == "Gt" else difference < 0
+
+
+def _phrase(rule: Requirement) -> str:
+    if rule.operator in _OPERATOR_WORDS:
+        return f"{rule.key} {_OPERATOR_WORDS[rule.operator]} {', '.join(rule.values)}"
+    return f"{rule.key} is {'set' if rule.operator == 'Exists' else 'not set'}"

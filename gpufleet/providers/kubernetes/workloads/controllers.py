@@ -1,0 +1,126 @@
+"""The objects above pods. Of a batch Job more is kept, since it can wait or end without any pod."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from gpufleet.model import Demand, Hindrance, JobStatus
+from gpufleet.providers.kubernetes.objects import JobObject, Object
+from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
+from gpufleet.providers.kubernetes.workloads.constraints import read_demand
+from gpufleet.providers.kubernetes.workloads.pod_status import KUEUE_QUEUE_LABEL, awaiting_kueue
+from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, main_image, read_owner
+
+_OUTCOMES: dict[str, JobStatus] = {
+    "Complete": "succeeded",
+    "Failed": "failed",
+    "SuccessCriteriaMet": "succeeded",
+    "FailureTarget": "failed",
+}
+_LONGEST_DEADLINE = timedelta(days=365 * 1000)  # Beyond it, dates overflow.
+
+
+class BatchJob(Member, frozen=True, kw_only=True, gc=False):
+    raw_status: str
+    outcome: JobStatus | None
+    failure: str | None
+    parallelism: int
+    completions: int | None
+    succeeded: int
+    retries: int | None  # None where a failure policy decides
+    suspension: Hindrance | None
+    accelerators: tuple[tuple[str, int], ...]  # this and the next three are of each pod
+    has_claims: bool
+    demand: Demand
+    image: str | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    expires_at: datetime | None
+
+    @property
+    def width(self) -> int:
+        """The most pods that it runs at once."""
+        return self.parallelism if self.completions is None else min(self.parallelism, self.completions)
+
+    def pods_missing(self, pods: Sequence[Pod]) -> int:
+        """How many more pods it wants now, beside these. Its own counters lag behind them."""
+        statuses = [pod.status for pod in pods]
+        succeeded, failed = statuses.count("succeeded"), statuses.count("failed")
+        if self.outcome or self.deleting or (self.retries is not None and failed > self.retries):
+            return 0
+        done = max(self.succeeded, succeeded)
+        if self.completions is None:
+            wanted = 0 if done else self.parallelism
+        else:
+            wanted = min(self.parallelism, self.completions - done)
+        return max(0, wanted - (len(pods) - succeeded - failed))
+
+
+def read_controller(item: Object, owner_labels: Sequence[str]) -> Member:
+    return Member(**_member_fields(item, owner_labels))
+
+
+def read_batch_job(item: JobObject, owner_labels: Sequence[str]) -> BatchJob:
+    spec, state, template = item.spec, item.status, item.spec.template.spec
+    ending = next(filter(None, (state.condition(name, "True") for name in _OUTCOMES)), None)
+    outcome = _OUTCOMES[ending.type] if ending else None
+    requests = pod_requests(template)
+    return BatchJob(
+        **_member_fields(item, owner_labels),
+        raw_status=_kubectl_status(item),
+        outcome=outcome,
+        failure=f"{ending.reason}: {ending.message}".strip(": ") if ending and outcome == "failed" else None,
+        parallelism=spec.parallelism,
+        completions=spec.completions,
+        succeeded=state.succeeded,
+        retries=None if spec.pod_failure_policy else spec.backoff_limit,
+        suspension=_suspension(item) if spec.suspend and not outcome else None,
+        accelerators=accelerators(requests),
+        has_claims=bool(template.resource_claims),
+        demand=read_demand(template, requests),
+        image=main_image(template),
+        started_at=state.start_time,
+        finished_at=ending.last_transition_time if ending else None,
+        expires_at=None if outcome else _expiry(item),
+    )
+
+
+def _member_fields(item: Object, owner_labels: Sequence[str]) -> dict[str, Any]:
+    metadata = item.metadata
+    return {
+        "uid": metadata.uid,
+        "namespace": metadata.namespace,
+        "name": metadata.name,
+        "labels": metadata.labels,
+        "owner": read_owner(metadata, owner_labels),
+        "controller": metadata.controller,
+        "created_at": metadata.creation_timestamp,
+        "deleting": metadata.deletion_timestamp is not None,
+    }
+
+
+def _kubectl_status(item: JobObject) -> str:
+    def first_true(*names: str) -> str | None:
+        return next((name for name in names if item.status.condition(name, "True")), None)
+
+    deleting = "Terminating" if item.metadata.deletion_timestamp else None
+    ending = first_true("Suspended", "FailureTarget", "SuccessCriteriaMet")
+    return first_true("Complete", "Failed") or deleting or ending or "Running"
+
+
+def _suspension(item: JobObject) -> Hindrance:
+    queue = item.metadata.labels.get(KUEUE_QUEUE_LABEL)
+    suspended = item.status.condition("Suspended", "True")
+    return Hindrance(
+        kind="admission",
+        message=awaiting_kueue(queue) if queue else "the Job is suspended",
+        since=suspended.last_transition_time if suspended else item.metadata.creation_timestamp,
+    )
+
+
+def _expiry(item: JobObject) -> datetime | None:
+    """The clock of `activeDeadlineSeconds` does not run while a Job is suspended."""
+    seconds, started = item.spec.active_deadline_seconds, item.status.start_time
+    if seconds is None or started is None or item.spec.suspend or seconds > _LONGEST_DEADLINE.total_seconds():
+        return None
+    return started + timedelta(seconds=seconds)

@@ -1,0 +1,136 @@
+"""The cluster's workloads, kept up to date at a cost that depends only on what changed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from gpufleet.model import Job, job_id
+from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
+from gpufleet.providers.kubernetes.workloads.pod_status import KUEUE_QUEUE_LABEL
+from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, by_age
+from gpufleet.providers.kubernetes.workloads.record import JobBuilder, Workload, missing_pods
+from gpufleet.providers.kubernetes.workloads.tops import Top, find_top
+
+KeyT = TypeVar("KeyT", bound=Hashable)
+
+
+class WorkloadIndex:
+    def __init__(self, provider: str, builder: JobBuilder, on_regrouped: Callable[[Pod], None]) -> None:
+        self._provider = provider
+        self._builder = builder
+        self._on_regrouped = on_regrouped
+        self._members: dict[str, Member] = {}  # by UID: pods, and every controller that has been read
+        self._tops: dict[str, Top] = {}  # by UID of a pod or batch Job
+        self._groups: defaultdict[str, set[str]] = defaultdict(set)  # the same UIDs, by job key
+        self._below: defaultdict[str, set[str]] = defaultdict(set)  # and by each owner above them
+        self._claimants: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # by namespace and claim
+        self._records: dict[str, Job] = {}
+        self._stale: dict[str, None] = {}
+        # What else is worth reading, going by the workloads that have been seen.
+        self.unread_owners: set[tuple[str, str]] = set()  # API version and kind
+        self.short_of_pods: set[str] = set()  # job keys
+        self.wants_kueue = False
+
+    @property
+    def wants_claims(self) -> bool:
+        return bool(self._claimants)
+
+    def member(self, uid: str) -> Member | None:
+        return self._members.get(uid)
+
+    def job_of(self, pod: Pod) -> str:
+        return job_id(self._provider, self._tops[pod.uid].key)
+
+    def set_member(self, uid: str, member: Member | None) -> None:
+        """Store or, with None, forget a pod or controller."""
+        self._ungroup(uid)
+        if member is None:
+            self._members.pop(uid, None)
+        else:
+            self._members[uid] = member
+            self._group(member)
+        for dependent in list(self._below.get(uid, ())):
+            before = self._ungroup(dependent)
+            below = self._members[dependent]
+            if self._group(below) != before and isinstance(below, Pod):
+                self._on_regrouped(below)
+
+    def touch(self, uid: str) -> None:
+        """Rebuild the workload that this object is part of."""
+        for member in (uid, *self._below.get(uid, ())):
+            if top := self._tops.get(member):
+                self._stale[top.key] = None
+
+    def touch_claimants(self, claim: tuple[str, str]) -> None:
+        for uid in self._claimants.get(claim, ()):
+            self.touch(uid)
+
+    def rebuild(self) -> None:
+        stale, self._stale = self._stale, {}
+        for key in stale:
+            self.short_of_pods.discard(key)
+            if key not in self._groups:
+                self._records.pop(key, None)
+                continue
+            earlier, workload = self._records.get(key), self._workload(key)
+            record = self._builder.build(workload, earlier)
+            if record != earlier:
+                self._records[key] = record
+            if record.demand:
+                self._note_waiting(workload)
+
+    def records(self) -> tuple[Job, ...]:
+        self.rebuild()
+        return tuple(self._records.values())
+
+    def _workload(self, key: str) -> Workload:
+        members = [self._members[uid] for uid in self._groups[key]]
+        if len(members) > 1:
+            members.sort(key=by_age)
+        batch_jobs = tuple([member for member in members if isinstance(member, BatchJob)])
+        # The newest speaks for all: older pods may be left over from an earlier workload of the same name.
+        top = self._tops[(batch_jobs or members)[-1].uid]
+        head = self._members.get(top.reference.uid) if top.reference else None
+        return Workload(
+            top, head, tuple([member for member in members if isinstance(member, Pod)]), batch_jobs
+        )
+
+    def _note_waiting(self, workload: Workload) -> None:
+        if any(not job.suspension for job, _ in missing_pods(workload)):
+            self.short_of_pods.add(workload.top.key)
+        members = (*workload.batch_jobs, *workload.pods, *([workload.head] if workload.head else ()))
+        self.wants_kueue |= any(KUEUE_QUEUE_LABEL in member.labels for member in members)
+
+    def _group(self, member: Member) -> str | None:
+        if not isinstance(member, Pod | BatchJob):
+            return None
+        top = self._tops[member.uid] = find_top(member, self._members.get)
+        self._groups[top.key].add(member.uid)
+        self._stale[top.key] = None
+        for owner in top.chain:
+            self._below[owner].add(member.uid)
+        claims = member.claims if isinstance(member, Pod) else ()
+        for claim in claims:
+            self._claimants[member.namespace, claim].add(member.uid)
+        if top.unread and (member.accelerators or claims):
+            self.unread_owners.add((top.unread.api_version, top.unread.kind))
+        return top.key
+
+    def _ungroup(self, uid: str) -> str | None:
+        top = self._tops.pop(uid, None)
+        if top is None:
+            return None
+        member = self._members[uid]
+        _discard(self._groups, top.key, uid)
+        self._stale[top.key] = None
+        for owner in top.chain:
+            _discard(self._below, owner, uid)
+        for claim in member.claims if isinstance(member, Pod) else ():
+            _discard(self._claimants, (member.namespace, claim), uid)
+        return top.key
+
+
+def _discard(index: defaultdict[KeyT, set[str]], key: KeyT, uid: str) -> None:
+    index[key].discard(uid)
+    if not index[key]:
+        del index[key]

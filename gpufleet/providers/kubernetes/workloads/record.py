@@ -1,0 +1,291 @@
+"""The `Job` record of a workload."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from ipaddress import ip_address
+from typing import NamedTuple
+
+import msgspec
+
+from gpufleet.model import FINISHED, Action, Demand, Hindrance, Job, JobStatus, Replica, node_id
+from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
+from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
+from gpufleet.providers.kubernetes.nodes.record import Machine
+from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
+from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
+from gpufleet.providers.kubernetes.workloads.pods import STATIC_POD, Member, Pod, by_age
+from gpufleet.providers.kubernetes.workloads.ranks import ranked
+from gpufleet.providers.kubernetes.workloads.remarks import Remarks
+from gpufleet.providers.kubernetes.workloads.tops import Top
+
+# The first of these that a live pod has is the workload's. Pods that are all Pending make it `queued`.
+_LIVE_STATUSES: Mapping[JobStatus, JobStatus] = {
+    "running": "running",
+    "starting": "queued",
+    "queued": "queued",
+    "unknown": "unknown",
+}
+
+
+class Workload(NamedTuple):
+    """`Job.handle`: the objects behind a record."""
+
+    top: Top
+    head: Member | None  # the top object, if it has been read
+    pods: tuple[Pod, ...]  # in order of rank, once the record is built
+    batch_jobs: tuple[BatchJob, ...]
+
+    @property
+    def batch_head(self) -> BatchJob | None:
+        return self.head if isinstance(self.head, BatchJob) else None
+
+
+class JobBuilder:
+    def __init__(
+        self,
+        provider: str,
+        dns_zone: str,
+        machine: Callable[[str], Machine | None],
+        devices: DeviceIndex,
+        remarks: Remarks,
+    ) -> None:
+        self._provider = provider
+        self._dns_zone = dns_zone.strip(".")
+        self._machine = machine
+        self._devices = devices
+        self._remarks = remarks
+        self._node_ids: dict[str, str] = {}  # so that the replicas on a node share one string
+
+    def build(self, workload: Workload, earlier: Job | None) -> Job:
+        ranks = ranked(workload.pods)
+        pods = tuple([pod for _, pod in ranks])
+        workload = workload._replace(pods=pods) if len(pods) > 1 else workload
+        top, head, _, batch_jobs = workload
+        live = [pod for pod in pods if not pod.finished]
+        missing = list(missing_pods(workload))
+        status = _status(workload, live, missing)
+        active = status not in FINISHED and status != "terminating"
+        hindrance = self._hindrance(workload, live, missing) if active else None
+        demand = self._demand(live, missing) if active else None
+        members = (*([head] if head else ()), *pods[:1], *batch_jobs[:1])
+        batch_head, telling = workload.batch_head, _most_telling(pods, live, status)
+        ended = (*batch_jobs, *pods) if status in FINISHED else ()
+        return Job(
+            provider=self._provider,
+            key=top.key,
+            name=top.name,
+            kind=top.kind,
+            status=status,
+            raw_status=(batch_head or telling or batch_jobs[0]).raw_status,
+            reason=hindrance.message if hindrance else _failure(workload) if status == "failed" else None,
+            namespace=members[0].namespace,
+            owner=_first([member.owner for member in members]),
+            labels=members[0].labels or members[-1].labels,
+            gpus=self._gpus(workload, live, missing),
+            gpu_model=self._gpu_model(workload, demand),
+            image=(pods or batch_jobs)[0].image,
+            replicas=self._replicas(ranks, earlier),
+            demand=demand,
+            hindrance=hindrance,
+            exit_code=telling.exit_code if telling and status in FINISHED else None,
+            created_at=(head or min((*pods, *batch_jobs), key=by_age)).created_at,
+            started_at=min([pod.started_at for pod in pods if pod.started_at], default=None),
+            finished_at=max([member.finished_at for member in ended if member.finished_at], default=None),
+            lease_expires_at=batch_head.expires_at if batch_head else None,
+            enforces_own_lease=batch_head is not None,
+            launch_id=_first([member.labels.get(LAUNCH_ID_LABEL) for member in members]),
+            actions=_actions(
+                logs=bool(pods) or active,
+                shell=any(pod.status == "running" for pod in live),
+                terminate=status != "terminating" and not (pods and pods[0].annotation(STATIC_POD)),
+            ),
+            handle=workload,
+        )
+
+    def _replicas(self, ranks: Sequence[tuple[int, Pod]], earlier: Job | None) -> tuple[Replica, ...]:
+        """A DaemonSet has thousands. Those without accelerators depend on nothing but their pod."""
+        known = {replica.name: replica for replica in earlier.replicas} if earlier else {}
+        replicas = []
+        for rank, pod in ranks:
+            old = known.get(pod.name)
+            reusable = old and old.handle is pod and old.rank == rank and not (pod.accelerators or pod.claims)
+            replicas.append(old if old and reusable else self._replica(rank, pod))
+        return tuple(replicas)
+
+    def _replica(self, rank: int, pod: Pod) -> Replica:
+        holds = pod.holds
+        if pod.node and pod.node not in self._node_ids:
+            self._node_ids[pod.node] = node_id(self._provider, pod.node)
+        return Replica(
+            name=pod.name,
+            rank=rank,
+            status=pod.status,
+            raw_status=pod.raw_status,
+            node=self._node_ids.get(pod.node),
+            hostname=f"{_dashed(pod.ip)}.{pod.namespace}.pod.{self._dns_zone}" if pod.ip else None,
+            gpus=(self._cards(pod) or 0) if holds else 0,
+            cpus=pod.cpus if holds else 0,
+            memory_gib=pod.memory_gib if holds else 0,
+            restarts=pod.restarts,
+            exit_code=pod.exit_code,
+            containers=pod.containers,
+            handle=pod,
+        )
+
+    def _cards(self, pod: Pod) -> float | None:
+        """What the pod asks for, in physical cards of its node."""
+        if not pod.accelerators and not pod.claims:
+            return 0
+        machine = self._machine(pod.node)
+        requested = _in_cards(pod.accelerators, machine.hardware.units if machine else {})
+        claimed = [self._claimed_cards(pod, name, machine) for name in pod.claims]
+        if None in claimed:
+            return requested or (0 if pod.finished else None)
+        # A request that DRA serves shows both as a request and as a claim.
+        return _tidy(max(requested, sum(filter(None, claimed))))
+
+    def _claimed_cards(self, pod: Pod, name: str, machine: Machine | None) -> float | None:
+        claim = self._devices.claim(pod.namespace, name)
+        if claim is None or not claim.devices:
+            return claim.asked if claim else None
+        units = machine.devices.units if machine else {}
+        held = sum(units[device][1].fraction if device in units else 1 for device in claim.devices)
+        return held / max(1, len(claim.pods))
+
+    def _gpus(self, workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> float | None:
+        pods: Sequence[Pod] = live
+        if not live and not missing:  # It has ended: what it asked for while it ran.
+            width = sum(job.width for job in workload.batch_jobs)
+            pods = workload.pods[: width or None]
+            missing = [] if pods else [(job, job.width) for job in workload.batch_jobs]
+        asked = [self._cards(pod) for pod in pods]
+        asked += [
+            None if job.has_claims else count * _in_cards(job.accelerators, {}) for job, count in missing
+        ]
+        return None if None in asked else _tidy(sum(filter(None, asked)))
+
+    def _gpu_model(self, workload: Workload, demand: Demand | None) -> str | None:
+        for pod in workload.pods:
+            if (pod.accelerators or pod.claims) and (machine := self._machine(pod.node)):
+                return machine.hardware.model
+        if demand:
+            return demand.gpu_model
+        return _first([job.demand.gpu_model for job in workload.batch_jobs if job.accelerators])
+
+    def _demand(self, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> Demand | None:
+        """Where replicas differ, as a launcher and its workers do, those that need the most."""
+        waiting = [(self._pod_demand(pod, pod.demand), 1) for pod in live if pod.demand]
+        waiting += [(job.demand, count) for job, count in missing]
+        if not waiting:
+            return None
+        largest = max((demand for demand, _ in waiting), key=_size)
+        replicas = sum(count for demand, count in waiting if _size(demand) == _size(largest))
+        return msgspec.structs.replace(largest, replicas=replicas)
+
+    def _pod_demand(self, pod: Pod, demand: Demand) -> Demand:
+        claimed = self._cards(pod) if pod.claims and not demand.gpus else None
+        return msgspec.structs.replace(demand, gpus=int(claimed)) if claimed else demand
+
+    def _hindrance(
+        self, workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, int]]
+    ) -> Hindrance | None:
+        for job, _ in missing:
+            if job.suspension:
+                return self._kueue_verdict(workload, job) or job.suspension
+            if refusal := self._remarks.latest(job.uid, from_kueue=False):
+                return refusal
+        for pod in live:
+            if pod.hindrance:
+                gated = pod.hindrance.kind == "admission"
+                return (self._kueue_verdict(workload, pod) if gated else None) or pod.hindrance
+        return None
+
+    def _kueue_verdict(self, workload: Workload, member: Member) -> Hindrance | None:
+        verdicts = (self._remarks.latest(uid, from_kueue=True) for uid in (member.uid, *workload.top.chain))
+        return next(filter(None, verdicts), None)
+
+
+def missing_pods(workload: Workload) -> Iterator[tuple[BatchJob, int]]:
+    """Each batch Job that wants more pods than it has, and how many."""
+    if not workload.batch_jobs:
+        return
+    pods_of: dict[str, list[Pod]] = {}
+    for pod in workload.pods:
+        pods_of.setdefault(pod.controller.uid if pod.controller else "", []).append(pod)
+    for job in workload.batch_jobs:
+        if count := job.pods_missing(pods_of.get(job.uid, ())):
+            yield job, count
+
+
+def _status(workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> JobStatus:
+    if workload.head and workload.head.deleting:
+        return "terminating"
+    present = {pod.status for pod in live}
+    for of_pod, of_workload in _LIVE_STATUSES.items():
+        if of_pod in present:
+            return of_workload
+    outcomes = {job.outcome for job in workload.batch_jobs}
+    if "failed" in outcomes and not missing:
+        return "failed"
+    if outcomes == {"succeeded"}:
+        return "succeeded"
+    if live:
+        # Pods also terminate when they are evicted or replaced, and then their controller lives on.
+        return "terminating" if workload.head is None or isinstance(workload.head, Pod) else "queued"
+    if missing or not workload.pods:
+        return "queued"
+    return "failed" if any(pod.status == "failed" for pod in workload.pods) else "succeeded"
+
+
+def _most_telling(pods: Sequence[Pod], live: Sequence[Pod], status: JobStatus) -> Pod | None:
+    """The pod whose own status and exit code stand for the workload's."""
+    if len(pods) < 2:
+        return pods[0] if pods else None
+    troubled = (pod for pod in live if pod.hindrance)
+    alike = (pod for pod in pods if pod.status == status)
+    return next(troubled, None) or next(alike, None) or (live or pods)[0]
+
+
+def _failure(workload: Workload) -> str | None:
+    """A Job that ran out of tries says less than the pod that used the last one."""
+    of_job = _first([job.failure for job in workload.batch_jobs])
+    of_pod = _first([pod.failure for pod in workload.pods])
+    return of_pod if of_pod and (of_job is None or of_job.startswith("BackoffLimitExceeded")) else of_job
+
+
+def _in_cards(accelerators: Sequence[tuple[str, int]], units: Mapping[str, Unit]) -> float:
+    return _tidy(
+        sum(
+            count * (units.get(name) or nominal_unit(name) or Unit()).fraction for name, count in accelerators
+        )
+    )
+
+
+def _tidy(cards: float) -> float:
+    rounded = round(cards, 3)
+    return int(rounded) if rounded == int(rounded) else rounded
+
+
+def _size(demand: Demand) -> tuple[int, float, float]:
+    return demand.gpus, demand.cpus, demand.memory_gib
+
+
+def _first(values: list[str | None]) -> str | None:
+    return next(filter(None, values), None)
+
+
+def _dashed(ip: str) -> str:
+    if ":" not in ip:
+        return ip.replace(".", "-")
+    try:
+        return ip_address(ip).exploded.replace(
+            ":", "-"
+        )  # In full, since a label cannot start or end with a dash.
+    except ValueError:
+        return ip.replace(":", "-")
+
+
+@cache
+def _actions(*, logs: bool, shell: bool, terminate: bool) -> frozenset[Action]:
+    allowed: dict[Action, bool] = {"logs": logs, "shell": shell, "terminate": terminate}
+    return frozenset(action for action in allowed if allowed[action])

@@ -1,0 +1,101 @@
+"""Which workload a pod or Job belongs to: up the owner references, and by labels where those end."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpufleet.providers.kubernetes.conventions import job_key
+from gpufleet.providers.kubernetes.objects import Reference
+from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_CLUSTER, Member, Pod
+
+SKYPILOT = "SkyPilot"
+SKYPILOT_LABELS = (SKYPILOT_CLUSTER, "skypilot-cluster")
+_JOBSET_LABEL = "jobset.sigs.k8s.io/jobset-name"
+_LEADER_WORKER_LABEL = "leaderworkerset.sigs.k8s.io/name"
+# Labels that name a pod's workload, the widest first.
+WORKLOAD_LABELS = {
+    **dict.fromkeys(SKYPILOT_LABELS, SKYPILOT),
+    _LEADER_WORKER_LABEL: "LeaderWorkerSet",
+    _JOBSET_LABEL: "JobSet",
+    "training.kubeflow.org/job-name": "PyTorchJob",
+    "ray.io/cluster": "RayCluster",
+    "volcano.sh/job-name": "VolcanoJob",
+    "kueue.x-k8s.io/pod-group-name": "PodGroup",
+    "batch.kubernetes.io/job-name": "Job",
+    "job-name": "Job",
+}
+# Known to live in their pods' namespace and to stand for one workload. Any other owner must be read first.
+_WORKLOAD_GROUPS = frozenset(
+    {
+        "",
+        "apps",
+        "batch",
+        "batch.volcano.sh",
+        "jobset.x-k8s.io",
+        "kubeflow.org",
+        "leaderworkerset.x-k8s.io",
+        "ray.io",
+        "trainer.kubeflow.org",
+    }
+)
+_SCHEDULE_WORDS = ("Cron", "Scheduled", "ScaledJob")
+_DEEPEST = 12  # Owner references can form a loop.
+
+
+class Top(NamedTuple):
+    """A workload's identity."""
+
+    key: str
+    kind: str
+    name: str
+    reference: Reference | None  # the object to delete; None where there are only pods
+    chain: tuple[str, ...] = ()  # UIDs of the owners on the way up
+    unread: Reference | None = None  # the owner at which the way up was lost
+
+
+def find_top(member: Member, lookup: Callable[[str], Member | None]) -> Top:
+    reached = None if isinstance(member, Pod) else Reference("batch/v1", "Job", member.name, member.uid)
+    above, chain, unread = member.controller, list[str](), None
+    while above and _may_be_top(above, reached) and len(chain) < _DEEPEST:
+        chain.append(above.uid)
+        owner = lookup(above.uid)
+        if owner is None:
+            unread = above
+            if reached is None or above.group in _WORKLOAD_GROUPS:
+                reached = _inferred_owner(member, above) or above
+            break
+        reached, above = above, owner.controller
+    if reached is None:
+        assert isinstance(member, Pod)
+        return _ownerless_top(member)
+    kind = "VolcanoJob" if (reached.group, reached.kind) == ("batch.volcano.sh", "Job") else reached.kind
+    return Top(
+        job_key(member.namespace, kind, reached.name), kind, reached.name, reached, tuple(chain), unread
+    )
+
+
+def _may_be_top(owner: Reference, below: Reference | None) -> bool:
+    """Deleting a schedule, a Node or whatever installed a DaemonSet would end far more than one workload."""
+    is_schedule = any(word in owner.kind for word in _SCHEDULE_WORDS)
+    return not is_schedule and owner.kind != "Node" and (below is None or below.kind != "DaemonSet")
+
+
+def _inferred_owner(member: Member, unread: Reference) -> Reference | None:
+    """What labels say is above an owner that could not be read. Its UID stays unknown."""
+    labels = member.labels
+    if (name := labels.get(_LEADER_WORKER_LABEL)) and unread.kind in ("StatefulSet", "Pod"):
+        return Reference("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name)
+    if (name := labels.get(_JOBSET_LABEL)) and unread.kind == "Job":
+        return Reference("jobset.x-k8s.io/v1alpha2", "JobSet", name)
+    suffix = f"-{labels.get('pod-template-hash')}"
+    if unread.kind == "ReplicaSet" and unread.name.endswith(suffix):
+        return Reference("apps/v1", "Deployment", unread.name.removesuffix(suffix))
+    return None
+
+
+def _ownerless_top(pod: Pod) -> Top:
+    if not WORKLOAD_LABELS.keys().isdisjoint(pod.labels):
+        for label, kind in WORKLOAD_LABELS.items():
+            if name := pod.labels.get(label):
+                shown = pod.annotation(SKYPILOT_CLUSTER) or name
+                return Top(job_key(pod.namespace, kind, name), kind, shown, None)
+    return Top(job_key(pod.namespace, "Pod", pod.name), "Pod", pod.name, None)

@@ -1,0 +1,140 @@
+"""Kubernetes objects as plain dicts, for a real API server or for `Mapped`."""
+
+import itertools
+
+import msgspec
+
+from gpufleet.providers.kubernetes import KubernetesSettings, kinds
+from gpufleet.providers.kubernetes.nodes.index import Gaps
+from gpufleet.providers.kubernetes.state import ClusterState
+from tests.lab.image import IMAGE
+
+GPU = "nvidia.com/gpu"
+PRODUCT = "nvidia.com/gpu.product"
+H100 = {PRODUCT: "NVIDIA-H100-80GB-HBM3"}
+_seconds = itertools.count()
+
+
+def metadata(name, labels=None, owner=None, **more):
+    """Each is younger than the one before. `owner` is another manifest."""
+    hour, second = divmod(next(_seconds) % 86_400, 3600)
+    created = f"2026-01-01T{hour:02}:{second // 60:02}:{second % 60:02}Z"
+    fields = {"name": name, "namespace": "ml", "uid": f"uid-{name}", "creationTimestamp": created}
+    return {**fields, "labels": labels or {}, "ownerReferences": owned_by(owner) if owner else [], **more}
+
+
+def owned_by(owner):
+    identity = {key: owner["metadata"][key] for key in ("name", "uid")}
+    return [{"apiVersion": owner["apiVersion"], "kind": owner["kind"], "controller": True, **identity}]
+
+
+def node(name="n", resources=None, labels=H100, *, allocatable=None, ready="True", **spec):
+    capacity = {
+        "cpu": "64",
+        "memory": "512Gi",
+        "pods": "110",
+        **({GPU: "8"} if resources is None else resources),
+    }
+    status = {
+        "capacity": capacity,
+        "allocatable": capacity | (allocatable or {}),
+        "conditions": [{"type": "Ready", "status": ready}],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": metadata(name, labels),
+        "spec": spec,
+        "status": status,
+    }
+
+
+def container(limits=None, name="main", script="sleep 3600 & wait", **more):
+    limits = {GPU: str(limits)} if isinstance(limits, int) else limits or {}
+    command = ["sh", "-c", f"trap exit TERM; {script}"]
+    return {"name": name, "image": IMAGE, "command": command, "resources": {"limits": limits}, **more}
+
+
+def pod_spec(limits=1, script="sleep 3600 & wait", **more):
+    containers = [container(limits, script=script)]
+    return {"containers": containers, "restartPolicy": "Never", "terminationGracePeriodSeconds": 1, **more}
+
+
+def pod(
+    name="p", limits=1, *, on="n", phase="Running", labels=None, owner=None, meta=None, status=None, **spec
+):
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata(name, labels, owner, **(meta or {})),
+        "spec": pod_spec(limits, nodeName=on, **spec),
+        "status": {"phase": phase, **(status or {})},
+    }
+
+
+def batch_job(name="train", limits=1, *, labels=None, owner=None, status=None, **spec):
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": metadata(name, labels, owner),
+        "spec": {"template": {"spec": pod_spec(limits)}, **spec},
+        "status": status or {},
+    }
+
+
+def thing(api_version, kind, name, *, labels=None, owner=None, **fields):
+    named = metadata(name, labels, owner, uid=f"uid-{kind}-{name}")
+    return {"apiVersion": api_version, "kind": kind, "metadata": named, **fields}
+
+
+def resource_slice(node_name, devices, *, name="slice", driver="gpu.nvidia.com", generation=1, of=1):
+    pool = {"name": node_name, "generation": generation, "resourceSliceCount": of}
+    spec = {"driver": driver, "nodeName": node_name, "pool": pool, "devices": devices}
+    return thing("resource.k8s.io/v1", "ResourceSlice", name, spec=spec)
+
+
+def device(name, **attributes):
+    attributes = {"type": "gpu", "productName": "NVIDIA A100-PCIE-40GB", "uuid": f"GPU-{name}", **attributes}
+    return {"name": name, "attributes": {key: {"string": value} for key, value in attributes.items()}}
+
+
+class Mapped:
+    """Maps manifests to records, with no server."""
+
+    _COLLECTIONS = (*kinds.ALWAYS_READ, kinds.CLAIMS, kinds.REFUSALS, kinds.KUEUE_WORKLOADS)
+
+    def __init__(self, *manifests, gaps=None, **settings):
+        self.state = ClusterState("k8s", KubernetesSettings(**settings))
+        self.gaps = gaps or Gaps()
+        self.put(*manifests)
+
+    def put(self, *manifests):
+        for manifest in manifests:
+            collection = self._collection(manifest)
+            self.state.apply(collection, [msgspec.convert(manifest, collection.item_type)])
+
+    def remove(self, manifest):
+        self.state.apply(self._collection(manifest), [], [manifest["metadata"]["uid"]])
+
+    @property
+    def nodes(self):
+        return {record.name: record for record in self.state.nodes(self.gaps)}
+
+    @property
+    def jobs(self):
+        return {record.name: record for record in self.state.jobs()}
+
+    @property
+    def node(self):
+        (only,) = self.nodes.values()
+        return only
+
+    @property
+    def job(self):
+        (only,) = self.state.jobs()
+        return only
+
+    def _collection(self, manifest):
+        version, kind = manifest["apiVersion"], manifest["kind"]
+        known = (one for one in self._COLLECTIONS if one.kind == kind and version in one.versions)
+        return next(known, None) or kinds.owners(version, kind)

@@ -205,7 +205,7 @@ class Host:
 
 
 class Hosts:
-    """Starts hosts, and keeps the SSH config in `home` through which they, and nothing else, are reached."""
+    """Starts hosts, and keeps an SSH config in `home` that reaches them and nothing else."""
 
     def __init__(self, home):
         if os.geteuid() != 0:
@@ -233,7 +233,7 @@ class Hosts:
         return host
 
     def start_vm(self, address, gpus=1, *, image=False):
-        """A rented machine that answers at `address`, on any port, and knows no key until `authorize`.
+        """A rented machine at `address`, on any port, that knows no key until `authorize`.
 
         Use a documentation address such as 192.0.2.1: nothing is sent there. Log in as ubuntu.
         """
@@ -244,7 +244,8 @@ class Hosts:
     def alias(self, name, port, *, user="root", behind=None):
         way = f"ProxyJump {behind.name}" if behind else "ProxyCommand none"
         self._entries[name] = (
-            f"HostName 127.0.0.1\nPort {port}\nUser {user}\n{way}\nIdentityFile {self.key}\nIdentitiesOnly yes"
+            f"HostName 127.0.0.1\nPort {port}\nUser {user}\n{way}\n"
+            f"IdentityFile {self.key}\nIdentitiesOnly yes"
         )
         self._save()
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import pwd
 import random
-import re
 import shutil
 import subprocess
 import tempfile
@@ -18,13 +17,13 @@ from pathlib import Path
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.providers.machine.failures import Throttled
+from gpufleet.providers.machine.names import is_host_name
 from gpufleet.providers.machine.session import Session
 
 CONNECT_SECONDS = 10
 KEEP_IDLE_SECONDS = 45  # Longer than between polls, and all that a connection outlives a killed gpufleet by.
 _THROTTLED_RETRIES = 4
 _LONGEST_SOCKET_FOLDER = 50  # A socket's path holds 104 bytes, and ssh adds 17 to ours.
-_HOST_NAME = re.compile(r"[\w.:%\[][\w.:%@+=\[\]-]*")
 _SCRIPT_OPTIONS = (
     "BatchMode=yes",
     "ClearAllForwardings=yes",
@@ -34,14 +33,7 @@ _SCRIPT_OPTIONS = (
     "LogLevel=ERROR",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=3",
-    "ControlMaster=auto",
-    f"ControlPersist={KEEP_IDLE_SECONDS}",
 )
-
-
-def is_host_name(name: str) -> bool:
-    """False for what ssh would take for an option, or a ProxyCommand's shell for syntax."""
-    return _HOST_NAME.fullmatch(name) is not None
 
 
 def path_option(name: str, path: Path) -> str:
@@ -77,11 +69,11 @@ class Connections:
             self._release()
 
     @contextmanager
-    def open(self, route: Route, deadline: Deadline) -> Iterator[Session]:
+    def open(self, route: Route, deadline: Deadline, *, shared: bool) -> Iterator[Session]:
         with self._lock:
             if not self._release.alive:
                 raise Cancelled
-            argv = ["sh"] if route.local else self._script_argv(route)
+            argv = ["sh"] if route.local else self._script_argv(route, shared)
         session = Session(argv, route.host, route.forget_key, deadline)
         self._sessions.add(session)
         try:
@@ -93,14 +85,21 @@ class Connections:
             session.close()
             self._sessions.discard(session)
 
-    def _script_argv(self, route: Route) -> list[str]:
-        if not self._sockets:
+    def _script_argv(self, route: Route, shared: bool) -> list[str]:
+        sharing = ["ControlPath=none", "ControlPersist=no"]
+        if shared:
+            socket = self._socket_folder() / hashlib.sha256(repr(route).encode()).hexdigest()[:16]
+            sharing = [path_option("ControlPath", socket), f"ControlPersist={KEEP_IDLE_SECONDS}"]
+        # Every login shell understands `exec sh`, and the script follows on stdin.
+        return [*_ssh_argv(route, "-T", (*_SCRIPT_OPTIONS, "ControlMaster=auto", *sharing)), "exec sh"]
+
+    def _socket_folder(self) -> Path:
+        # A long-open dashboard may see its folder swept from /tmp.
+        if not self._sockets or not self._sockets[-1].is_dir():
             parent = tempfile.gettempdir()
             short = parent if len(parent) <= _LONGEST_SOCKET_FOLDER else "/tmp"
             self._sockets.append(Path(tempfile.mkdtemp(prefix="gpufleet-", dir=short)))
-        socket = self._sockets[0] / hashlib.sha256(repr(route).encode()).hexdigest()[:16]
-        # Every login shell understands `exec sh`, and the script follows on stdin.
-        return [*_ssh_argv(route, "-T", (*_SCRIPT_OPTIONS, path_option("ControlPath", socket))), "exec sh"]
+        return self._sockets[-1]
 
 
 @dataclass(frozen=True)
@@ -115,12 +114,13 @@ class Connection:
     @contextmanager
     def session(self, script: str, deadline: Deadline) -> Iterator[Session]:
         """Start a script. Leaving the block ends it."""
-        for retries_left in reversed(range(_THROTTLED_RETRIES + 1)):
-            with self.connections.open(self.route, deadline) as session:
+        for retry in range(_THROTTLED_RETRIES + 1):
+            # ssh discards a jump host's errors on a connection that it keeps, so a retry is not kept.
+            with self.connections.open(self.route, deadline, shared=not retry) as session:
                 try:
                     session.begin(script)
                 except Throttled:
-                    if not retries_left or not deadline.wait(random.uniform(0.1, 0.8)):
+                    if retry == _THROTTLED_RETRIES or not deadline.wait(random.uniform(0.1, 0.8)):
                         raise
                 else:
                     yield session

@@ -87,7 +87,7 @@ def read_driver_fault(sections: Mapping[str, str]) -> str | None:
 def read_processes(answer: str) -> list[Process]:
     processes: dict[int, Process] = {}
     for uuid, pid, path in re.findall(r"^(GPU-[^,\s]*), *([0-9]{1,9}), *(.*)$", answer, re.M):
-        name = (_word(path.strip()) or "").split(" ")[0].rpartition("/")[2]
+        name = (_word(path.strip()) or "").split(" -")[0].rpartition("/")[2]
         process = processes.get(int(pid)) or Process(pid=int(pid), name=name or "process", cards=())
         processes[process.pid] = replace(process, cards=tuple(dict.fromkeys((*process.cards, uuid))))
     return list(processes.values())

@@ -117,6 +117,11 @@ def out_of_sight(report: Report) -> Report:
     )
 
 
+def place_of(process: Process) -> str:
+    """The name of its replica. The processes of one container are one job."""
+    return f"container-{process.container[:12]}" if process.container else f"pid-{process.pid}"
+
+
 def moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
@@ -126,11 +131,11 @@ def _gib(mib: float | None) -> float | None:
 
 
 def _outside_work(report: Report) -> list[list[Process]]:
-    """Processes that no gpufleet launched. Those of one container are one job."""
-    groups: dict[str | int, list[Process]] = {}
+    """Processes that no gpufleet launched."""
+    groups: dict[str, list[Process]] = {}
     for process in report.processes:
         if not any(hosted.runs(process) for hosted in report.jobs):
-            groups.setdefault(process.container or process.pid, []).append(process)
+            groups.setdefault(place_of(process), []).append(process)
     return list(groups.values())
 
 
@@ -179,7 +184,7 @@ def _launched_job(hosted: HostedJob, node: Node) -> Job:
 
 def _outside_job(processes: Sequence[Process], node: Node) -> Job:
     first = min(processes, key=lambda process: process.pid)
-    place = f"container-{first.container[:12]}" if first.container else f"pid-{first.pid}"
+    place = place_of(first)
     return Job(
         provider=node.provider,
         key=f"{node.key}/{place}",

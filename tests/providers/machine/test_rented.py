@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, Rejected
 from gpufleet.model import Inventory, Launched, Node, Offer, Task, cards
 from gpufleet.providers.machine import rented
@@ -12,9 +11,9 @@ from gpufleet.providers.machine.rented import Login, RentedProvider
 from gpufleet.providers.plugin import Settings
 from gpufleet.providers.protocols import LogOptions
 from gpufleet.secret import Secret
-from gpufleet.storage import Folders
 from tests.lab.image import IMAGE
 from tests.lab.sshd import new_key
+from tests.support.ssh_user import soon
 from tests.support.waiting import wait_for
 
 ADDRESS = "192.0.2.1"
@@ -56,10 +55,6 @@ def vm(key="vm-1", **fields):
     return Node(provider="acme", key=key, **{**usual, **fields})
 
 
-def soon():
-    return Deadline(120)
-
-
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
     monkeypatch.setattr(rented, "BOOT_POLL_SECONDS", 0.01)
@@ -70,7 +65,7 @@ def brisk(monkeypatch):
 def cloud(folders):
     made = []
 
-    def make(*nodes, folders=folders):
+    def make(*nodes):
         made.append(Acme(folders, *nodes))
         return made[-1]
 
@@ -207,7 +202,7 @@ def test_a_plan_warns_of_what_it_ignores_masks_secrets_and_writes_nothing(cloud,
 def test_the_users_own_key_is_preferred_unless_it_needs_a_prompt(home, tmp_path):
     (home / ".ssh").mkdir()
     new_key(home / ".ssh/id_ed25519", passphrase="locked up")
-    keys = Keys(None, Folders(tmp_path, tmp_path).state)
+    keys = Keys(None, tmp_path)
     made = keys.public_key(soon())
     assert same_key(made, keys.public_key(soon()))
     assert not same_key(made, (home / ".ssh/id_ed25519.pub").read_text())

@@ -17,7 +17,7 @@ echo "$offset"
 section log
 stop=$(($(date +%s) + seconds))
 while
-  if [ "$seconds" -gt 0 ] && supervised; then more=yes; else more=; fi
+  if [ "$seconds" -gt 0 ] && supervised && [ -z "$(recorded exit)" ]; then more=yes; else more=; fi
   size=$(stat -c %s "$log" 2>/dev/null) || exit 0
   if [ "$size" -gt "$offset" ]; then
     tail -c +$((offset + 1)) "$log" | head -c $((size - offset)) || exit

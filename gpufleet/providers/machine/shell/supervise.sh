@@ -43,6 +43,7 @@ check_cards() {
 }
 
 run_container() {
+  cd "$folder/private" || exit
   container=$(with_secrets $runtime "$@" 7<&-) || give_up "the container could not be created"
   record "container $container"
   if [ -f "$bundle" ]; then
@@ -57,6 +58,8 @@ run_container() {
     status=$(engine wait "$name") || exit
   fi
   record "oom $(engine container inspect --format '{{.State.OOMKilled}}' "$name" 2>/dev/null)"
+  # Some versions of podman tell it only by a file in the folder where they were started.
+  [ ! -e oom ] || record "oom true"
   finish "$status"
 }
 
@@ -66,7 +69,8 @@ run_process() {
   # GPUFLEET_JOB marks what teardown must end, even if it has left this session.
   export GPUFLEET_JOB="$folder" GPUFLEET_WORKDIR="$workdir" GPUFLEET_BUNDLE="$bundle"
   record "started $(date +%s)"
-  (with_secrets "$@" 7<&-)
+  # The job inherits the lock, and so keeps its cards even if this supervisor is killed.
+  (with_secrets "$@")
   finish $?
 }
 

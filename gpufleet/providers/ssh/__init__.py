@@ -1,0 +1,36 @@
+"""The user's own machines, over SSH."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from gpufleet.errors import UsageError
+from gpufleet.providers.plugin import Plugin, Search, Settings
+from gpufleet.providers.ssh.hosts import LOCALHOST, expand_ranges
+
+
+class SshSettings(Settings, frozen=True, kw_only=True):
+    hosts: tuple[str, ...]  # names, ranges, and patterns over the SSH config
+    ssh_config: Path | None = None  # None: ~/.ssh/config
+    rates: Mapping[str, float] = {}  # USD per GPU-hour, by model
+    runtime: Literal["docker", "podman"] | None = None  # None: docker where it works, else podman
+
+    def __post_init__(self) -> None:
+        if not expand_ranges(self.hosts):
+            raise UsageError("hosts is empty", 'List some, as in [gpu-01, "gpu-[02-08]"].')
+        for model, rate in self.rates.items():
+            if not 0 <= rate < float("inf"):
+                raise UsageError(f"rates: {model} cannot cost {rate}", "Give US dollars per GPU-hour.")
+
+
+def discover(search: Search[SshSettings]) -> Mapping[str, SshSettings]:
+    return {"local": SshSettings(hosts=(LOCALHOST,))} if shutil.which("nvidia-smi") else {}
+
+
+plugin = Plugin(
+    provider="gpufleet.providers.ssh.provider:SshProvider",
+    settings=SshSettings,
+    discover=discover,
+    looks_for="nvidia-smi on this machine's PATH",
+)

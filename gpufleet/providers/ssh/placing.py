@@ -1,0 +1,111 @@
+"""Planning a launch, and finding the host that takes it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain
+from gpufleet.model import Offer, Plan, Task
+from gpufleet.providers.machine.connection import Connection
+from gpufleet.providers.machine.failures import ScriptFailed
+from gpufleet.providers.machine.launching import Order, start_job
+from gpufleet.providers.machine.planning import check_task, has_job, job_preview
+from gpufleet.providers.machine.report import Card, Report
+from gpufleet.providers.script import job_environment
+from gpufleet.providers.ssh import SshSettings
+from gpufleet.providers.ssh.picking import free_cards, pick_cards
+from gpufleet.providers.ssh.polling import Poller
+from gpufleet.providers.ssh.rows import first_few
+from gpufleet.text import counted
+
+_SURVEY_SECONDS = 30
+
+
+def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_id: str) -> Plan:
+    warnings = (*check_task(task), *_ignored(task))
+    if not has_job(task):
+        raise Rejected("The task has nothing to run", "Give it a command, `run` or an image.")
+    environment = job_environment(task, launch_id=launch_id, provider=provider, region=None)
+    runtimes = (settings.runtime,) if settings.runtime else ("docker", "podman")
+    return Plan(
+        task=task,
+        offer=offer,
+        launch_id=launch_id,
+        request={
+            **job_preview(task, environment),
+            "gpus": math.ceil(task.gpus),
+            "gpu_model": offer.gpu_model,
+        },
+        warnings=warnings,
+        handle=Order(task=task, launch_id=launch_id, environment=environment, runtimes=runtimes),
+    )
+
+
+def place(
+    plan: Plan, names: Sequence[str], poller: Poller, connect: Callable[[str], Connection], deadline: Deadline
+) -> str:
+    """Start the job, and return its host. Hosts are tried by their last reports, the rest by fresh ones."""
+
+    def pick(report: Report) -> Sequence[Card]:
+        return pick_cards(report, plan.task, plan.offer.gpu_model)
+
+    refusals: dict[str, ProviderError] = {}
+    for afresh in (False, True):
+        if afresh:
+            with deadline.within(_SURVEY_SECONDS) as step:
+                poller.survey(names, step)
+        fitting, lacking = _sort_out({name: poller.state(name).report for name in names}, pick)
+        refusals |= lacking
+        for name in fitting:
+            try:
+                start_job(connect(name), plan.handle, pick, deadline)
+                return name
+            except Uncertain:
+                raise
+            except ProviderError as error:
+                refusals[name] = error
+            finally:
+                poller.ask([name])
+        names = list(lacking)
+    raise _refusal(plan, refusals)
+
+
+def _ignored(task: Task) -> list[str]:
+    chooser = "NVIDIA_VISIBLE_DEVICES" if task.image else "CUDA_VISIBLE_DEVICES"
+    ignored = {
+        "disk_size is ignored: the job uses the host's disk": task.disk_gib,
+        "use_spot is ignored on your own machines": task.spot,
+        "instance_type is ignored on your own machines": task.instance_type,
+        "region is ignored: SSH hosts have none": task.region,
+        "ports are the host's own: nothing opens or forwards them": task.ports,
+        f"{chooser} is replaced by the cards that the job gets": chooser in task.env,
+    }
+    return [warning for warning, applies in ignored.items() if applies]
+
+
+def _sort_out(
+    reports: Mapping[str, Report | None], pick: Callable[[Report], object]
+) -> tuple[list[str], dict[str, ProviderError]]:
+    """The hosts that fit, fullest first so that empty ones stay whole, and what the others lack."""
+    spare: dict[str, int] = {}
+    lacking: dict[str, ProviderError] = {}
+    for name, report in reports.items():
+        try:
+            if report is None:
+                raise NoCapacity("does not answer")
+            pick(report)
+            spare[name] = len(free_cards(report))
+        except NoCapacity as error:
+            lacking[name] = error
+    return sorted(spare, key=spare.__getitem__), lacking
+
+
+def _refusal(plan: Plan, refusals: Mapping[str, ProviderError]) -> ProviderError:
+    # Waiting would not help a host that has room but cannot run the task.
+    if broken := [str(error) for error in refusals.values() if isinstance(error, ScriptFailed)]:
+        return Rejected(first_few(broken))
+    reasons = [
+        f"{name} {error}" if isinstance(error, NoCapacity) else str(error) for name, error in refusals.items()
+    ]
+    wanted = counted(math.ceil(plan.task.gpus), "free GPU") if plan.task.gpus else "room"
+    return NoCapacity(f"No host of {plan.offer.provider} has {wanted}: {first_few(reasons)}")

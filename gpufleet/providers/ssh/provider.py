@@ -1,0 +1,193 @@
+"""The `ssh` provider."""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError, ProviderError, Rejected
+from gpufleet.model import Check, Details, Inventory, Job, Launched, Node, Offer, Plan, Replica, Target, Task
+from gpufleet.providers.machine import jobs
+from gpufleet.providers.machine.connection import Connection, Connections, Route
+from gpufleet.providers.machine.launching import see_started
+from gpufleet.providers.machine.probe import probe
+from gpufleet.providers.machine.records import out_of_sight
+from gpufleet.providers.machine.report import Report
+from gpufleet.providers.protocols import LogOptions, Progress, Provider
+from gpufleet.providers.ssh import SshSettings, placing, rows
+from gpufleet.providers.ssh.hosts import LOCALHOST, HostList, resolve
+from gpufleet.providers.ssh.memory import Memory
+from gpufleet.providers.ssh.polling import HostState, Poller
+from gpufleet.storage import Folders
+
+LONGEST_PAUSE_SECONDS = 120  # between tries at a failing host
+_LOADING_SECONDS = 5
+_PUBLISH_SECONDS = 0.1
+
+
+class SshProvider(Provider[SshSettings]):
+    refresh_seconds = 10
+    queues = False
+
+    def __init__(self, name: str, settings: SshSettings, folders: Folders) -> None:
+        super().__init__(name, settings, folders)
+        self._connections = Connections()
+        self._poller = Poller(self._probe, Memory(folders.state / "hosts"))
+        self._rows: dict[str, tuple[HostState, rows.Rows]] = {}
+
+    def account(self) -> str:
+        # Not the hosts: adding one must not void a lease, and a job's key already names its own.
+        return f"ssh:{self.settings.ssh_config or 'default'}"
+
+    def close(self) -> None:
+        self._poller.close()
+        self._connections.close()
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        hosts = self._hosts()
+        late = self._poller.survey(hosts.names, deadline)
+        all_rows = [self._late_rows(name) if name in late else self._rows_of(name) for name in hosts.names]
+        return self._inventory(hosts, all_rows)
+
+    def watch(self, deadline: Deadline) -> Iterator[Inventory]:
+        began = published_at = resolved_at = time.monotonic()
+        hosts, shown = self._hosts(), None
+        while not deadline.ended:
+            now = time.monotonic()
+            if now - resolved_at >= self.refresh_seconds:
+                hosts, resolved_at = self._hosts(), now
+            self._poller.ask([name for name in hosts.names if self._is_due(name, now)])
+            states = [self._poller.state(name) for name in hosts.names]
+            loading = now - began < _LOADING_SECONDS and any(state.began is None for state in states)
+            if (states, loading) != shown or now - published_at >= self.refresh_seconds / 2:
+                shown, published_at = (states, loading), now
+                yield replace(self._inventory(hosts, [*map(self._rows_of, hosts.names)]), loading=loading)
+            # Many hosts answer all the time: once they are on screen, once a second is enough.
+            deadline.wait(_PUBLISH_SECONDS if any(state.began is None for state in states) else 1)
+
+    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        return placing.plan(self.name, self.settings, task, offer, launch_id)
+
+    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
+        try:
+            names = self._hosts().names
+        except FleetError as error:
+            raise Rejected(error.cause, error.fix) from error
+        name = placing.place(plan, names, self._poller, self._connection, deadline)
+        return Launched(kind="job", key=f"{name}/{plan.launch_id}", name=plan.task.name)
+
+    def hand_over(
+        self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
+    ) -> None:
+        name = launched.key.rpartition("/")[0]
+        try:
+            see_started(self._connection(name), plan.handle, bundle, progress, deadline)
+        finally:
+            self._poller.ask([name])
+
+    def teardown_notes(self, target: Target) -> Sequence[str]:
+        return jobs.teardown_notes(_job(target))
+
+    def terminate(self, target: Target, deadline: Deadline) -> Sequence[str]:
+        return jobs.end_job(self._connection(_host_of(target)), _job(target), deadline)
+
+    def remains(self, target: Target, deadline: Deadline) -> str | None:
+        report = self._fresh_report(_host_of(target), deadline)
+        left = next((job for job in report.jobs if job.launch_id == target.launch_id), None)
+        return f"it is still {left.status}" if left else None
+
+    def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
+        return jobs.read_log(self._connection(_host_of(job)), job, options, deadline)
+
+    def shell(self, target: Target, replica: Replica | None) -> int:
+        connection = self._connection(_host_of(target))
+        return connection.interact() if isinstance(target, Node) else jobs.open_shell(connection, target)
+
+    def describe(self, target: Target, deadline: Deadline) -> Details:
+        report = self._fresh_report(_host_of(target), deadline)
+        return (
+            rows.details_of_host(report) if isinstance(target, Node) else rows.details_of_job(target, report)
+        )
+
+    def checks(self, deadline: Deadline) -> Iterator[Check]:
+        nodes = self.inventory(deadline).nodes
+        for pattern in self._hosts().unmatched:
+            yield Check(outcome="warning", finding=_unmatched(pattern), fix="Correct it in `hosts`.")
+        owners: dict[str, str] = {}
+        for node in nodes:
+            uuid = next((card.uuid for card in node.cards or () if card.uuid), None)
+            if node.status != "ready":
+                yield Check(outcome="failed", finding=f"{node.name}: {node.reason}")
+            elif node.fault:
+                yield Check(outcome="warning", finding=f"{node.name}: {node.fault}")
+            elif uuid and owners.setdefault(uuid, node.name) != node.name:
+                finding = f"{node.name} is the same machine as {owners[uuid]}, so its cards count twice"
+                yield Check(outcome="warning", finding=finding, fix=f'Add "!{node.name}" to `hosts`.')
+            else:
+                cards = f"{node.counts.free} of {node.counts.total} {node.gpu_model or 'GPUs'} free"
+                yield Check(outcome="ok", finding=f"{node.name}: {cards}")
+
+    def _hosts(self) -> HostList:
+        return resolve(self.settings.hosts, self.settings.ssh_config)
+
+    def _connection(self, name: str) -> Connection:
+        return self._connections.to(Route(name, config=self.settings.ssh_config, local=name == LOCALHOST))
+
+    def _probe(self, name: str, deadline: Deadline) -> Report:
+        report = probe(self._connection(name), deadline)
+        seen = self._poller.state(name).seen
+        if report.cards is None and seen:  # A broken driver hides the cards; they are still there.
+            return replace(report, cards=out_of_sight(seen.report).cards)
+        return report
+
+    def _fresh_report(self, name: str, deadline: Deadline) -> Report:
+        if self._poller.wait([name], self._poller.ask([name]), deadline):
+            deadline.check(name)
+        state = self._poller.state(name)
+        if state.report is None:
+            raise ProviderError(state.error or f"{name} does not answer")
+        return state.report
+
+    def _is_due(self, name: str, now: float) -> bool:
+        state = self._poller.state(name)
+        pause = min(LONGEST_PAUSE_SECONDS, self.refresh_seconds * max(1, state.failures))
+        return not self._poller.is_busy(name) and (state.began is None or now - state.ended >= pause)
+
+    def _rows_of(self, name: str) -> rows.Rows:
+        state, known = self._poller.state(name), self._rows.get(name)
+        if known and known[0] is state:
+            return known[1]
+        if state.report:
+            fresh = rows.answering_rows(self.name, name, state.report, self.settings.rates)
+        else:
+            fresh = rows.silent_rows(self.name, name, state.seen, state.error, self.settings.rates)
+        self._rows[name] = (state, known[1] if known and known[1] == fresh else fresh)
+        return self._rows[name][1]
+
+    def _late_rows(self, name: str) -> rows.Rows:
+        error = f"{name} did not answer in time" if self._poller.was_asked(name) else None
+        return rows.silent_rows(self.name, name, self._poller.state(name).seen, error, self.settings.rates)
+
+    def _inventory(self, hosts: HostList, all_rows: Sequence[rows.Rows]) -> Inventory:
+        gaps = [*filter(None, (host.unread for host in all_rows)), *map(_unmatched, hosts.unmatched)]
+        return Inventory(
+            nodes=[host.node for host in all_rows],
+            jobs=[job for host in all_rows for job in host.jobs],
+            partial=rows.first_few(gaps) or None,
+        )
+
+
+def _job(target: Target) -> Job:
+    if isinstance(target, Node):
+        raise Rejected(f"{target.name} is your own machine, which gpufleet never tears down")
+    return target
+
+
+def _host_of(target: Target) -> str:
+    return target.key if isinstance(target, Node) else str(target.handle.node_key)
+
+
+def _unmatched(pattern: str) -> str:
+    return f"{pattern} matches no Host in the SSH config"

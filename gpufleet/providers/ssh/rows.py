@@ -1,0 +1,137 @@
+"""A host as a node and its jobs."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpufleet.catalogs.gpus import matches
+from gpufleet.model import CardState, Details, Fact, Job, Node, NodeStatus, Room
+from gpufleet.providers.machine import records
+from gpufleet.providers.machine.report import Report
+from gpufleet.providers.ssh.memory import LastSeen
+from gpufleet.text import counted
+
+_REASONS_SHOWN = 3
+
+
+class Rows(NamedTuple):
+    node: Node
+    jobs: Sequence[Job]
+    unread: str | None = None  # why its jobs could not be read
+
+
+def answering_rows(provider: str, host: str, report: Report, rates: Mapping[str, float]) -> Rows:
+    node, jobs, _ = _rows(provider, host, report, rates)
+    faults = [report.fault, *(f"GPU {card.index} {card.fault}" for card in report.cards or () if card.fault)]
+    fault = "; ".join(filter(None, faults)) or None
+    node = replace(
+        node,
+        raw_status="degraded" if fault else "up",
+        fault=fault,
+        reason="; ".join(filter(None, [fault, *_notes(report)])) or None,
+        slices=records.slices_of(report),
+        room=Room(cpus=report.cpus, memory_gib=report.memory_available_gib),
+    )
+    return Rows(node, jobs)
+
+
+def silent_rows(
+    provider: str, host: str, seen: LastSeen | None, error: str | None, rates: Mapping[str, float]
+) -> Rows:
+    """A host that failed with `error`, or, without one, that has not been heard from yet."""
+    node, jobs, _ = _rows(provider, host, records.out_of_sight(seen.report) if seen else Report(), rates)
+    status: NodeStatus = "down" if error else "unknown"
+    state: CardState = "unavailable" if error else "unknown"
+    last_seen = f"last seen {seen.at:%Y-%m-%d %H:%M} UTC" if seen else "never seen"
+    node = replace(
+        node,
+        status=status,
+        raw_status="unreachable" if error else "connecting",
+        reason=f"{(error or 'No answer yet').removesuffix('.')} ({last_seen})",
+        status_since=seen.at if seen and error else None,
+        cards=node.cards and tuple(replace(card, state=state) for card in node.cards),
+    )
+    return Rows(node, jobs, error or f"No answer yet from {host}")
+
+
+def first_few(reasons: Sequence[str]) -> str:
+    """One line for any number of hosts."""
+    more = [f"and {len(reasons) - _REASONS_SHOWN} more"] if len(reasons) > _REASONS_SHOWN else []
+    return "; ".join([*(reason.removesuffix(".") for reason in reasons[:_REASONS_SHOWN]), *more])
+
+
+def details_of_host(report: Report) -> Details:
+    booted = records.moment(report.booted)
+    facts: dict[str, object] = {
+        "Driver": report.driver,
+        "CPUs": report.cpus and f"{report.cpus:g}",
+        "Memory available": report.memory_available_gib and f"{report.memory_available_gib:g} GiB",
+        "Up since": booted and f"{booted:%Y-%m-%d %H:%M} UTC",
+    }
+    for card in report.cards or ():
+        facts[f"GPU {card.index}"] = ", ".join(filter(None, (card.name, card.uuid, *card.slices, card.fault)))
+    return _details(facts)
+
+
+def details_of_job(job: Job, report: Report) -> Details:
+    hosted = next((hosted for hosted in report.jobs if hosted.launch_id == job.launch_id), None)
+    processes = [
+        process
+        for process in report.processes
+        if (hosted.runs(process) if hosted else records.place_of(process) == job.replicas[0].name)
+    ]
+    facts: dict[str, object] = {}
+    if hosted:
+        facts = {
+            "Login": hosted.login,
+            "Container": hosted.runtime and f"{hosted.runtime}: gpufleet-{hosted.launch_id}",
+            "Files": not hosted.runtime and f"~{hosted.login}/gpufleet-jobs/{hosted.launch_id}",
+        }
+    for process in processes:
+        indices = ",".join(str(card.index) for card in report.cards or () if card.uuid in process.cards)
+        facts[f"Process {process.pid}"] = f"{process.name} of {process.user or '?'} on GPU {indices}"
+    return _details(facts)
+
+
+def _details(facts: Mapping[str, object]) -> Details:
+    return Details(facts=[Fact(label=label, value=str(value)) for label, value in facts.items() if value])
+
+
+def _rows(provider: str, host: str, report: Report, rates: Mapping[str, float]) -> Rows:
+    models = Counter(filter(None, map(records.model_of, report.cards or ())))
+    usual_model = next((model for model, _ in models.most_common(1)), None)
+    node = Node(
+        provider=provider,
+        key=host,
+        name=host,
+        address=host,
+        gpu_model=usual_model,
+        actions=frozenset({"shell"}),
+    )
+    held = records.jobs_of(report, node)
+    cards = None if report.cards is None else records.gpus_of(report, node, held)
+    prices = [_rate(node.model_of(card), rates) for card in cards or ()]
+    if prices and None not in prices:
+        node = replace(node, cost_per_hour=round(sum(filter(None, prices), 0.0), 4), cost_source="rate")
+    return Rows(replace(node, cards=cards), [job for job, _ in held])
+
+
+def _rate(model: str | None, rates: Mapping[str, float]) -> float | None:
+    """The narrowest name that fits: `A100-80GB` before `A100`."""
+    best = None
+    for name in rates:
+        if matches(name, model) and matches(best, name):
+            best = name
+    return None if best is None else rates[best]
+
+
+def _notes(report: Report) -> list[str]:
+    cards = report.cards or ()
+    kinds = {
+        "split by MIG": [card for card in cards if card.mig],
+        "in compute mode Prohibited": [card for card in cards if card.prohibited],
+        "unreadable": [card for card in cards if records.state_of(card, report) == "unknown"],
+    }
+    return [f"{counted(len(some), 'GPU')} {kind}" for kind, some in kinds.items() if some]

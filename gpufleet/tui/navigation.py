@@ -13,7 +13,7 @@ from gpufleet.tui.remedies import with_remedies
 from gpufleet.views import glyphs
 from gpufleet.views.catalog import VIEWS
 from gpufleet.views.cells import Cell, cell
-from gpufleet.views.filtering import parse_filter
+from gpufleet.views.filter_terms import parse_filter
 from gpufleet.views.grouping import GROUP_KEYS, GROUP_VIEWS
 from gpufleet.views.problems import HEADLINE_PROBLEMS, PROBLEMS
 from gpufleet.views.scene import Scene

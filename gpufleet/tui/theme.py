@@ -1,7 +1,6 @@
 """The look of every screen: themes, the style of each tone, and the styles that screens share.
 
 Draw in Unicode, with the symbols of `views.glyphs`: under `--ascii` the app translates all that it shows.
-In style sheets each tone is a variable, as in `color: $tone-muted`.
 """
 
 import os
@@ -14,46 +13,22 @@ from rich.segment import Segment
 from rich.style import Style
 from textual.app import App
 from textual.color import Color
-from textual.content import Content
 from textual.filter import LineFilter
-from textual.strip import Strip
 from textual.theme import Theme
 
 from gpufleet.errors import UsageError
-from gpufleet.views.cells import Cell, Tone
+from gpufleet.views.cells import Tone
 from gpufleet.views.glyphs import to_ascii
 
-# A `.pane` is a bordered part of a screen. A modal screen holds one `.dialog`, or `.dialog.danger`.
 SHARED_CSS = """
 Screen { background: $background; color: $foreground; }
-* { scrollbar-size: 1 1; }
-.pane {
-    border: round $border-blurred;
-    border-title-color: $tone-accent;
-    border-title-style: bold;
-    border-subtitle-color: $tone-muted;
-    background: $background;
-}
 ModalScreen { align: center middle; background: $background 60%; }
 ModalScreen:ansi { background: transparent; }
-.dialog {
-    width: 76;
-    max-width: 100%;
-    height: auto;
-    max-height: 100%;
-    padding: 0 1;
-    background: $background;
-    border: round $tone-accent;
-    border-title-color: $tone-accent;
-    border-title-style: bold;
-    border-subtitle-color: $tone-muted;
-}
-.dialog.danger { border: round $tone-bad; border-title-color: $tone-bad; }
 ToastRack { margin-bottom: 2; }
 Toast { width: auto; max-width: 80%; padding: 0 1; margin-top: 0; background: $background; }
-Toast.-information { border: round $tone-accent; }
-Toast.-warning { border: round $tone-warning; }
-Toast.-error { border: round $tone-bad; }
+Toast.-information { border: round $accent; }
+Toast.-warning { border: round $warning; }
+Toast.-error { border: round $error; }
 """
 
 
@@ -64,7 +39,6 @@ class Palette:
     name: str
     dark: bool
     background: str
-    surface: str
     selection: str
     tones: Mapping[Tone, str]
 
@@ -77,7 +51,7 @@ class Palette:
 
     @cached_property
     def styles(self) -> Mapping[Tone, Style]:
-        """For a widget that draws its own lines. Each has a background, which such lines do not inherit."""
+        """Each has a background, which a widget that draws its own lines does not inherit."""
         return {
             tone: Style(
                 color=colour,
@@ -100,27 +74,10 @@ class Palette:
         """For a badge or the open tab."""
         return {tone: style + Style(reverse=True, bold=True) for tone, style in self.styles.items()}
 
-    def strip(self, line: Cell, width: int, *, selected: bool = False) -> Strip:
-        styles = self.selected_styles if selected else self.styles
-        segments = [Segment(text, styles[tone]) for text, tone in line]
-        return Strip(segments).adjust_cell_length(width, styles["text"]).simplify()
-
     @cached_property
     def theme(self) -> Theme:
         tones = {tone: self._css(colour) for tone, colour in self.tones.items()}
-        background, border = self._css(self.background), tones["border"]
-        variables = {f"tone-{tone}": colour for tone, colour in tones.items()} | {
-            "border": tones["accent"],
-            "border-blurred": border,
-            "block-cursor-background": self._css(self.selection),
-            "block-cursor-foreground": tones["strong"],
-            "block-cursor-text-style": "reverse" if self.ansi else "bold",
-            "footer-background": background,
-            "footer-key-foreground": tones["accent"],
-            "scrollbar": tones["accent"] if self.ansi else tones["faint"],
-            **{f"scrollbar-background{state}": background for state in ("", "-hover", "-active")},
-            **({"ansi-background": background, "ansi-foreground": tones["text"]} if self.ansi else {}),
-        }
+        background = self._css(self.background)
         return Theme(
             name=self.name,
             dark=self.dark,
@@ -133,9 +90,7 @@ class Palette:
             error=tones["bad"],
             foreground=tones["text"],
             background=background,
-            surface=self._css(self.surface),
-            panel=self._css(self.surface),
-            variables=variables,
+            variables={"ansi-background": background, "ansi-foreground": tones["text"]} if self.ansi else {},
         )
 
 
@@ -146,12 +101,12 @@ def _tones(colours: str) -> Mapping[Tone, str]:
 # In the order of `Tone`: text, strong, muted, faint, accent, good, warning, bad, busy, working, border.
 _DARK = _tones("#c5ccd8 #f2f5fa #8590a3 #4a5365 #5fd0e8 #6fdc8c #f5bd4f #ff7079 #6ca4ff #5a7fc0 #333c4d")
 _LIGHT = _tones("#2c3340 #0b0f17 #5f6b7c #aab2bf #00728c #17803b #a35d00 #c8232f #1f5fd6 #5c84cc #bcc4d0")
-_ANSI = _tones("default default default default cyan green yellow red bright_blue blue default")
+_ANSI = _tones("default default default default cyan green yellow red bright_blue bright_blue default")
 
 PALETTES: Mapping[str, Palette] = {
-    "dark": Palette("dark", True, "#0e1117", "#1a202b", "#222d42", _DARK),
-    "light": Palette("light", False, "#fcfcfd", "#eceff4", "#dce7f9", _LIGHT),
-    "ansi": Palette("ansi", True, "default", "default", "default", _ANSI),
+    "dark": Palette("dark", True, "#0e1117", "#222d42", _DARK),
+    "light": Palette("light", False, "#fcfcfd", "#dce7f9", _LIGHT),
+    "ansi": Palette("ansi", True, "default", "default", _ANSI),
 }
 
 
@@ -171,15 +126,6 @@ def choose_theme(configured: str | None, *, no_color: bool, color_system: str | 
 
 def palette_of(app: App[Any]) -> Palette:
     return PALETTES.get(app.theme, PALETTES["dark"])
-
-
-def content(line: Cell) -> Content:
-    """For a `Static` or a border's title. The text is never read as markup."""
-    return Content.assemble(*((text, _markup_style(tone)) for text, tone in line))
-
-
-def _markup_style(tone: Tone) -> str:
-    return f"$tone-{tone} {'bold' if tone == 'strong' else 'not bold'}"
 
 
 class AsciiOnly(LineFilter):

@@ -5,7 +5,7 @@ from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, cell, fit, joined
 from gpufleet.views.nodes import in_order, name_key
 from gpufleet.views.scene import Scene
-from gpufleet.views.table import Column, Row, View, word_key
+from gpufleet.views.table import Column, Row, View, name_column, word_key
 
 HOT_CELSIUS = 85
 METER_WIDTH = 8
@@ -61,7 +61,7 @@ def _note(pair: Card, scene: Scene) -> Cell:
 
 
 _COLUMNS: list[Column[Card]] = [
-    Column("NODE", lambda it, _: cell(it[0].name, "strong"), lambda it, _: name_key(it[0]), least=16),
+    name_column("NODE", lambda it: it[0].name, lambda it: name_key(it[0])),
     Column("#", lambda it, _: cell(str(it[1].index), "muted"), align="right"),
     Column(
         "PROVIDER", lambda it, _: cell(it[0].provider, "muted"), lambda it, _: it[0].provider, 9, least=10

@@ -84,6 +84,15 @@ def cut(spans: Cell, width: int) -> Cell:
     return ()
 
 
+def cut_middle(spans: Cell, width: int) -> Cell:
+    """For a generated name, which differs from its neighbours at the end."""
+    if len(spans) != 1 or width_of(spans) <= width or width < 2:
+        return cut(spans, width)
+    text, tone = spans[0]
+    end = _head(text[::-1], (width - 1) // 2)[::-1]
+    return cell(_head(text, width - 1 - text_width(end)) + ELLIPSIS + end, tone)
+
+
 def fit(spans: Cell, width: int, align: Align = "left") -> Cell:
     """Exactly `width` columns."""
     spare = width - width_of(spans)

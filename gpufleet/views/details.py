@@ -1,6 +1,8 @@
 """Everything about one row, laid out for a width. Unlike in a table, no text is cut."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from gpufleet.model import Details, Event, Node, Offer, Problem, Target
@@ -18,7 +20,10 @@ from gpufleet.views.table import Row, View
 
 FACT_COLUMN_WIDTH = 48
 LONGEST_LABEL = 20
+SHORT_DETAIL_WIDTH = 21  # such reasons, one for each node, go side by side
 MOST_ROWS = 64  # of a table within the details; the rest are one `enter` away in the full view
+
+_CARDS = replace(GPUS, columns=[it for it in GPUS.columns if it.title not in ("NODE", "PROVIDER")])
 
 
 def _indented(lead: Cell, lines: Sequence[Cell]) -> list[Cell]:
@@ -64,8 +69,13 @@ def problem_lines(problem: Problem, width: int) -> list[Cell]:
     """Its sentence, then the reasons and ways out."""
     tone = figures.problem_tone(problem)
     lines = _indented(cell(f"{glyphs.WARNING} ", tone), wrap(problem.message, width - 2, tone))
-    for detail in (*problem.details, *_waste(problem)):
-        lines += _indented(cell(f"  {glyphs.DOT} ", "muted"), wrap(plain(detail), width - 4))
+    bullet = cell(f"  {glyphs.DOT} ", "muted")
+    details = map(plain, (*problem.details, *_waste(problem)))
+    for short, run in groupby(details, key=lambda detail: text_width(detail) <= SHORT_DETAIL_WIDTH):
+        if short:
+            lines += flow((bullet + fit(cell(detail), SHORT_DETAIL_WIDTH) for detail in run), width, "")
+        else:
+            lines += [line for detail in run for line in _indented(bullet, wrap(detail, width - 4))]
     return lines
 
 
@@ -102,7 +112,7 @@ def target_details(
         cards = [(target, card) for card in target.cards or ()]
         tables = [
             _table("Jobs", JOBS, [Row(job.id, job) for job in scene.tenants(target)], scene, width),
-            _table("Cards", GPUS, card_rows(target), scene, width),
+            _table("Cards", _CARDS, card_rows(target), scene, width),
         ]
     else:
         own = facts.job_facts(target, scene)

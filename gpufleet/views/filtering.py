@@ -1,153 +1,10 @@
-"""The filter language: `h100`, `provider:prod status:ready,cordoned`, `name:llama-*`, `!text`.
+"""Which records of a snapshot pass a filter. `filter_terms` has the language."""
 
-A row must match every term. A bare word may be anywhere in its text; a key's value must be the whole field.
-"""
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
-from functools import cache, cached_property
-from typing import Any
-
-from gpufleet.catalogs import gpus
-from gpufleet.errors import UsageError
-from gpufleet.model import Gpu, Job, Node, Offer, Problem, Snapshot, Target, shown_by_default
-from gpufleet.views.memo import per_record
-
-KEYS = (
-    *("name", "provider", "status", "gpu", "card", "owner", "namespace"),
-    *("node", "job", "kind", "region", "tier", "label", "problem"),
-)
-_ALIASES = {"model": "gpu", "ns": "namespace", "user": "owner", "state": "status"}
-_TERM = re.compile(r'(!?)(?:([A-Za-z_]+):)?((?:"[^"]*"?|[^\s"])*)')
-
-Fields = Mapping[str, Callable[[Any], Iterable[str | None]]]
-
-
-def _labels(target: Target) -> list[str]:
-    return [*target.labels, *(f"{name}={value}" for name, value in target.labels.items())]
-
-
-@per_record
-def _models(node: Node) -> tuple[str | None, ...]:
-    return tuple({node.gpu_model, *(card.model for card in node.cards or ())})
-
-
-_NODE: Fields = {
-    "name": lambda node: (node.name, node.id),
-    "node": lambda node: (node.name, node.id),
-    "provider": lambda node: (node.provider,),
-    "status": lambda node: (node.status, node.raw_status),
-    "gpu": _models,
-    "card": lambda node: {card.state for card in node.cards or ()},
-    "owner": lambda node: (node.owner,),
-    "region": lambda node: (node.region,),
-    "tier": lambda node: ("spot" if node.spot else "on-demand" if node.rented else "owned",),
-    "label": _labels,
-}
-_JOB: Fields = {
-    "name": lambda job: (job.name, job.id),
-    "job": lambda job: (job.name, job.id),
-    "provider": lambda job: (job.provider,),
-    "status": lambda job: (job.status, job.raw_status),
-    "gpu": lambda job: (job.gpu_model,),
-    "owner": lambda job: (job.owner,),
-    "namespace": lambda job: (job.namespace,),
-    "kind": lambda job: (job.kind,),
-    "label": _labels,
-}
-_OFFER: Fields = {
-    "name": lambda offer: (offer.key,),
-    "provider": lambda offer: (offer.provider,),
-    "status": lambda offer: ({True: "available", False: "sold-out", None: "unknown"}[offer.available],),
-    "gpu": lambda offer: (offer.gpu_model,),
-    "region": lambda offer: (offer.region,),
-    "tier": lambda offer: (offer.tier,),
-}
-_PROBLEM: Fields = {
-    "name": lambda problem: (problem.name,),
-    "provider": lambda problem: (problem.provider,),
-    "owner": lambda problem: (problem.owner,),
-    "kind": lambda problem: (problem.kind,),
-    "problem": lambda problem: (problem.kind,),
-}
-# A node is also found by these keys of the jobs on it, and a job by these of its nodes. None is a bare word.
-_NODE_BY_JOB = (None, "owner", "namespace", "job")
-_JOB_BY_NODE = (None, "gpu", "node", "region", "tier")
-
-
-def _haystack(*fields: str | None) -> str:
-    return "\n".join(filter(None, fields)).casefold()
-
-
-@per_record
-def _node_text(node: Node) -> str:
-    place = (node.provider, node.region, node.address, node.instance_type)
-    return _haystack(node.name, node.status, node.owner, *place, *_models(node))
-
-
-@per_record
-def _job_text(job: Job) -> str:
-    return _haystack(job.name, job.status, job.owner, job.provider, job.namespace, job.kind, job.gpu_model)
-
-
-class Term:
-    """One word of a filter. The `finds_` methods look at a record's own fields, and ignore `negated`."""
-
-    def __init__(self, key: str | None, value: str, *, negated: bool) -> None:
-        self.key, self.value, self.negated = key, value.casefold(), negated
-        self._choices = [choice for choice in self.value.split(",") if choice]
-        self.accepts = cache(self._accepts)  # Thousands of rows share a few values.
-
-    def _accepts(self, field: str | None) -> bool:
-        if not field:
-            return False
-        if self.key is None:
-            return self.value in field.casefold()
-        return any(self._is(choice, field) for choice in self._choices)
-
-    def _is(self, choice: str, field: str) -> bool:
-        if "*" in choice:
-            return fnmatchcase(field.casefold(), choice.replace("[", "[[]").replace("?", "[?]"))
-        return choice == field.casefold() or (self.key == "gpu" and gpus.matches(choice, field))
-
-    def _finds(self, records: Iterable[Any], fields: Fields, text: Callable[[Any], str]) -> list[Any]:
-        if self.key is None:
-            return [record for record in records if self.value in text(record)]
-        if self.key not in fields:
-            return []
-        field, accepts = fields[self.key], self.accepts
-        return [record for record in records if any(map(accepts, field(record)))]
-
-    def finds_nodes(self, nodes: Iterable[Node]) -> list[Node]:
-        return self._finds(nodes, _NODE, _node_text)
-
-    def finds_jobs(self, jobs: Iterable[Job]) -> list[Job]:
-        return self._finds(jobs, _JOB, _job_text)
-
-    def finds_offers(self, offers: Iterable[Offer]) -> list[Offer]:
-        return self._finds(
-            offers, _OFFER, lambda it: _haystack(it.provider, it.gpu_model, it.region, it.tier, it.stock)
-        )
-
-    def finds_problems(self, problems: Iterable[Problem]) -> list[Problem]:
-        return self._finds(
-            problems, _PROBLEM, lambda it: _haystack(it.kind, it.name, it.provider, it.owner, it.summary)
-        )
-
-
-def parse_filter(text: str) -> list[Term]:
-    """A term with no value yet, as in `provider:`, is left out: it is still being typed."""
-    terms = []
-    for negation, written_key, value in _TERM.findall(text):
-        key = _ALIASES.get(written_key.lower(), written_key.lower()) or None
-        if key and key not in KEYS:
-            fix = f'Use {", ".join(KEYS)}; or put text that has a colon in "quotes".'
-            raise UsageError(f"Unknown filter key {written_key!r}", fix)
-        value = value.replace('"', "")
-        if value.strip(",") if key else value:
-            terms.append(Term(key, value, negated=bool(negation)))
-    return terms
+from gpufleet.model import Gpu, Job, Node, Offer, Problem, Snapshot, shown_by_default
+from gpufleet.views.filter_terms import JOB_BY_NODE, NODE_BY_JOB, Term, parse_filter
 
 
 class _Hits:
@@ -172,7 +29,7 @@ class _Hits:
 
     @cached_property
     def _holders(self) -> list[Job]:
-        jobs = self._own_jobs if self.term.key in _NODE_BY_JOB else []
+        jobs = self._own_jobs if self.term.key in NODE_BY_JOB else []
         return [job for job in jobs if job.gpus != 0 and not job.finished]
 
     @cached_property
@@ -182,7 +39,7 @@ class _Hits:
     @cached_property
     def jobs(self) -> set[str]:
         found = {job.id for job in self._own_jobs} | self._troubled
-        if self.term.key in _JOB_BY_NODE and (nodes := self._own_nodes):
+        if self.term.key in JOB_BY_NODE and (nodes := self._own_nodes):
             found.update(job.id for job in self._snapshot.jobs if not nodes.isdisjoint(job.nodes))
         return found
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpufleet.model import Node
 from gpufleet.views import figures, glyphs
-from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, merged, text_width, width_of
+from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, flow, joined, merged, text_width, width_of
 from gpufleet.views.memo import per_record
 from gpufleet.views.nodes import in_order
 from gpufleet.views.scene import Scene
@@ -61,7 +61,13 @@ def _named(sites: Sites, width: int, *, spacing: str, blank_lines: bool = False)
             line = fit(() if start else label, label_width)
             for name, marks in rows[start : start + count]:
                 cards = joined(((mark,) for mark in marks), spacing)
-                line += fit(cell("  ") + fit(cell(name, "muted"), name_width) + cell(" ") + cards, tile_width)
+                line += fit(
+                    cell("  ")
+                    + fit(cut_middle(cell(name, "muted"), name_width), name_width)
+                    + cell(" ")
+                    + cards,
+                    tile_width,
+                )
             yield line
 
 

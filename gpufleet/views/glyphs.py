@@ -10,7 +10,7 @@ from gpufleet.views.cells import character_width
 
 USED, LIGHT, IDLE, UNMEASURED, FREE, UNAVAILABLE, UNKNOWN = "■", "▪", "▲", "▣", "□", "×", "?"
 FULL, HALF, HOLLOW = "●", "◐", "○"
-WARNING, FAILED, DONE, BEST = "▲", "✗", "✓", "★"
+WARNING, FAILED, BEST = "▲", "✗", "★"
 CURSOR, MARK = "▌", "◆"
 ASCENDING, DESCENDING, INSIDE = "↑", "↓", "›"
 DOT, RULE, BAR, TRACK = "·", "─", "━", "╌"

@@ -6,7 +6,7 @@ from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.memo import per_record
 from gpufleet.views.scene import Scene
-from gpufleet.views.table import Column, Row, View, natural, word_key
+from gpufleet.views.table import Column, Row, View, name_column, natural, word_key
 
 NAMED_NODES = 2
 # What may need a hand comes first.
@@ -66,7 +66,7 @@ def _note(job: Job, scene: Scene) -> Cell:
 
 
 _COLUMNS: list[Column[Job]] = [
-    Column("NAME", lambda job, _: cell(job.name, "strong"), lambda job, _: _name_key(job), least=18),
+    name_column("NAME", lambda job: job.name, _name_key),
     Column("OWNER", lambda job, _: cell(job.owner) or figures.NOTHING, lambda job, _: job.owner, 5, least=8),
     Column("PROVIDER", lambda job, _: cell(job.provider, "muted"), lambda job, _: job.provider, 8, least=10),
     Column(

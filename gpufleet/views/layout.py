@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Cell, Span, cell, fit, joined, text_width, width_of
+from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, joined, text_width, width_of
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, Sort, View
 
 NARROWEST_COLUMN = 6
+LEAST_GROWS_FROM = 88
 ROOMY_WIDTH = 100  # below it, columns are one space apart unless there is room for two
 
 RowCells = Mapping[str, Cell]  # by column title
@@ -37,12 +38,16 @@ def measure(
     }
 
 
+def _fitted(spans: Cell, column: Column[Any], width: int) -> Cell:
+    return fit(cut_middle(spans, width) if column.keeps_end else spans, width, column.align)
+
+
 class Layout(NamedTuple):
     columns: Sequence[tuple[Column[Any], int]] = ()
     gap: int = 2
 
     def line(self, cells: RowCells) -> Cell:
-        fitted = (fit(cells[column.title], width, column.align) for column, width in self.columns)
+        fitted = (_fitted(cells[column.title], column, width) for column, width in self.columns)
         return joined(fitted, " " * self.gap)
 
     def headings(self, sort: Sort | None = None) -> Cell:
@@ -66,7 +71,7 @@ def arrange(
     widths: dict[str, int] = {}
     spare = width + gap
     for column in sorted(columns, key=lambda it: 0 if it.title == keep else it.priority):
-        least = _least(column, needs[column.title])
+        least = _least(column, needs[column.title], width)
         if column.priority and column.title != keep and least + gap > spare:
             break
         widths[column.title] = least
@@ -78,8 +83,11 @@ def arrange(
     return Layout([(column, widths[column.title]) for column in columns if column.title in widths], gap)
 
 
-def _least(column: Column[Any], need: int) -> int:
-    return need if column.least is None else min(need, max(column.least, text_width(column.title) + 1))
+def _least(column: Column[Any], need: int, table_width: int) -> int:
+    if column.least is None:
+        return need
+    scaled = column.least * max(table_width, LEAST_GROWS_FROM) // LEAST_GROWS_FROM
+    return min(need, max(scaled, text_width(column.title) + 1))
 
 
 def _shrink(widths: dict[str, int], flexible: Sequence[str], excess: int) -> None:

@@ -7,7 +7,7 @@ from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell, fit, joined, merged
 from gpufleet.views.memo import per_record
 from gpufleet.views.scene import Scene
-from gpufleet.views.table import Column, Row, View, natural, word_key
+from gpufleet.views.table import Column, Row, View, name_column, natural, word_key
 
 STRIP_WIDTH = 8
 NAMED_TENANTS = 3
@@ -68,7 +68,7 @@ def _model(node: Node, scene: Scene) -> Cell:
 
 
 _COLUMNS: list[Column[Node]] = [
-    Column("NAME", lambda node, _: cell(node.name, "strong"), lambda node, _: name_key(node), least=16),
+    name_column("NAME", lambda node: node.name, name_key),
     Column(
         "PROVIDER", lambda node, _: cell(node.provider, "muted"), lambda node, _: node.provider, 5, least=10
     ),

@@ -9,7 +9,7 @@ from gpufleet.tasks.fit import largest_fit
 from gpufleet.text import counted
 from gpufleet.units import dollars
 from gpufleet.views import figures
-from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of
+from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of, wrap
 from gpufleet.views.grouping import HOURS_PER_MONTH, Group, group_name, groups_of
 from gpufleet.views.layout import Layout, arrange, measure
 from gpufleet.views.scene import Scene
@@ -59,7 +59,7 @@ def _sure_of(count: int, capacity: Capacity) -> Cell:
 
 _CAPACITY_COLUMNS: list[Column[Capacity]] = [
     Column("MODEL", lambda it, _: figures.known(it.model, "strong"), least=13),
-    Column("", lambda it, _: cell(" " * LONGEST_BAR), priority=1, least=SHORTEST_BAR),
+    Column("", lambda it, _: cell(" " * LONGEST_BAR), least=SHORTEST_BAR),
     Column("USED", _used, align="right"),
     Column("FREE", lambda it, _: _sure_of(it.cards["free"], it), align="right"),
     Column("DOWN", lambda it, _: figures.number(it.cards["unavailable"], "bad"), priority=2, align="right"),
@@ -131,6 +131,9 @@ def spenders(scene: Scene) -> tuple[list[Group], list[Group]]:
 def spend_lines(scene: Scene, groups: Sequence[Sequence[Group]], width: int, height: int) -> list[Cell]:
     """The totals, and under them the rankings side by side."""
     lines = _spend_totals(scene, width)
+    if known_cost(scene) is None:
+        hint = "Set `rates` in the config to price the GPUs that you own." if scene.totals.gpus else ""
+        return lines + wrap(hint, width, "muted")
     if height - len(lines) > 6:
         lines.append(())
     each = (width - SPEND_GAP * (len(groups) - 1)) // len(groups)

@@ -7,7 +7,7 @@ from gpufleet.units import brief_duration, dollars
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.scene import Scene
-from gpufleet.views.table import Column, Row, View, natural
+from gpufleet.views.table import Column, Row, View, name_column, natural
 
 
 def _kind(problem: Problem, scene: Scene) -> Cell:
@@ -33,7 +33,7 @@ def _message(problem: Problem, scene: Scene) -> Cell:
 
 _COLUMNS: list[Column[Problem]] = [
     Column("KIND", _kind, lambda problem, _: problem.kind),
-    Column("NAME", lambda problem, _: cell(problem.name, "strong"), lambda it, _: natural(it.name), least=14),
+    name_column("NAME", lambda it: it.name, lambda it: natural(it.name)),
     Column(
         "OWNER", lambda problem, _: cell(problem.owner) or figures.NOTHING, lambda it, _: it.owner, 3, least=8
     ),

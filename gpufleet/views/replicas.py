@@ -8,7 +8,7 @@ from gpufleet.text import counted
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.scene import Scene
-from gpufleet.views.table import Column, Row, View, natural
+from gpufleet.views.table import Column, Row, View, name_column, natural
 
 STRAGGLER_POINTS = 20  # of load, below the median of the job's ranks
 METER_WIDTH = 12
@@ -60,14 +60,13 @@ def _note(rank: Rank, scene: Scene) -> Cell:
 
 _COLUMNS: list[Column[Rank]] = [
     Column("RANK", lambda it, _: cell(str(it.replica.rank)), lambda it, _: it.replica.rank, align="right"),
+    name_column("NAME", lambda it: it.replica.name, lambda it: natural(it.replica.name)),
     Column(
-        "NAME",
-        lambda it, _: cell(it.replica.name, "strong"),
-        lambda it, _: natural(it.replica.name),
-        least=16,
-    ),
-    Column(
-        "NODE", lambda it, _: cell(it.node.name if it.node else None) or figures.NOTHING, priority=3, least=12
+        "NODE",
+        lambda it, _: cell(it.node.name if it.node else None) or figures.NOTHING,
+        priority=3,
+        least=12,
+        keeps_end=True,
     ),
     Column("STATUS", lambda it, _: figures.status(it.replica.status), lambda it, _: it.replica.status),
     Column("GPUS", lambda it, _: figures.number(it.replica.gpus), priority=5, align="right"),

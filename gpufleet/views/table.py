@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from gpufleet.views.cells import Align, Cell
+from gpufleet.views.cells import Align, Cell, cell
 from gpufleet.views.scene import Scene
 
 RecordT = TypeVar("RecordT")
@@ -30,8 +30,9 @@ class Column(Generic[RecordT]):
     key: Callable[[RecordT, Scene], Any] | None = None  # for sorting; it gives None for an unknown value
     priority: int = 0  # in a narrow table the highest number is dropped first, and 0 never
     align: Align = "left"
-    least: int | None = None  # it may be cut down to this width before a column is dropped
+    least: int | None = None  # how far it may be cut before a column is dropped; more in a wide table
     largest_first: bool = False  # the direction in which it is first sorted
+    keeps_end: bool = False  # it is cut in the middle
     wanted: Callable[[Scene], bool] | None = None  # False where it would be empty in every row
 
 
@@ -59,6 +60,16 @@ class View(Generic[RecordT]):
         known = [pair for pair in keyed if pair[0] is not None]
         known.sort(key=itemgetter(0), reverse=sort.descending)
         return [row for _, row in known] + [row for value, row in keyed if value is None]
+
+
+def name_column(title: str, name: Callable[[RecordT], str], key: Callable[[RecordT], str]) -> Column[RecordT]:
+    return Column(
+        title,
+        lambda record, _: cell(name(record), "strong"),
+        lambda record, _: key(record),
+        least=18,
+        keeps_end=True,
+    )
 
 
 def natural(text: str) -> str:

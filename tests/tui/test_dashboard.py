@@ -7,6 +7,7 @@ import pytest
 
 from gpufleet.errors import ProviderError
 from gpufleet.fleet.fleet import Notice
+from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Credit, Details, Event
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 from tests.support.rows import job, node, offer
@@ -206,3 +207,25 @@ async def test_a_snoozed_problem_leaves_the_count_and_can_be_woken(folders):
         assert "snoozed" in user.selected
         await user.press("z")
         await user.sees("Problems (1)")
+
+
+async def test_the_first_row_of_a_table_that_was_empty_is_selected(fleet, provider):
+    async with dashboard(fleet, view="jobs") as user:
+        provider.remove("llama")
+        await user.sees("Jobs 0")
+        provider.jobs = [job("next")]
+        await user.until(lambda: "next" in user.selected)
+
+
+async def test_one_key_leads_from_a_waiting_job_to_the_launch_form():
+    async with dashboard(open_fleet(Options(demo=True)), view="jobs", filter_text="status:queued") as user:
+        await user.sees("n launch on ")
+        await user.press("n")
+        await user.sees("H100:8")
+
+
+async def test_enter_on_an_offer_opens_the_launch_form_on_it():
+    async with dashboard(open_fleet(Options(demo=True)), view="prices", filter_text="gpu:l4") as user:
+        await user.sees("enter launch here")
+        await user.press("enter")
+        await user.sees("L4:1")

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Span, cell, fit, text_of, text_width, wrap
+from gpufleet.views.cells import Span, cell, cut_middle, fit, text_of, text_width, wrap
 from gpufleet.views.figures import BUSY, CARD_STATES, IDLE, LIGHT, UNMEASURED, shares
 
 TEXT = st.text(alphabet="ab 学习é\u0301🚀■…", max_size=30)
@@ -13,6 +13,12 @@ TEXT = st.text(alphabet="ab 学习é\u0301🚀■…", max_size=30)
 @given(st.lists(TEXT, max_size=4), st.integers(0, 40), st.sampled_from(["left", "right"]))
 def test_fitted_text_takes_exactly_its_width_on_a_terminal(texts, width, align):
     assert cell_len(text_of(fit(tuple(map(Span, texts)), width, align))) == width
+
+
+@settings(derandomize=True, deadline=None)
+@given(TEXT, st.integers(0, 40))
+def test_text_cut_in_the_middle_keeps_to_its_width(text, width):
+    assert cell_len(text_of(cut_middle(cell(text), width))) <= width
 
 
 def test_cut_text_is_marked():

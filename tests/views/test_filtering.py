@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from gpufleet.errors import UsageError
 from gpufleet.views.catalog import VIEWS, select_rows
-from gpufleet.views.filtering import KEYS, narrow
+from gpufleet.views.filter_terms import KEYS
+from gpufleet.views.filtering import narrow
 from tests.support.rows import job, node, offer, problem, snapshot
 
 HELD = node("h-1", used=2, free=6, holder="llama", cost_per_hour=16.0, labels={"pool": "train"})

@@ -91,6 +91,12 @@ def test_prices_that_are_not_live_say_how_old_they_are():
     ]
 
 
+def test_long_names_that_differ_at_the_end_can_be_told_apart():
+    text = table("nodes", snapshot([node(f"gke-{'pool-' * 20}{end}") for end in ("x7k2", "m3q9")]), 76)
+    assert "x7k2" in text
+    assert "m3q9" in text
+
+
 def test_names_sort_naturally():
     rows = cells("nodes", snapshot([node("gpu-10"), node("gpu-2")]))
     assert [row["NAME"] for row in rows] == ["gpu-2", "gpu-10"]

@@ -28,7 +28,7 @@ class Cursor:
         self.rows = rows
         self.position = max(0, min(self.position, len(rows) - 1))
         self.marks = {row.id for row in self.marked}
-        if self._id is None:
+        if self._id is None or not rows:
             self.select(0)
         elif not self.row:
             self.position = next((at for at, row in enumerate(rows) if row.id == self._id), self.position)

@@ -4,7 +4,7 @@ from gpufleet.tui.keys import SECTIONS, Keymap
 from gpufleet.tui.pages.text import TextPage
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell, fit, flow, wrap
-from gpufleet.views.filtering import KEYS
+from gpufleet.views.filter_terms import KEYS
 from gpufleet.views.fleet_map import legend
 from gpufleet.views.scene import Scene
 

@@ -13,6 +13,7 @@ from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spe
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import View
 
+SETTLING_SECONDS = 5  # Problems are found as the first readings come in, and the worst is the one to select.
 SPEND_FROM_WIDTH = 72
 MAP_FROM_HEIGHT = 15
 TABLE_FRAME_HEIGHT = 3
@@ -23,13 +24,14 @@ CHART_FRAME_HEIGHT, SHORTEST_PLOT, TALLEST_PLOT = 4, 3, 8
 class OverviewPage(TablePage):
     def __init__(self, problems: View[Any], scene: Scene) -> None:
         super().__init__(problems, scene)
+        self._opened_at = scene.now
         self._panels: list[Line] = []
         self._panels_for: tuple[Scene, int, int] | None = None
 
     def update(self, scene: Scene) -> None:
         super().update(scene)
-        if not self.cursor.moved:
-            self.cursor.select(0)  # Problems are found as readings come in, and the worst is the one to see.
+        if not self.cursor.moved and (scene.now - self._opened_at).total_seconds() < SETTLING_SECONDS:
+            self.cursor.select(0)
 
     def click(self, x: int, y: int) -> bool:
         return super().click(x, y - len(self._panels))

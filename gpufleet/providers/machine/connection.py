@@ -70,11 +70,14 @@ class Connections:
 
     @contextmanager
     def open(self, route: Route, deadline: Deadline, *, shared: bool) -> Iterator[Session]:
-        with self._lock:
-            if not self._release.alive:
-                raise Cancelled
-            argv = ["sh"] if route.local else self._script_argv(route, shared)
-        session = Session(argv, route.host, route.forget_key, deadline)
+        try:
+            with self._lock:
+                if not self._release.alive:
+                    raise Cancelled
+                argv = ["sh"] if route.local else self._script_argv(route, shared)
+            session = Session(argv, route.host, route.forget_key, deadline)
+        except OSError as error:
+            raise ProviderError(f"Cannot run ssh: {error}", "Install OpenSSH, and check $TMPDIR.") from error
         self._sessions.add(session)
         try:
             if not self._release.alive:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -36,6 +37,7 @@ _UPLOAD_CHUNK_BYTES = 2**18
 _SUDO_DOCKER = "sudo -n -E docker"
 _BUNDLE_IN_CONTAINER = "/gpufleet-bundle.tar.gz"  # where supervise.sh puts it
 
+T = TypeVar("T")
 Cards = Sequence[Card] | None  # None is the whole machine
 
 
@@ -85,7 +87,7 @@ def see_started(
         progress(plain(f"{order.task.name} is {phase or 'starting'}"))
 
 
-def persist(attempt: Callable[[], str | None], deadline: Deadline) -> str | None:
+def persist(attempt: Callable[[], T], deadline: Deadline) -> T:
     """Repeat a step that is safe to repeat, if the connection breaks."""
     for _ in range(_ATTEMPTS - 1):
         with suppress(Unreachable, TimedOut, Uncertain):
@@ -119,11 +121,12 @@ def _start_script(order: Order, runtime: str, cards: Cards) -> str:
         labels=dict(task.labels),
         cards=None if cards is None else tuple(card.uuid for card in cards if card.uuid),
     )
+    stored = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
     return script(
         "start",
         id=order.launch_id,
         runtime=runtime,
-        record=json.dumps(msgspec.to_builtins(record)),
+        record=stored.encode(errors="replace").decode(),  # A lone surrogate would make it unreadable.
         supervisor=sealed(_supervisor_script(order, runtime, record, cards)),
     )
 

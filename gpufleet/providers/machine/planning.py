@@ -8,6 +8,7 @@ from gpufleet.errors import Rejected
 from gpufleet.model import Task
 from gpufleet.providers.script import job_command
 
+MOST_LABEL_CHARACTERS = 16_000  # Every probe reads them back.
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@\[\]-]*", re.ASCII)
 # Secrets reach a container through the environment of the runtime's own command, which these would steer.
@@ -73,6 +74,8 @@ def _check_text(task: Task) -> None:
     for name in task.secrets:
         if task.image and _STEERS_RUNTIME.fullmatch(name):
             raise Rejected(f"A secret named {name} would steer the container runtime", "Rename it.")
+    if sum(map(len, (*task.labels, *task.labels.values()))) > MOST_LABEL_CHARACTERS:
+        raise Rejected(f"The task's labels are longer than {MOST_LABEL_CHARACTERS} characters together")
     texts = (task.name, *task.command, *task.env.values(), *task.labels, *task.labels.values())
     if any("\0" in text for text in texts) or any("\0" in value.reveal() for value in task.secrets.values()):
         raise Rejected("The task holds a NUL character, which no program can be given", "Remove it.")

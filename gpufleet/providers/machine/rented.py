@@ -4,6 +4,7 @@ import hashlib
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ FIRST_LOOK_SECONDS = 12.0  # at a machine that has been entered before
 STRANGER_SECONDS = 3.0  # at any other
 LATER_LOOK_SECONDS = 2.0
 _FRESH_SECONDS = 10
-_GONE_AFTER_LISTINGS = 10  # A new machine can be missing from the first few.
+_LISTINGS_TO_APPEAR = 20  # A new machine can be missing from the first few.
+_LISTINGS_TO_VANISH = 2
 _LISTING_ATTEMPTS = 20
 
 
@@ -235,7 +237,8 @@ class RentedProvider(Provider[SettingsT]):
         if login is None:
             raise ProviderError(f"{node.name} has no SSH address yet", "Try again once it is ready.")
         pinned = self._pinned_key(node.key)
-        make_private_folder(pinned.parent)
+        with suppress(OSError):  # A read-only home must not hide machines that bill.
+            make_private_folder(pinned.parent)
         options = (
             f"User={login.user if login.user.replace('-', '_').isidentifier() else Login.user}",
             f"Port={login.port}",
@@ -280,7 +283,7 @@ class RentedProvider(Provider[SettingsT]):
 
     def _watch_boot(self, launched: Launched, deadline: Deadline) -> Iterator[Node | None]:
         """The machine every few seconds while it may still come up; None while it cannot be seen."""
-        absences = failures = 0
+        failures, chances = 0, _LISTINGS_TO_APPEAR
         while not deadline.ended:
             try:
                 with deadline.within(self.timeout_seconds) as step:
@@ -292,8 +295,8 @@ class RentedProvider(Provider[SettingsT]):
                 yield None
             else:
                 failures = 0
-                absences = absences + 1 if node is None else _GONE_AFTER_LISTINGS - 2
-                if node is None and absences >= _GONE_AFTER_LISTINGS:
+                chances = chances - 1 if node is None else _LISTINGS_TO_VANISH
+                if not chances:
                     raise ProviderError(f"{launched.name} vanished before it came up", "Launch it again.")
                 if node and node.status in ("down", "stopping", "stopped", "terminating"):
                     raise ProviderError(

@@ -48,9 +48,9 @@ class Session:
                 start_new_session=True,
                 env={**os.environ, "SSH_ASKPASS_REQUIRE": "never", "SSH_ASKPASS": "false"},
             )
-        except OSError as error:
+        except OSError:
             self._stderr.close()
-            raise ProviderError(f"Cannot run {argv[0]}: {error.strerror}", "Is OpenSSH installed?") from error
+            raise
         assert self._process.stdin
         assert self._process.stdout
         self._stdin, self._stdout = self._process.stdin, self._process.stdout

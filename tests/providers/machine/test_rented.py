@@ -119,6 +119,17 @@ def test_a_container_gets_the_whole_machine(hosts, cloud):
     assert "LAB_GPU_all=yes" in follow(provider, provider.inventory(soon()).jobs[0])
 
 
+def test_docker_is_run_through_sudo_where_the_login_is_not_in_its_group(hosts, cloud):
+    provider = cloud(vm())
+    machine = rent(hosts, provider)
+    machine.install("sudo", 'shift 2; ELEVATED=yes exec "$@"')
+    machine.install("docker", '[ -n "$ELEVATED" ] && echo "$1 $TOKEN" >>~/calls')
+    hand_over(provider, image=IMAGE, secrets={"TOKEN": Secret("x")})
+    [job] = provider.inventory(soon()).jobs
+    follow(provider, job)
+    assert {"create x", "start "} <= set((machine.home() / "calls").read_text().splitlines())
+
+
 def test_ending_a_job_leaves_its_machine_and_says_that_it_bills(hosts, cloud):
     provider = cloud(vm())
     rent(hosts, provider)

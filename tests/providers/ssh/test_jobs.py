@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, Rejected
 from gpufleet.providers.machine import jobs
+from gpufleet.secret import Secret
 from tests.lab.image import IMAGE
 from tests.support.requirements import REPOSITORY
 from tests.support.ssh_user import soon
@@ -34,10 +36,8 @@ def test_exit_codes_are_kept_for_a_later_run(hosts, ssh_user, image):
 
 def test_a_container_that_ran_out_of_memory_says_so(hosts, ssh_user):
     host = hosts.start(image=True)
-    host.install(
-        "podman",
-        '[ "$1" != create ] || { shift; set -- create --memory=16m --memory-swap=16m "$@"; }\nexec /usr/bin/podman "$@"',
-    )
+    limited = "create --memory=16m --memory-swap=16m"
+    host.install("podman", f'[ "$1" != create ] || {{ shift; set -- {limited} "$@"; }}; /usr/bin/podman "$@"')
     user = ssh_user("gpu-01")
     user.launch(image=IMAGE, command=("tail", "/dev/zero"))
     job = user.finished()
@@ -198,3 +198,27 @@ sys.exit(user.provider.shell(user.inventory().{target}[0], None))
         cwd=REPOSITORY,
     )
     assert (done.returncode, shown in done.stdout) == (4, True), done.stderr
+
+
+@pytest.mark.parametrize("shell", ["bash", "busybox"])
+def test_everything_works_where_sh_is_not_dash(hosts, ssh_user, tmp_path, shell):
+    host = hosts.start()
+    (host.folder / "bin/sh").symlink_to(shutil.which(shell))
+    host.driver.unknown_fields = {"gpu_recovery_action"}
+    host.driver.set(0, {"remapped_rows.failure": "Yes"})
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/word").write_text("hello")
+    user = ssh_user("gpu-01")
+    job = user.launch(workdir=tmp_path / "code", run="cat word; sleep 1000", secrets={"K": Secret("v")})
+    stream = user.stream(job, follow=True)
+    assert next(stream) == b"hello"
+    assert [card.state for card in user.node().cards] == ["unavailable", "used", "free", "free"]
+    user.end(job)
+    assert b"hello" not in b"".join(stream)
+    assert "sleep 1000" not in host.run("ps -e -o args=")
+
+
+def test_following_ends_with_a_job_that_left_a_process_behind(hosts, ssh_user):
+    hosts.start()
+    user = ssh_user("gpu-01")
+    assert user.log(user.launch(run="sleep 1000 & echo done"), follow=True) == "done\n"

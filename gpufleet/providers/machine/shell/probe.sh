@@ -1,4 +1,5 @@
 # Cards, processes and jobs in one round trip. Takes smi_seconds, card_fields, health_fields and process_fields.
+# During a launch descriptor 9 is the host's lock, which nothing that may linger must inherit.
 need flock timeout
 PATH=$PATH:/usr/lib/wsl/lib
 
@@ -69,7 +70,7 @@ report_job() {
   section "job ${folder##*/gpufleet-job-}"
   # The lock is tested first: once it is free, the state is final.
   if supervised; then alive=yes; else alive=no; fi
-  head -c 65536 "$folder/job.json" "$folder/state" -q
+  head -q -c 262144 "$folder/job.json" "$folder/state"
   echo "supervised $alive"
   stat -c 'login %u %U' "$folder"
   [ "$alive" = no ] && ! grep -q '^exit ' "$folder/state" || return
@@ -93,7 +94,7 @@ for pid in $(printf '%s\n' "$driver" | sed -n 's/^GPU-[^,]*, *\([0-9][0-9]*\),.*
 done
 section containers
 for engine in $in_docker $in_podman; do
-  timeout 3 "$engine" ps --no-trunc --format '{{.ID}} {{.Names}} {{.Image}}' 2>/dev/null
+  timeout 3 "$engine" ps --no-trunc --format '{{.ID}} {{.Names}} {{.Image}}' 2>/dev/null 9<&-
 done
-for folder in "$root"/gpufleet-job-*; do report_job 2>/dev/null; done
+for folder in "$root"/gpufleet-job-*; do report_job 2>/dev/null 9<&-; done
 section end

@@ -75,7 +75,8 @@ class Output:
             return ""
         loss = 1.4 + 6 / math.log(step + 2) + 0.03 * self._noise(beat)
         speed = (4.1 if slow else 9.6) + 0.3 * self._noise(beat + 1)
-        return self._line(beat, "INFO", f"step {step}  loss {_CYAN}{loss:.4f}{_RESET}  {speed:.1f}k tok/s")
+        figures = f"loss {_CYAN}{loss:.4f}{_RESET}  grad_norm {0.4 + 0.1 * self._noise(beat + 2):.3f}"
+        return self._line(beat, "INFO", f"step {step}  {figures}  {speed:.1f}k tok/s")
 
     def _serving(self, beat: int) -> str:
         noise = self._noise(beat)

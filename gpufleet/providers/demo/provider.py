@@ -37,6 +37,7 @@ from gpufleet.text import counted
 from gpufleet.units import dollars
 
 UPLOAD_STEPS = 10
+VOLUME_PRICE = 0.19
 Found = TypeVar("Found", Run, Machine)
 
 
@@ -220,9 +221,9 @@ class PodCloud(Cloud):
             name="datasets",
             attached=True,
             size_gb=2000,
-            cost_per_hour=0.19,
+            cost_per_hour=VOLUME_PRICE,
         )
-        spend = sum(billed.cost_per_hour or 0 for billed in (*inventory.nodes, volume))
+        spend = VOLUME_PRICE + sum(node.cost_per_hour or 0 for node in inventory.nodes)
         credit = Credit(balance=2840.0, spend_per_hour=round(spend, 2))
         return msgspec.structs.replace(inventory, volumes=[volume], credit=credit)
 

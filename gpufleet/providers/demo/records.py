@@ -31,7 +31,7 @@ from gpufleet.providers.demo.world import (
 STOPPED_PRICE = 0.04  # per hour, for the disk
 CRASH_EVERY_SECONDS = 300
 CARD_FAULT = "Xid 79: GPU has fallen off the bus"
-NODE_SILENT = "The node stopped reporting its status"
+NODE_SILENT = "no heartbeat from the node"
 IMAGES = {"serve": "registry.example/inference:0.9", "idle": "registry.example/notebook:2.8"}
 DEFAULT_IMAGE = "registry.example/trainer:2.8"
 
@@ -176,7 +176,7 @@ class Reporter:
             message = f"0/{len(self._machines)} nodes are available: not enough free GPUs"
             return Hindrance(kind="placement", message=message, since=moment(run.created_at))
         if status == "starting" and run.activity == "crash":
-            return Hindrance(kind="crash", message="It exits with code 1", since=moment(run.started_at))
+            return Hindrance(kind="crash", message="exit code 1", since=moment(run.started_at))
         return None
 
 

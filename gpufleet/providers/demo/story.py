@@ -111,7 +111,7 @@ def cirrus(now: float) -> World:
     stage.machine("tokenize", "A100-80GB-SXM", 4, 5 * HOUR, price=6.8, owner="speech", **rented)
 
     # Its training ended nine hours ago; only the notebook server is left.
-    stage.run("jupyter", "vision", "idle", 9 * HOUR + 4 * MINUTE, {"scratch-7": ALL})
+    stage.run("jupyter", "vision", "idle", 9 * HOUR + 12 * MINUTE, {"scratch-7": ALL})
     stage.run("rope-128k", "pretraining", "train", 13 * HOUR, {"long-context": ALL})
     stage.run("audio-tokens", "speech", "batch", 290 * MINUTE, {"tokenize": range(4)}, duration=185 * MINUTE)
     return stage.world

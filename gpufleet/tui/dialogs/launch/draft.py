@@ -87,7 +87,7 @@ class Assessment:
 
     @property
     def selected(self) -> Candidate | None:
-        return self.placement and (self.placement.chosen or self.placement.expected)
+        return (self.placement.chosen or self.placement.expected) if self.placement else None
 
     def picking(self, offer: Offer | None) -> "Assessment":
         """The pick holds while the count of GPUs is edited, and while the ranking moves."""

@@ -14,7 +14,7 @@ from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.launch.draft import Assessment
 from gpufleet.units import dollars
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Cell, Span, cell, fit, flow, spread
+from gpufleet.views.cells import Cell, Span, cell, fit, flow, spread, text_width
 
 LABEL_WIDTH = 9
 FREE_ROWS = 2
@@ -114,8 +114,11 @@ def place_lines(assessment: Assessment, width: int, height: int) -> list[Line]:
         message = bulleted(cell(glyphs.FAILED, "bad"), paragraphs(assessment.error, inner - 2, "bad"))
         return [frames.divider(cell("Where", "accent"), width), *frames.filled(message, width, height - 1)]
     places, selected = assessment.places, assessment.selected
+    names = [provider.name for provider in assessment.snapshot.providers] if assessment.snapshot else []
+    name_width = min(inner // 4, max(map(text_width, names), default=0) + 1)
     reasons = [
-        fit(cell(f"{glyphs.UNAVAILABLE} {out.provider}", "muted"), 14) + cell(f" {out.reason}", "muted")
+        fit(cell(f"{glyphs.UNAVAILABLE} {out.provider}", "muted"), name_width + 2)
+        + cell(f" {out.reason}", "muted")
         for out in assessment.placement.ranking.ruled_out
     ]
     room = height - 1
@@ -123,22 +126,24 @@ def place_lines(assessment: Assessment, width: int, height: int) -> list[Line]:
     first = max(0, places.index(selected) - shown + 1) if selected in places else 0
     thumb = frames.thumb_rows(first, shown, len(places))
     rows = [
-        frames.inner(_place(one, inner, one == selected), selected=one == selected, thumb=y in thumb)
+        frames.inner(
+            _place(one, name_width, inner, one == selected), selected=one == selected, thumb=y in thumb
+        )
         for y, one in enumerate(places[first : first + shown])
     ]
     title = cell("Where", "accent") + cell(", best first" if places else ": nowhere", "muted")
     return [frames.divider(title, width), *rows, *frames.filled(reasons, width, room - shown)]
 
 
-def _place(candidate: Candidate, width: int, selected: bool) -> Cell:
+def _place(candidate: Candidate, name_width: int, width: int, selected: bool) -> Cell:
     offer, nodes = candidate.offer, candidate.task.nodes
     gpus = describe_gpus(offer.gpus, offer.gpu_model) + (f" ×{nodes}" if nodes > 1 else "")
     where = ["yours", offer.stock] if offer.owned else [offer.region, offer.tier.replace("on-demand", "")]
     left = (
         *cell(f"{glyphs.INSIDE if selected else ' '} ", "accent"),
-        *fit(cell(offer.provider, "strong"), 12),
-        *fit(cell(f" {gpus}"), 21),
+        *fit(cell(offer.provider, "strong"), name_width),
+        *fit(cell(f" {gpus}"), 19),
         *cell(f" {', '.join(filter(None, where))}", "muted"),
     )
     price = cell(f"{dollars(candidate.price_per_hour)}/h  ", "muted" if offer.owned else "strong")
-    return spread(left, fit(price, 12, "right") + fit((_OUTLOOKS[candidate.outlook],), 9), width)
+    return spread(left, fit(price, 11, "right") + fit((_OUTLOOKS[candidate.outlook],), 9), width)

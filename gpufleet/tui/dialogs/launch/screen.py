@@ -28,7 +28,7 @@ from gpufleet.tui.dialogs.saving import save_as
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell
 
-TALLEST = 28
+TALLEST = 24
 RANK_AGAIN_SECONDS = 3
 
 
@@ -49,8 +49,9 @@ class LaunchScreen(Dialog[None]):
     def __init__(self, fleet: Fleet, offer: Offer | None = None, like: Job | None = None) -> None:
         super().__init__("Launch")
         self._fleet = fleet
+        self._entry = ENTRIES[0]
         self._memory = _memories.setdefault(fleet, _Memory())
-        kept = self._memory.draft
+        kept = replace(self._memory.draft, pick=None)
         self._fill(Draft.like(like, offer) if like else kept.on(offer) if offer else kept)
         self._assessment = Assessment(self._draft)
         self._assessing = False
@@ -64,7 +65,7 @@ class LaunchScreen(Dialog[None]):
 
     def lines(self, width: int, height: int) -> list[Line]:
         assessment, base = self._assessment, self._draft.base
-        title = cell("Launch", "accent") + cell(base and f" from {base.label}", "strong")
+        title = cell("Launch", "accent") + cell(f" from {base.label}" if base else "", "strong")
         above = [
             frames.top(title, cell("simulated" if self._fleet.simulated else "", "warning"), width),
             *layout.entry_lines(self._fields, self._switches(), assessment.implied(), self._entry, width),
@@ -75,14 +76,14 @@ class LaunchScreen(Dialog[None]):
         below = [
             frames.divider((), width),
             *frames.filled(footer, width, len(footer)),
-            frames.bottom(self._cautions(), (), width),
+            frames.bottom(self._cautions(), hints({"esc": "close"}, width)[0], width),
         ]
         room = max(2, min(height, TALLEST) - len(above) - len(below))
         return [*above, *layout.place_lines(assessment, width, room), *below]
 
     def footer(self, width: int) -> list[Cell]:
         keys = {"enter": "launch", "tab": "field", "↑↓": "place", "^p": "preview", "^o": "open", "^s": "save"}
-        keys |= {"^n": "clear", "esc": "close"}
+        keys["^n"] = "clear"
         if running := self._in_progress():
             keys["^t"] = f"show the launch of {running.name}"
         return hints(keys, width)
@@ -90,8 +91,8 @@ class LaunchScreen(Dialog[None]):
     def press(self, key: str) -> None:
         commands: dict[str, Callable[[], object]] = {
             "escape": self.dismiss,
-            "tab": partial(self._move_focus, 1),
-            "shift+tab": partial(self._move_focus, -1),
+            "tab": partial(self._move_entry, 1),
+            "shift+tab": partial(self._move_entry, -1),
             "down": partial(self._move_pick, 1),
             "up": partial(self._move_pick, -1),
             "enter": partial(self._once_assessed, self._confirm),
@@ -131,7 +132,7 @@ class LaunchScreen(Dialog[None]):
     def _advice(self) -> Cell:
         if self._complaint:
             return cell(f"{glyphs.FAILED} {self._complaint}", "bad")
-        return cell(" " * (layout.LABEL_WIDTH - 1) + self._entry.help, "faint")
+        return cell(f"{glyphs.INSIDE} {self._entry.help}", "muted")
 
     def _cautions(self) -> Cell:
         request = self._assessment.placement.request if self._assessment.placement else None
@@ -139,7 +140,7 @@ class LaunchScreen(Dialog[None]):
         more = f"(1 of {len(notes)}) " if len(notes) > 1 else ""
         return cell(f"{glyphs.WARNING} {more}{notes[0]}", "warning") if notes else ()
 
-    def _move_focus(self, step: int) -> None:
+    def _move_entry(self, step: int) -> None:
         self._entry = ENTRIES[(ENTRIES.index(self._entry) + step) % len(ENTRIES)]
 
     def _move_pick(self, step: int) -> None:

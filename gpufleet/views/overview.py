@@ -11,7 +11,7 @@ from gpufleet.units import dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of, wrap
 from gpufleet.views.grouping import HOURS_PER_MONTH, Group, group_name, groups_of
-from gpufleet.views.layout import Layout, arrange, measure
+from gpufleet.views.layout import arrange, measure
 from gpufleet.views.scene import Scene
 from gpufleet.views.summary import known_cost
 from gpufleet.views.table import Column, natural
@@ -75,10 +75,11 @@ def capacity_lines(scene: Scene, models: Sequence[Capacity], width: int, height:
         return []
     shown = models if len(models) < height else models[: max(1, height - 2)]
     rows = [{it.title: it.cell(model, scene) for it in _CAPACITY_COLUMNS} for model in shown]
-    layout: Layout = arrange(_CAPACITY_COLUMNS, measure(_CAPACITY_COLUMNS, rows), width)
+    layout = arrange(_CAPACITY_COLUMNS, measure(_CAPACITY_COLUMNS, rows), width)
     bar_width = next((size for column, size in layout.columns if not column.title), 0)
+    exact_up_to = min(SHORTEST_BAR, bar_width // 2)  # A rare model gets a cell for each card.
     for row, model in zip(rows, shown, strict=True):
-        length = max(min(model.total, SHORTEST_BAR // 2), round(bar_width * model.total / models[0].total))
+        length = max(exact_up_to, round(bar_width * model.total / models[0].total))
         row[""] = figures.state_bar(list(model.cards.values()), min(length, model.total, bar_width))
     lines = [layout.headings(), *map(layout.line, rows)]
     if rest := models[len(shown) :]:

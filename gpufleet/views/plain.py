@@ -27,7 +27,8 @@ def render_table(
     view: View[Any], snapshot: Snapshot, rows: Sequence[Row], *, width: int | None, ascii: bool
 ) -> str:
     """With no final line break."""
-    return _text(table_lines(view, Scene(snapshot), rows, width) if rows else [cell(view.empty)], ascii)
+    scene = Scene(snapshot)
+    return _text(table_lines(view, scene, rows, width) if rows else [cell(view.why_empty(scene))], ascii)
 
 
 def render_overview(snapshot: Snapshot, *, width: int | None, ascii: bool) -> str:

@@ -48,6 +48,11 @@ class View(Generic[RecordT]):
     def columns_for(self, scene: Scene) -> list[Column[RecordT]]:
         return [column for column in self.columns if column.wanted is None or column.wanted(scene)]
 
+    def why_empty(self, scene: Scene) -> str:
+        """A provider that could not be read is not an empty one."""
+        unread = ", ".join(it.name for it in scene.snapshot.providers if it.status != "ok")
+        return f"Nothing to show, but {unread} could not be fully read." if unread else self.empty
+
     def is_stale(self, row: Row, scene: Scene) -> bool:
         return self.provider_of(row.record) in scene.stale
 

@@ -97,6 +97,11 @@ def test_long_names_that_differ_at_the_end_can_be_told_apart():
     assert "m3q9" in text
 
 
+def test_a_failed_provider_does_not_give_a_table_that_is_simply_empty():
+    failed = ProviderState(name="prod", type="test", status="error")
+    assert "prod could not be fully read" in table("nodes", snapshot(providers=[failed]))
+
+
 def test_names_sort_naturally():
     rows = cells("nodes", snapshot([node("gpu-10"), node("gpu-2")]))
     assert [row["NAME"] for row in rows] == ["gpu-2", "gpu-10"]

@@ -156,17 +156,11 @@ class TablePage(Page):
         return joined(notes, " · ")
 
     def _why_empty(self) -> str:
-        providers = self.scene.snapshot.providers
-        if not providers or self._still_arriving():
+        if self._still_arriving():
             return "Loading…"
         if self.scene.filtered:
             return f"Nothing here matches /{self.filter_text}"
-        unread = [it.name for it in providers if it.status != "ok"]
-        return (
-            f"Nothing to show, but {', '.join(unread)} could not be fully read."
-            if unread
-            else self.view.empty
-        )
+        return self.view.why_empty(self.scene)
 
     def _explanation(self, width: int, height: int) -> list[Line]:
         """The whole of the selected row's problem, of which the row has room for only a few words."""

@@ -5,6 +5,8 @@ import re
 
 from gpufleet.errors import UsageError
 
+HOURS_PER_MONTH = 730
+
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*([wdhms])\s*"
 _LONGEST_DURATION = 3650 * _SECONDS["d"]

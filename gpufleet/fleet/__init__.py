@@ -1,0 +1,1 @@
+"""Runs the providers, merges a Snapshot, finds problems, performs actions and keeps state."""

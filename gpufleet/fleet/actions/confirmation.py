@@ -1,0 +1,42 @@
+"""What the user is shown before anything is spent or destroyed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpufleet.model import Node, Target
+from gpufleet.tasks.placement import describe_gpus
+from gpufleet.text import plain
+from gpufleet.units import dollars
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    summary: str  # what and where it is, and what it costs
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "notes", tuple(plain(note) for note in self.notes))
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    question: str
+    items: Sequence[Item]
+    warnings: Sequence[str] = ()
+
+
+def price_text(per_hour: float | None) -> str:
+    if per_hour is None:
+        return "price unknown"
+    return f"{dollars(per_hour)}/h, {dollars(per_hour * 24)}/day"
+
+
+def summarise(target: Target) -> str:
+    if isinstance(target, Node):
+        gpus = "? GPUs" if target.cards is None else describe_gpus(len(target.cards), target.gpu_model)
+        return f"machine on {target.provider}, {gpus}, {target.status}, {price_text(target.cost_per_hour)}"
+    place = f"{target.provider}/{target.namespace}" if target.namespace else target.provider
+    gpus = "? GPUs" if target.gpus is None else describe_gpus(target.gpus, target.gpu_model)
+    owner = f", of {target.owner}" if target.owner else ""
+    return f"{target.kind} on {place}, {gpus}, {target.status}{owner}"

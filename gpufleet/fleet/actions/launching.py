@@ -1,0 +1,248 @@
+"""The half of a launch that spends money: one machine at most, and none unknown to the journal."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError, NoCapacity, ProviderError, Rejected, Uncertain, explain
+from gpufleet.fleet.actions.confirmation import price_text
+from gpufleet.fleet.actions.placing import (
+    Placement,
+    describe_candidate,
+    fetch_quotes,
+    new_launch_id,
+    place,
+    plan_launch,
+    preview,
+)
+from gpufleet.fleet.fleet import Fleet, Notice
+from gpufleet.fleet.state.database import StateError
+from gpufleet.fleet.state.entries import Launch, Process
+from gpufleet.model import Launched, Node, Plan, job_id, node_id
+from gpufleet.providers.protocols import HandsOver, Launches, Progress
+from gpufleet.tasks.bundle import pack
+from gpufleet.tasks.placement import Candidate
+from gpufleet.tasks.request import LaunchRequest, dump_request
+from gpufleet.units import dollars
+
+QUOTE_LASTS = timedelta(seconds=60)
+WAIT_POLL_SECONDS = 20
+SUBMIT_SECONDS = 90
+SEARCH_SECONDS = 60
+HAND_OVER_SECONDS = 45 * 60
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    target_id: str
+    launch_id: str
+    candidate: Candidate
+
+    @property
+    def message(self) -> str:
+        rent = "" if self.candidate.offer.owned else f", {price_text(self.candidate.rent_per_hour)}"
+        return f"Launched {self.name}: {describe_candidate(self.candidate)}{rent}."
+
+
+def launch(fleet: Fleet, placement: Placement, progress: Progress, deadline: Deadline) -> Result:
+    """Launch what `confirm_launch` described. `Uncertain` means that something may be billing."""
+    fleet.require_writable("launch")
+    task = preview(fleet, placement).task
+    limit, shown = placement.rent_limit, placement.expected
+    assert shown is not None  # `preview` has raised otherwise
+    _refuse_a_double(fleet, task.name)
+    with tempfile.TemporaryDirectory(prefix="gpufleet-") as scratch:
+        bundle = pack(task, Path(scratch), progress, deadline) if task.uploads else None
+        if not shown.offer.owned and fleet.clock() - (shown.offer.as_of or fleet.clock()) > QUOTE_LASTS:
+            progress("Checking the price")
+            placement = _place_again(fleet, placement, deadline)
+        while True:
+            refusals: list[str] = []
+            for candidate in placement.candidates:
+                # An unknown price is confirmed only for the very offer that was shown with it.
+                if candidate.within(limit) or (
+                    candidate.rent_per_hour is None and candidate.offer.id == shown.offer.id
+                ):
+                    try:
+                        return _Attempt(fleet, placement.request, candidate, progress, deadline).run(
+                            bundle, limit
+                        )
+                    except NoCapacity as error:
+                        refusals.append(f"  {describe_candidate(candidate)}: {explain(error)}")
+                        progress(f"No room for {describe_candidate(candidate)}")
+            if not placement.wait:
+                raise _nothing_launched(placement, limit, refusals)
+            progress(f"Waiting for room for {task.name}")
+            deadline.sleep(WAIT_POLL_SECONDS, "capacity")
+            fleet.collect(WAIT_POLL_SECONDS)
+            placement = _place_again(fleet, placement, deadline)
+
+
+def recent_launches(fleet: Fleet, limit: int = 20) -> list[Launch]:
+    """Newest first, one per distinct task. `parse_request` reads their `task_file`."""
+    distinct: dict[str, Launch] = {}
+    for entry in reversed(fleet.journal.entries(Launch)):
+        distinct.setdefault(entry.task_file, entry)
+    return list(distinct.values())[:limit]
+
+
+def _place_again(fleet: Fleet, placement: Placement, deadline: Deadline) -> Placement:
+    fetch_quotes(fleet, placement.request, deadline)
+    return replace(placement, ranking=place(fleet, placement.request, fleet.snapshot()).ranking)
+
+
+def _refuse_a_double(fleet: Fleet, name: str) -> None:
+    """Running the same command again, after a failure or by habit, must not rent a second machine."""
+    for entry in fleet.journal.reload().launches:
+        if entry.name == name and entry.rented:
+            if entry.state == "sending":
+                cause = f"An earlier launch of {name} on {entry.provider} has an unknown outcome"
+                raise Uncertain(cause, "Look for it with `gpufleet --once`, or choose another name.")
+            cause = f"A machine named {name} is already rented on {entry.provider}"
+            raise Rejected(cause, f"Choose another name, or run `gpufleet down {entry.target}` first.")
+
+
+def _nothing_launched(placement: Placement, limit: float, refusals: Sequence[str]) -> NoCapacity:
+    lines = ["Nothing was launched:", *(refusals or ["  the offer is no longer there at that price"])]
+    dearer = [one for one in placement.candidates if one.rent_per_hour is not None and not one.within(limit)]
+    if dearer:
+        rent = math.ceil((dearer[0].rent_per_hour or 0) * 100 - 1e-6) / 100
+        lines.append(
+            f"Next is {describe_candidate(dearer[0])}, over the {dollars(limit)}/h that you confirmed. "
+            f"Allow it with --max-price {rent:.2f}."
+        )
+    return NoCapacity("\n".join(lines))
+
+
+class _Attempt:
+    """One candidate, submitted once."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        request: LaunchRequest,
+        candidate: Candidate,
+        progress: Progress,
+        deadline: Deadline,
+    ) -> None:
+        self._fleet = fleet
+        self._source = fleet.sources[candidate.offer.provider]
+        self._request = request
+        self._candidate = candidate
+        self._progress = progress
+        self._deadline = deadline
+        self._id = new_launch_id()
+
+    def run(self, bundle: Path | None, rent_limit: float) -> Result:
+        plan = plan_launch(self._fleet, self._candidate.task, self._candidate.offer, self._id)
+        self._deadline.check()
+        self._progress(f"Launching {plan.task.name}: {describe_candidate(self._candidate)}")
+        self._fleet.journal.add(self._intent(plan))  # If this fails, nothing is sent.
+        try:
+            launched = self._submit(plan)
+            target_id = (node_id if launched.kind == "node" else job_id)(self._source.name, launched.key)
+            with self._already_spent():
+                self._fleet.journal.record_created(self._id, target_id, launched.key)
+            self._fleet.pollers[self._source.name].hurry_rows()
+            self._hand_over(plan, launched, target_id, bundle)
+        finally:
+            self._amend(process=None)
+            self._fleet.pollers[self._source.name].hurry_rows()
+        if launched.kind == "node" and self._request.max_price is not None:
+            self._check_billed_rate(target_id, rent_limit)
+        return Result(launched.name, target_id, self._id, self._candidate)
+
+    def _submit(self, plan: Plan) -> Launched:
+        provider = self._source.able_to(Launches, "launch")
+        try:
+            return self._source.call(lambda step: provider.submit(plan, step), self._deadline, SUBMIT_SECONDS)
+        except (NoCapacity, Rejected) as error:
+            self._amend(state="refused", error=explain(error))
+            raise
+        except FleetError as error:
+            self._amend(error=explain(error))
+            if found := self._search():
+                return found
+            name, price = plan.task.name, self._candidate.rent_per_hour
+            risk = (
+                "It may exist" if plan.offer.owned else f"It may exist and be billing ({price_text(price)})"
+            )
+            cause = f"The launch of {name} on {self._source.name} has an unknown outcome: {explain(error)}"
+            fix = f"{risk}. It was not sent again; gpufleet looks for launch {self._id} on every run."
+            raise Uncertain(cause, fix) from error
+
+    def _search(self) -> Launched | None:
+        self._progress(f"No clear answer from {self._source.name}; looking for the launch")
+        with self._deadline.within(SEARCH_SECONDS) as searching:
+            pause = 0.5
+            while not searching.ended:
+                with suppress(FleetError):
+                    if found := self._source.list_now(searching).find_launch(self._id):
+                        kind = "node" if isinstance(found, Node) else "job"
+                        return Launched(kind=kind, key=found.key, name=found.name)  # type: ignore[arg-type]
+                searching.wait(pause := min(10, pause * 2))
+        return None
+
+    def _hand_over(self, plan: Plan, launched: Launched, target_id: str, bundle: Path | None) -> None:
+        try:
+            if isinstance(provider := self._source.provider, HandsOver):
+                self._source.call(
+                    lambda step: provider.hand_over(plan, launched, bundle, self._progress, step),
+                    self._deadline,
+                    HAND_OVER_SECONDS,
+                )
+        except FleetError as error:
+            self._amend(error=explain(error))
+            if launched.kind == "job":
+                raise ProviderError(
+                    f"{launched.name} was created, but not started: {explain(error)}"
+                ) from error
+            cause = f"{launched.name} is rented, but its job was not started: {explain(error)}"
+            fix = f"It bills {price_text(self._candidate.rent_per_hour)} until `gpufleet down {target_id}`."
+            raise ProviderError(cause, fix) from error
+        self._amend(handed_over=True, error=None)
+
+    def _check_billed_rate(self, target_id: str, rent_limit: float) -> None:
+        with suppress(FleetError):
+            node = self._source.list_now(self._deadline).find(target_id)
+            if node and node.cost_per_hour is not None and node.cost_per_hour > rent_limit + 0.005:
+                rate, limit = dollars(node.cost_per_hour), dollars(rent_limit)
+                message = f"{node.name} is billed at {rate}/h, more than was quoted and over your {limit}/h."
+                self._fleet.notify(Notice(f"{message} To end it: `gpufleet down {target_id}`."))
+
+    def _intent(self, plan: Plan) -> Launch:
+        task, offer = plan.task, plan.offer
+        return Launch(
+            id=self._id,
+            provider=offer.provider,
+            account=self._source.call(lambda _: self._source.provider.account(), self._deadline),
+            name=task.name,
+            at=self._fleet.clock(),
+            rented=not offer.owned,
+            gpu_model=offer.gpu_model,
+            gpus=offer.gpus * task.nodes,
+            region=offer.region,
+            price_per_hour=self._candidate.price_per_hour,
+            process=Process.current(),
+            task_file=dump_request(self._request),
+            lease_seconds=None if plan.enforces_own_lease else task.lease_seconds,
+            down=task.down and not offer.owned,
+        )
+
+    def _amend(self, **changes: object) -> None:
+        with self._already_spent():
+            self._fleet.journal.amend(Launch, self._id, **changes)
+
+    @contextmanager
+    def _already_spent(self) -> Iterator[None]:
+        """Past the paid call, a failing disk must not hide its result. The next run has the intent."""
+        try:
+            yield
+        except StateError as error:
+            self._fleet.notify(Notice(f"The journal could not be updated. {error}"))

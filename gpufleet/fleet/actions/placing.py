@@ -1,0 +1,193 @@
+"""The half of a launch that has no side effects: where it could go, what would be sent, what it costs."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError, NoCapacity, Rejected, explain
+from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text
+from gpufleet.fleet.actions.leasing import enforcement_note
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.source import Source
+from gpufleet.fleet.threads import in_parallel
+from gpufleet.model import Offer, Plan, Snapshot, Task
+from gpufleet.providers.protocols import Launches, Sells
+from gpufleet.secret import MASK, Secret, redact
+from gpufleet.tasks.placement import Candidate, Ranking, describe_gpus, rank
+from gpufleet.tasks.policy import apply_policy
+from gpufleet.tasks.request import LaunchRequest
+from gpufleet.text import counted, plain
+from gpufleet.units import dollars, exact_duration
+
+
+@dataclass(frozen=True)
+class Placement:
+    request: LaunchRequest  # with the policy applied
+    ranking: Ranking
+    wait: bool = False
+    chosen: Candidate | None = None  # the user's pick, where it is not simply the best
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        """In the order that they are tried. One who waits for capacity does not join a queue."""
+        usable = [one for one in self.ranking.candidates if not (self.wait and one.outlook == "queue")]
+        if self.chosen is None:
+            return usable
+        # A pick is a decision against the other providers; the same provider's other regions stay.
+        pick = self.chosen.offer
+        alike = [
+            one
+            for one in usable
+            if (one.offer.provider, one.offer.gpu_model) == (pick.provider, pick.gpu_model)
+        ]
+        return sorted(
+            (one for one in alike if one.offer.tier == pick.tier), key=lambda one: one.offer.id != pick.id
+        )
+
+    @property
+    def expected(self) -> Candidate | None:
+        """Where it goes now, or the cheapest place that it waits for."""
+        if self.candidates or not self.wait:
+            return next(iter(self.candidates), None)
+        queues = [one for one in self.ranking.candidates if one.outlook == "queue"]
+        return self.chosen or next(iter([*self.ranking.sold_out, *queues]), None)
+
+    @property
+    def rent_limit(self) -> float:
+        """The price that the user confirms: their cap, or else that of the place they are shown."""
+        if self.request.max_price is not None:
+            return self.request.max_price
+        return (self.expected.rent_per_hour or 0.0) if self.expected else 0.0
+
+    def choosing(self, candidate: Candidate) -> "Placement":
+        return replace(self, chosen=candidate)
+
+
+def new_launch_id() -> str:
+    return secrets.token_hex(6)
+
+
+def fetch_quotes(fleet: Fleet, request: LaunchRequest, deadline: Deadline) -> None:
+    """Live prices and stock for the sizes in this request, from every provider that sells."""
+    sizes = sorted({math.ceil(task.gpus) for task in request.tasks})
+    sellers = [source for source in fleet.sources.values() if source.can(Sells) and not source.error]
+
+    def quote(source: Source) -> None:
+        for size in sizes:
+            source.quote(deadline, size or None)
+
+    in_parallel(quote, sellers)
+
+
+def place(fleet: Fleet, request: LaunchRequest, snapshot: Snapshot, *, wait: bool = False) -> Placement:
+    """Makes no request, so a form can call it on every key. Raises `Rejected` if the policy does."""
+
+    def objection(task: Task, offer: Offer) -> str | None:
+        try:
+            plan_launch(fleet, task, offer, new_launch_id())
+        except FleetError as error:
+            return explain(error)
+        return None
+
+    allowed = apply_policy(request, fleet.policy)
+    return Placement(allowed, rank(allowed, snapshot, fleet.policy, objection), wait)
+
+
+def plan_launch(fleet: Fleet, task: Task, offer: Offer, launch_id: str) -> Plan:
+    provider = fleet.sources[offer.provider].able_to(Launches, "launch")
+    try:
+        return provider.plan(task, offer, launch_id)
+    except FleetError:
+        raise
+    except Exception as error:
+        raise Rejected(f"{offer.provider} failed to plan the launch: {explain(error)}") from error
+
+
+def preview(fleet: Fleet, placement: Placement) -> Plan:
+    """The plan for the expected candidate, or `NoCapacity` with every provider's reason."""
+    if (candidate := placement.expected) is None:
+        reasons = [f"  {ruled.provider}: {ruled.reason}" for ruled in placement.ranking.ruled_out]
+        if not fleet.sources:
+            raise NoCapacity(
+                "There is no provider to launch on", "Run `gpufleet doctor` to see how to add one."
+            )
+        hint = ["Add --wait to launch as soon as there is room."] if placement.ranking.sold_out else []
+        raise NoCapacity("\n".join([f"Nowhere to run {placement.request.tasks[0].name}:", *reasons, *hint]))
+    return plan_launch(fleet, candidate.task, candidate.offer, new_launch_id())
+
+
+def masked_request(plan: Plan) -> Any:
+    """What would be sent, as plain JSON data without secrets."""
+
+    def mask(value: object) -> str:
+        return MASK if isinstance(value, Secret) else str(value)
+
+    def scrub(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: scrub(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [scrub(inner) for inner in value]
+        return redact(value) if isinstance(value, str) else value
+
+    return scrub(msgspec.to_builtins(plan.request, enc_hook=mask))
+
+
+def launch_warnings(fleet: Fleet, placement: Placement, plan: Plan) -> list[str]:
+    warnings = [*placement.request.warnings, *plan.warnings]
+    task, rented = plan.task, not plan.offer.owned
+    if task.down and not rented:
+        warnings.append("--down has no effect here: nothing is rented.")
+    needs_enforcing = (task.lease_seconds and not plan.enforces_own_lease) or (task.down and rented)
+    if needs_enforcing and (note := enforcement_note(fleet, plan.offer.provider)):
+        warnings.append(note)
+    return [plain(warning) for warning in dict.fromkeys(warnings)]
+
+
+def describe_candidate(candidate: Candidate) -> str:
+    """`8x H100-SXM on lambda (us-east-1)`."""
+    offer, nodes = candidate.offer, candidate.task.nodes
+    gpus = describe_gpus(offer.gpus, offer.gpu_model)
+    where = ", ".join(
+        part for part in (offer.region, offer.tier) if part and part not in ("on-demand", "owned")
+    )
+    size = f"{counted(nodes, 'node')} of {gpus}" if nodes > 1 else gpus
+    return f"{size} on {offer.provider}" + (f" ({where})" if where else "")
+
+
+def confirm_launch(fleet: Fleet, placement: Placement) -> Confirmation:
+    fleet.require_writable("launch")
+    plan, candidate = preview(fleet, placement), placement.expected
+    assert candidate is not None  # `preview` has raised otherwise
+    price = price_text(candidate.price_per_hour)
+    if candidate.offer.owned:
+        price = "your own GPUs" + ("" if candidate.price_per_hour is None else f", at your rate of {price}")
+    item = Item(plan.task.name, f"{describe_candidate(candidate)}, {price}", _terms(placement, candidate))
+    return Confirmation(f"Launch {plan.task.name}?", [item], launch_warnings(fleet, placement, plan))
+
+
+def _terms(placement: Placement, candidate: Candidate) -> list[str]:
+    task, limit = candidate.task, f"{dollars(placement.rent_limit)}/h"
+    terms = [f"Policy: {change}" for change in placement.request.changes]
+    if not placement.candidates:
+        terms.append(
+            "Waits for room" + (f", at up to {limit}." if placement.rent_limit else " on your own GPUs.")
+        )
+    elif any(not one.offer.owned and one.within(placement.rent_limit) for one in placement.candidates[1:]):
+        terms.append(f"If there is no room, rents the next best at up to {limit}.")
+    if candidate.outlook == "queue" and not placement.wait:
+        terms.append("It does not fit now, and will queue.")
+    if candidate.offer.gpus > task.gpus > 0 and not candidate.offer.owned:
+        terms.append(f"You asked for {counted(task.gpus, 'GPU')}, and pay for {candidate.offer.gpus}.")
+    if task.lease_seconds:
+        terms.append(f"Its lease tears it down after {exact_duration(task.lease_seconds)}.")
+    if not candidate.offer.owned:
+        if task.down:
+            terms.append("The machine is torn down once the job has succeeded and its log is saved.")
+        elif not task.lease_seconds:
+            terms.append("The machine bills until you tear it down, also after the job has ended.")
+    return terms

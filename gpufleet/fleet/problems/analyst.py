@@ -1,0 +1,75 @@
+"""Adds the problems to a Snapshot, ranked by dollars."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from gpufleet.config import Config
+from gpufleet.fleet.problems.idle import find_idle
+from gpufleet.fleet.problems.machines import find_machine_problems
+from gpufleet.fleet.problems.promises import find_open_promises
+from gpufleet.fleet.problems.spending import find_overspending
+from gpufleet.fleet.problems.stuck import find_stuck_jobs
+from gpufleet.fleet.problems.waiting import find_waiting_jobs
+from gpufleet.fleet.state.entries import Ledger
+from gpufleet.model import Job, Problem, Snapshot
+from gpufleet.tasks.policy import Policy
+
+
+class Analyst:
+    """Its only memory is of the jobs that it has given a reason, so that they stay the same objects."""
+
+    def __init__(self, config: Config, policy: Policy) -> None:
+        self._config = config
+        self._policy = policy
+        self._explained: dict[str, tuple[Job, Job]] = {}
+
+    def analyse(self, rows: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Snapshot:
+        findings = [
+            *find_open_promises(rows, ledger, accounts),
+            *find_machine_problems(rows),
+            *find_stuck_jobs(rows),
+            *find_waiting_jobs(rows, self._policy),
+            *find_overspending(rows, self._config.budget),
+        ]
+        # Idleness is no news where its cause is already named.
+        explained = {one.problem.subject for one in findings if one.problem.kind in ("finished", "stuck")}
+        findings += [
+            one for one in find_idle(rows, self._config.idle) if one.problem.subject not in explained
+        ]
+        waste = {item: cost for finding in findings for item, cost in finding.waste.items()}
+        distinct = {finding.problem.key: finding.problem for finding in reversed(findings)}
+        problems = [_with_snooze(problem, rows, ledger) for problem in distinct.values()]
+        return replace(
+            rows,
+            jobs=self._with_reasons(rows.jobs, problems),
+            problems=sorted(problems, key=_urgency),
+            wasted_per_hour=round(sum(waste.values(), 0.0), 4),
+        )
+
+    def _with_reasons(self, jobs: Sequence[Job], problems: Sequence[Problem]) -> Sequence[Job]:
+        reasons = {problem.subject: problem.summary for problem in problems if problem.kind == "pending"}
+        earlier, self._explained = self._explained, {}
+
+        def explained(job: Job) -> Job:
+            known = earlier.get(job.id)
+            if not (known and known[0] is job and known[1].reason == reasons[job.id]):
+                known = job, replace(job, reason=reasons[job.id])
+            self._explained[job.id] = known
+            return known[1]
+
+        return [explained(job) if job.id in reasons else job for job in jobs] if reasons else jobs
+
+
+def _with_snooze(problem: Problem, rows: Snapshot, ledger: Ledger) -> Problem:
+    until = ledger.snoozed_until.get(problem.key)
+    return replace(problem, snoozed_until=until) if until and until > rows.taken_at else problem
+
+
+def _urgency(problem: Problem) -> tuple[bool, float, bool, str]:
+    return (
+        problem.snoozed_until is not None,
+        -(problem.cost_per_hour or 0),
+        problem.kind == "pending",
+        problem.key,
+    )

@@ -1,0 +1,204 @@
+"""One provider, and the last that was heard from it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpufleet.catalogs.offer_cache import OfferCache
+from gpufleet.deadline import Deadline
+from gpufleet.errors import Cancelled, FleetError, ProviderError, Rejected, explain
+from gpufleet.fleet.clock import Clock
+from gpufleet.fleet.threads import bounded
+from gpufleet.model import Inventory, Job, Node, Offer, ProviderState, ProviderStatus, Target
+from gpufleet.providers.loader import Chosen
+from gpufleet.providers.protocols import Launches, Provider, Sells
+from gpufleet.storage import Folders
+
+R = TypeVar("R")
+ProtocolT = TypeVar("ProtocolT")
+
+
+@dataclass(frozen=True)
+class Listing:
+    inventory: Inventory
+    account: str
+    asked_at: datetime  # it says nothing about what happened after this
+    as_of: datetime
+
+    def find(self, target_id: str) -> Target | None:
+        rows: tuple[Target, ...] = (*self.inventory.nodes, *self.inventory.jobs)
+        return next((row for row in rows if row.id == target_id), None)
+
+    def find_launch(self, launch_id: str) -> Target | None:
+        """The machine that a launch rented, or else its job."""
+        rows: tuple[Target, ...] = (*self.inventory.nodes, *self.inventory.jobs)
+        return next((row for row in rows if row.launch_id == launch_id), None)
+
+    def is_complete(self, *, for_machines: bool) -> bool:
+        """Whether absence from this listing means that something is gone."""
+        inventory = self.inventory
+        # A user who may not list nodes still sees all of their own jobs.
+        return not inventory.loading and (
+            not inventory.partial or (inventory.nodes_hidden and not for_machines)
+        )
+
+
+class Source:
+    def __init__(
+        self, chosen: Chosen, folders: Folders, clock: Clock, on_change: Callable[["Source"], None]
+    ) -> None:
+        self.name = chosen.name
+        self.type = chosen.type
+        self.listing: Listing | None = None
+        self.error: str | None = None
+        self.offers: Sequence[Offer] = ()
+        self.offers_error: str | None = None
+        self.load_error: str | None = None
+        self._chosen = chosen
+        self._folders = folders
+        self._clock = clock
+        self._on_change = on_change
+        self._provider: Provider[Any] | None = None
+        self._building = threading.Lock()
+        self._recording = threading.Lock()
+        self._offer_cache = OfferCache(folders.cache)
+
+    @property
+    def provider(self) -> Provider[Any]:
+        """Imported on first use, on the caller's thread, so that a slow import delays no other provider."""
+        with self._building:
+            if self._provider is None:
+                try:
+                    self._provider = self._chosen.build(self._folders)
+                except FleetError:
+                    raise
+                except (Exception, SystemExit) as error:
+                    cause = f"The {self.type} plugin failed to start: {explain(error)}"
+                    raise ProviderError(cause, "Update or uninstall it.") from error
+            return self._provider
+
+    def can(self, protocol: type[Any]) -> bool:
+        """False until the provider has been started, so this never blocks."""
+        return isinstance(self._provider, protocol)
+
+    def able_to(self, protocol: Callable[..., ProtocolT], what: str) -> ProtocolT:
+        """The provider as one of its optional protocols."""
+        provider: Any = self.provider
+        if not self.can(protocol):  # type: ignore[arg-type]
+            raise Rejected(f"{self.name} cannot {what}")
+        return provider  # type: ignore[no-any-return]
+
+    def call(self, work: Callable[[Deadline], R], deadline: Deadline, seconds: float | None = None) -> R:
+        """One call into the provider, within its own time limit. Whatever goes wrong is a FleetError."""
+        try:
+            bounded(lambda _: self.provider, deadline, self.name)
+            with deadline.within(seconds or self.provider.timeout_seconds) as step:
+                return bounded(work, step, self.name)
+        except FleetError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise ProviderError(f"The {self.type} provider failed: {explain(error)}") from error
+
+    def list_now(self, deadline: Deadline, seconds: float | None = None) -> Listing:
+        asked_at = self._clock()
+        try:
+            return self.call(
+                lambda step: self.record(self.provider.inventory(step), asked_at), deadline, seconds
+            )
+        except Cancelled:
+            raise
+        except FleetError as error:
+            self.fail(error)
+            raise
+
+    def record(self, inventory: Inventory, asked_at: datetime) -> Listing:
+        _check_shape(inventory, self.name)
+        listing = Listing(inventory, self.provider.account(), asked_at, self._clock())
+        with self._recording:
+            known = self.listing
+            overtaken = known and asked_at < known.asked_at <= listing.as_of
+            # While a watch starts again, the whole of the old rows beats the first few of the new.
+            premature = known and inventory.loading and not known.inventory.loading
+            if overtaken or premature:
+                return listing
+            self.listing, self.error = listing, None
+        self._on_change(self)
+        return listing
+
+    def fail(self, error: BaseException) -> None:
+        self.error = explain(error)
+        self._on_change(self)
+
+    def quote(self, deadline: Deadline, gpus: int | None = None) -> None:
+        """Fetch live offers. On failure the last ones stay, marked as cached."""
+        try:
+            fetched = self.call(lambda step: self.able_to(Sells, "list prices").offers(step, gpus), deadline)
+        except Cancelled:
+            raise
+        except FleetError as error:
+            last = self.offers or self._offer_cache.load()
+            self.offers = [msgspec.structs.replace(offer, source="cache") for offer in last]
+            self.offers_error = explain(error)
+        else:
+            now = self._clock()
+            live = [offer if offer.as_of else msgspec.structs.replace(offer, as_of=now) for offer in fetched]
+            sizes = {offer.gpus for offer in live}
+            other_sizes = [offer for offer in self.offers if gpus is not None and offer.gpus not in sizes]
+            self.offers, self.offers_error = [*live, *other_sizes], None
+            self._offer_cache.store(self.offers)
+        self._on_change(self)
+
+    def show_cached_offers(self) -> None:
+        if not self.offers:
+            self.offers = self._offer_cache.load()
+
+    def state(self) -> ProviderState:
+        listing, plugin = self.listing, self._chosen.plugin
+        inventory = listing.inventory if listing else Inventory()
+        status: ProviderStatus
+        if self.error:
+            status = "stale" if listing else "error"
+        elif listing is None or inventory.loading:
+            status = "loading"
+        else:
+            status = "partial" if inventory.partial else "ok"
+        return ProviderState(
+            name=self.name,
+            type=self.type,
+            status=status,
+            error=self.error or inventory.partial,
+            as_of=listing.as_of if listing else None,
+            simulated=bool(plugin and plugin.simulated),
+            experimental=bool(plugin and plugin.experimental),
+            aliases=plugin.aliases if plugin else (),
+            can_launch=self.can(Launches),
+            sells=self.can(Sells),
+            queues=bool(getattr(self._provider, "queues", False)),
+            nodes_hidden=inventory.nodes_hidden,
+            credit=inventory.credit,
+            quotas=inventory.quotas,
+            offers_error=self.offers_error,
+            load_error=self.load_error,
+        )
+
+    def close(self) -> None:
+        if self._provider:
+            with suppress(Exception):  # Nothing is left to do about it, and the others must close too.
+                self._provider.close()
+
+
+def _check_shape(inventory: object, name: str) -> None:
+    """A plugin's slip must fail that provider here, not the screen later."""
+    fix = "This is a fault of its plugin."
+    if not isinstance(inventory, Inventory):
+        raise ProviderError(f"inventory() returned {type(inventory).__name__}, not an Inventory", fix)
+    for rows, kind in ((inventory.nodes, Node), (inventory.jobs, Job)):
+        if not isinstance(rows, Sequence) or not all(
+            type(row) is kind and row.provider == name for row in rows
+        ):
+            raise ProviderError(f"inventory() must list {kind.__name__} records with provider={name!r}", fix)

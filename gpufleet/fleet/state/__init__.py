@@ -1,0 +1,1 @@
+"""What gpufleet remembers between runs."""

@@ -1,0 +1,81 @@
+"""A versioned SQLite file that is private, safe on NFS, and shared by every running copy."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from gpufleet.errors import FleetError
+from gpufleet.storage import make_private_folder, set_aside
+
+R = TypeVar("R")
+
+LOCK_WAIT_SECONDS = 15
+_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+
+
+class StateError(FleetError):
+    """A state file cannot be read or written."""
+
+
+class Database:
+    """Step N of `migrations` takes the file from format version N to N + 1. A released step never changes."""
+
+    def __init__(self, path: Path, migrations: Sequence[Sequence[str]], warn: Callable[[str], None]) -> None:
+        self.path = path
+        self._migrations = migrations
+        self._warn = warn
+
+    def read(self, query: Callable[[sqlite3.Connection], R]) -> R | None:
+        """None if there is no file: reading creates none, so that it works on a read-only home."""
+        if not os.path.exists(self.path):  # noqa: PTH110 (Path.exists raises on a folder we may not enter)
+            return None
+        return self._transact(query, "DEFERRED")
+
+    def write(self, change: Callable[[sqlite3.Connection], R]) -> R:
+        """All of `change` is on disk when this returns, or none of it."""
+        return self._transact(change, "IMMEDIATE")
+
+    def _transact(self, work: Callable[[sqlite3.Connection], R], mode: str) -> R:
+        try:
+            try:
+                return self._attempt(work, mode)
+            except sqlite3.DatabaseError as error:
+                if not getattr(error, "sqlite_errorname", "").startswith(_DAMAGED):
+                    raise
+                self._warn(
+                    f"{self.path} was damaged. It is kept as {set_aside(self.path).name}; a new one starts."
+                )
+                return self._attempt(work, mode)
+        except (sqlite3.Error, OSError) as error:
+            fix = "Free some space, or point XDG_STATE_HOME at a folder that you can write to."
+            raise StateError(f"Cannot use {self.path}: {error}", fix) from error
+
+    def _attempt(self, work: Callable[[sqlite3.Connection], R], mode: str) -> R:
+        if not self.path.exists():
+            make_private_folder(self.path.parent)
+            self.path.touch(mode=0o600)
+        # The default rollback journal, since write-ahead logging needs shared memory and fails on NFS.
+        with closing(sqlite3.connect(self.path, timeout=LOCK_WAIT_SECONDS, isolation_level=None)) as database:
+            if self._version(database) < len(self._migrations):
+                self._migrate(database)
+            database.execute(f"BEGIN {mode}")
+            result = work(database)
+            database.execute("COMMIT")
+            return result
+
+    def _version(self, database: sqlite3.Connection) -> int:
+        version: int = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(self._migrations):
+            raise StateError(f"{self.path} was written by a newer gpufleet", "Upgrade gpufleet.")
+        return version
+
+    def _migrate(self, database: sqlite3.Connection) -> None:
+        database.execute("BEGIN IMMEDIATE")
+        for step in self._migrations[self._version(database) :]:  # Another copy may have been quicker.
+            for statement in step:
+                database.execute(statement)
+        database.execute(f"PRAGMA user_version = {len(self._migrations)}")
+        database.execute("COMMIT")

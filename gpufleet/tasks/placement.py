@@ -1,0 +1,282 @@
+"""Where a task could run, best first, and why not on the other providers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from gpufleet.catalogs.gpus import matches, spec
+from gpufleet.model import OWNED_TIER, Demand, Node, Offer, ProviderState, Snapshot, Task
+from gpufleet.tasks.fit import fits_now, units_open
+from gpufleet.tasks.policy import Policy
+from gpufleet.tasks.request import LaunchRequest
+from gpufleet.text import counted, plain
+from gpufleet.units import dollars
+
+# "maybe": own nodes that the user may not see. "queue": own nodes that are full, on a provider that queues.
+Outlook = Literal["now", "maybe", "queue", "sold out"]
+Objection = Callable[[Task, Offer], str | None]
+
+CANDIDATES_PER_PROVIDER = 12
+_MEMORY_TOLERANCE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
+_HALF_A_CENT = 0.005
+
+
+class Candidate(msgspec.Struct, frozen=True, kw_only=True):
+    task: Task
+    offer: Offer
+    outlook: Outlook
+
+    @property
+    def price_per_hour(self) -> float | None:
+        """For the whole launch. On the user's own nodes it is their rate, and nobody is paid."""
+        return None if self.offer.price_per_hour is None else self.offer.price_per_hour * self.task.nodes
+
+    @property
+    def rent_per_hour(self) -> float | None:
+        return 0.0 if self.offer.owned else self.price_per_hour
+
+    def within(self, rent_limit: float) -> bool:
+        return self.rent_per_hour is not None and self.rent_per_hour <= rent_limit + _HALF_A_CENT
+
+
+class RuledOut(msgspec.Struct, frozen=True):
+    provider: str
+    reason: str
+
+
+class Ranking(msgspec.Struct, frozen=True, kw_only=True):
+    candidates: Sequence[Candidate]  # what could be submitted now, best first
+    sold_out: Sequence[Candidate]  # what would do, once there is room; cheapest first
+    ruled_out: Sequence[RuledOut]  # every provider that has no candidate
+
+
+def rank(request: LaunchRequest, snapshot: Snapshot, policy: Policy, objection: Objection) -> Ranking:
+    """Own free capacity first, then live stock by price, then own queues.
+
+    `objection` is the provider's own reason against a task and offer, if it has one.
+    """
+    found: list[Candidate] = []
+    ruled_out = []
+    for provider in snapshot.providers:
+        search = _Search(provider, snapshot, request.max_price, policy, objection)
+        here = [candidate for task in request.tasks for candidate in search.candidates(task)]
+        found += here
+        if all(candidate.outlook == "sold out" for candidate in here):
+            ruled_out.append(RuledOut(provider.name, plain(_no_room(here) if here else search.reasons())))
+
+    def order(candidate: Candidate) -> tuple[object, ...]:
+        preference = request.tasks.index(candidate.task) if request.ordered else 0
+        owned = candidate.offer.owned
+        return (
+            candidate.outlook == "queue",
+            preference,
+            not owned,
+            candidate.outlook != "now",
+            _price(candidate),
+        )
+
+    best: dict[str, Candidate] = {}  # Several alternatives of a task can match one offer.
+    for candidate in sorted(found, key=order):
+        best.setdefault(candidate.offer.id, candidate)
+    return Ranking(
+        candidates=[one for one in best.values() if one.outlook != "sold out"],
+        sold_out=sorted((one for one in best.values() if one.outlook == "sold out"), key=_price),
+        ruled_out=ruled_out,
+    )
+
+
+def describe_gpus(gpus: float, model: str | None) -> str:
+    """`8x H100`, `2 GPUs` or `no GPUs`."""
+    if not gpus:
+        return "no GPUs"
+    return f"{gpus:g}x {model}" if model else counted(gpus, "GPU")
+
+
+class _Search:
+    """One provider's candidates, and along the way the reasons against the rest."""
+
+    def __init__(
+        self,
+        provider: ProviderState,
+        snapshot: Snapshot,
+        max_price: float | None,
+        policy: Policy,
+        objection: Objection,
+    ) -> None:
+        self._provider = provider
+        self._snapshot = snapshot
+        self._max_price = max_price
+        self._policy = policy
+        self._objection = objection
+        self._reasons: list[str] = []
+
+    def reasons(self) -> str:
+        distinct = list(dict.fromkeys(self._reasons))
+        return "; ".join(distinct[:2]) + ("; and more" if len(distinct) > 2 else "")
+
+    def candidates(self, task: Task) -> list[Candidate]:
+        if reason := self._provider_objection(task):
+            self._reasons.append(reason)
+            return []
+        matching = list(self._for_rent(task) if self._provider.sells else self._on_own_nodes(task))
+        if not matching:
+            self._reasons.append(self._nothing_matches(task))
+            return []
+        matching.sort(key=lambda one: (one.outlook == "sold out", _price(one)))
+        accepted: list[Candidate] = []
+        first_objection = None
+        for candidate in matching:
+            if reason := self._candidate_objection(candidate):
+                first_objection = first_objection or reason
+            elif len(accepted) < CANDIDATES_PER_PROVIDER:
+                accepted.append(candidate)
+            else:
+                break
+        if first_objection:
+            self._reasons.append(first_objection)
+        return accepted
+
+    def _provider_objection(self, task: Task) -> str | None:
+        provider = self._provider
+        if task.infra and not self._is_named(task.infra):
+            return f"the task asks for {task.infra}"
+        if provider.status in ("error", "stale"):
+            return provider.error
+        if provider.status == "loading":
+            return "has not answered yet"
+        if not provider.can_launch:
+            return "cannot launch"
+        if provider.offers_error:
+            return f"no live prices: {provider.offers_error}"
+        return None
+
+    def _is_named(self, infra: str) -> bool:
+        if any(provider.name == infra for provider in self._snapshot.providers):
+            return self._provider.name == infra
+        names = (self._provider.name, self._provider.type, *self._provider.aliases)
+        return infra.lower() in (name.lower() for name in names)
+
+    def _candidate_objection(self, candidate: Candidate) -> str | None:
+        task, offer = candidate.task, candidate.offer
+        if reason := self._policy.objection(task, offer, self._provider) or self._objection(task, offer):
+            return reason
+        if self._max_price is None or candidate.within(self._max_price):
+            return None
+        if candidate.rent_per_hour is None:
+            return "its price is unknown, and a highest price is set"
+        return f"{dollars(candidate.rent_per_hour)}/h is over the limit of {dollars(self._max_price)}/h"
+
+    def _for_rent(self, task: Task) -> Iterator[Candidate]:
+        for offer in self._snapshot.offers:
+            live_here = offer.provider == self._provider.name and offer.source == "live" and not offer.owned
+            if live_here and _is_big_enough(offer, task) and _is_where_asked(offer, task):
+                yield Candidate(
+                    task=task, offer=offer, outlook="sold out" if offer.available is False else "now"
+                )
+
+    def _on_own_nodes(self, task: Task) -> Iterator[Candidate]:
+        gpus = math.ceil(task.gpus)
+        if self._provider.nodes_hidden:
+            yield Candidate(task=task, offer=self._own_offer(task, task.gpu_model, []), outlook="maybe")
+            return
+        groups: dict[str | None, list[Node]] = {}
+        for node in self._snapshot.nodes:
+            if node.provider == self._provider.name and not node.rented and _could_hold(node, task):
+                groups.setdefault(node.gpu_model if gpus else None, []).append(node)
+        demand = Demand(replicas=task.nodes, gpus=gpus, cpus=task.cpus or 0, memory_gib=task.memory_gib or 0)
+        for model, nodes in groups.items():
+            full: Outlook = "queue" if self._provider.queues else "sold out"
+            outlooks: dict[bool | None, Outlook] = {True: "now", None: "maybe", False: full}
+            fits = fits_now(nodes, demand)
+            free = sum(units_open(node, demand) for node in nodes)
+            stock = f"{free} free" if gpus and fits is not None else None
+            offer = msgspec.structs.replace(self._own_offer(task, model, nodes), available=fits, stock=stock)
+            yield Candidate(task=task, offer=offer, outlook=outlooks[fits])
+
+    def _own_offer(self, task: Task, model: str | None, nodes: Sequence[Node]) -> Offer:
+        gpus = math.ceil(task.gpus)
+        rate = next((node.cost_per_gpu_hour for node in nodes if node.cost_per_gpu_hour is not None), None)
+        return Offer(
+            provider=self._provider.name,
+            key=model or "",
+            gpu_model=model,
+            gpus=gpus,
+            tier=OWNED_TIER,
+            price_per_hour=None if rate is None else rate * gpus,
+            gpu_memory_gib=_card_memory(nodes[0]) if nodes and gpus else None,
+            as_of=self._provider.as_of,
+        )
+
+    def _nothing_matches(self, task: Task) -> str:
+        wishes = [
+            f"{task.gpu_memory_gib:g} GB or more a card" if task.gpu_memory_gib else None,
+            task.gpu_vendor,
+            task.instance_type,
+        ]
+        if not self._provider.sells:
+            return f"no node has {_with_wishes(describe_gpus(task.gpus, task.gpu_model), wishes)}"
+        wishes += [
+            f"{task.cpus:g} CPUs" if task.cpus else None,
+            f"{task.memory_gib:g} GiB of memory" if task.memory_gib else None,
+            task.tier,
+            f"in {task.region}" if task.region else None,
+        ]
+        return f"sells no machine with {_with_wishes(describe_gpus(task.gpus, task.gpu_model), wishes)}"
+
+
+def _with_wishes(gpus: str, wishes: Sequence[str | None]) -> str:
+    return ", ".join([gpus, *filter(None, wishes)])
+
+
+def _no_room(candidates: Sequence[Candidate]) -> str:
+    cheapest = min(candidates, key=_price)
+    gpus = describe_gpus(cheapest.offer.gpus, cheapest.offer.gpu_model)
+    if cheapest.offer.owned:
+        return f"no room for {gpus} now" + (f" ({cheapest.offer.stock})" if cheapest.offer.stock else "")
+    return f"{gpus} is sold out"
+
+
+def _price(candidate: Candidate) -> float:
+    return math.inf if candidate.price_per_hour is None else candidate.price_per_hour
+
+
+def _could_hold(node: Node, task: Task) -> bool:
+    if task.instance_type and node.instance_type != task.instance_type:
+        return False
+    if not task.gpus:
+        return True
+    has_enough = node.cards is None or len(node.cards) >= task.gpus
+    return has_enough and _is_right_card(task, node.gpu_model, _card_memory(node))
+
+
+def _card_memory(node: Node) -> float | None:
+    return node.cards[0].memory_gib if node.cards else None
+
+
+def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> bool:
+    known = spec(model)
+    memory_gib = memory_gib or (known.memory_gib if known else None)
+    if task.gpu_memory_gib and (memory_gib or 0) < task.gpu_memory_gib * _MEMORY_TOLERANCE:
+        return False
+    if task.gpu_vendor and not (known and known.vendor.lower() == task.gpu_vendor.lower()):
+        return False
+    return matches(task.gpu_model, model)
+
+
+def _is_big_enough(offer: Offer, task: Task) -> bool:
+    if task.instance_type:
+        return offer.key.lower() == task.instance_type.lower() and offer.gpus >= task.gpus
+    if not task.gpus:
+        right_cards = offer.gpus == 0  # Nobody means to rent GPUs for a task that asks for none.
+    else:
+        right_cards = offer.gpus >= task.gpus and _is_right_card(task, offer.gpu_model, offer.gpu_memory_gib)
+    sizes = ((offer.cpus, task.cpus), (offer.memory_gib, task.memory_gib))
+    return right_cards and all(has is None or has >= (needs or 0) for has, needs in sizes)
+
+
+def _is_where_asked(offer: Offer, task: Task) -> bool:
+    if task.region and offer.region and offer.region.lower() != task.region.lower():
+        return False
+    return offer.tier.lower() == task.tier.lower() if task.tier else task.spot or offer.tier != "spot"

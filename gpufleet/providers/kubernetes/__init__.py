@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from gpufleet.errors import UsageError
+from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
 from gpufleet.providers.plugin import Plugin, Search, Settings
 
 DEFAULT_OWNER_LABELS = (
-    "gpufleet.dev/owner",
+    OWNER_LABEL,
     "owner",
     "user",
     "skypilot-user",

@@ -84,7 +84,7 @@ class Feeds:
                 self._announce()
 
     def _read(self, feed: Feed) -> ApiError | None:
-        """Returns the refusal if the listing was refused. Any later failure leaves a stale copy, so it raises."""
+        """Returns why the listing was refused, if it was. A later failure means a stale copy, and raises."""
         refusal = None
         for version in feed.collection.versions:
             begun = False

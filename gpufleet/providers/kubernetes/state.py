@@ -69,7 +69,7 @@ class ClusterState:
                 # A deleted pod passes through Failed on its way out, which is not its job's outcome.
                 self._set_member(uid, None if pod.finished and pod.deleting else pod)
             case objects.NodeObject():
-                self._hardware_changed(self._nodes.set_node(uid, item))
+                self._set_node(uid, item)
             case objects.JobObject():
                 self._set_member(uid, read_batch_job(item, self._owner_labels))
             case objects.SliceObject():
@@ -88,7 +88,7 @@ class ClusterState:
     def _forget(self, collection: Collection, uid: str) -> None:
         match collection:
             case kinds.NODES:
-                self._hardware_changed(self._nodes.set_node(uid, None))
+                self._set_node(uid, None)
             case kinds.SLICES:
                 self._set_slice(uid, None)
             case kinds.CLAIMS:
@@ -111,7 +111,7 @@ class ClusterState:
     def _set_slice(self, uid: str, item: objects.SliceObject | None) -> None:
         if node := self._devices.set_slice(uid, item):
             self._nodes.reread_devices(node)
-            self._hardware_changed(node)
+            self._workloads.touch_jobs_on(node)
 
     def _set_claim(self, uid: str, item: objects.ClaimObject | None) -> None:
         claim, nodes = self._devices.set_claim(uid, item)
@@ -124,11 +124,9 @@ class ClusterState:
         for subject in self._remarks.set(uid, remark):
             self._workloads.touch(subject)
 
-    def _hardware_changed(self, node: str | None) -> None:
-        """A job's model, and how much of a card its request is, come from its node."""
-        for pod in self._nodes.pods_on(node) if node else ():
-            if pod.accelerators or pod.claims:
-                self._workloads.touch(pod.uid)
+    def _set_node(self, uid: str, item: objects.NodeObject | None) -> None:
+        if changed := self._nodes.set_node(uid, item):
+            self._workloads.touch_jobs_on(changed)
 
 
 def _gpu_quotas(item: objects.QuotaObject) -> Iterator[Quota]:

@@ -104,9 +104,11 @@ class Survey:
                 f"You may list neither nodes nor the pods in {_names(pods.parts)}",
                 "Set `namespace` to your own, in the kubeconfig's context or in the provider's config.",
             )
-        gaps = Gaps(self._gap(kinds.PODS), self._gap(kinds.CLAIMS), self._gap(kinds.SLICES))
+        gaps = Gaps(
+            self._gap(kinds.PODS), self._gap(kinds.CLAIMS), self._gap(kinds.SLICES), not self._pods_are_in
+        )
         nodes, jobs = self._state.nodes(gaps), self._state.jobs()
-        if not self._pods_are_in:  # A Job whose pods have not been seen yet would pass for queued.
+        if gaps.pods_arriving:  # A Job whose pods have not been seen yet would pass for queued.
             jobs = tuple(job for job in jobs if job.replicas)
         return Inventory(
             nodes=nodes,
@@ -146,7 +148,7 @@ class Survey:
 
 
 def _may_rely_on_dra(nodes: Sequence[Node]) -> bool:
-    """Most users may not list ResourceSlices, which matters only if device plugins do not explain the GPUs."""
+    """Few users may list ResourceSlices. That matters only where device plugins do not explain the GPUs."""
     with_gpus = [node for node in nodes if node.has_gpus]
     return bool(nodes) and (not with_gpus or any(node.handle.hardware.unadvertised for node in with_gpus))
 

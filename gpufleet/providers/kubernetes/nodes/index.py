@@ -21,6 +21,7 @@ class Gaps(NamedTuple):
     pods: str | None = None
     claims: str | None = None
     slices: str | None = None
+    pods_arriving: bool = False
 
 
 class NodeIndex:
@@ -38,9 +39,6 @@ class NodeIndex:
 
     def machine(self, name: str) -> Machine | None:
         return self._machines.get(name)
-
-    def pods_on(self, name: str) -> list[Pod]:
-        return list(self._pods.get(name, {}).values())
 
     def set_node(self, uid: str, item: NodeObject | None) -> str | None:
         """Store or, with None, forget a node. Returns its name if its hardware is now different."""
@@ -82,6 +80,8 @@ class NodeIndex:
         stale = self._stale if gaps == self._gaps else self._machines
         self._stale, self._gaps = {}, gaps
         for name in stale:
+            if gaps.pods_arriving and name in self._records:
+                continue  # Every node is counted again once they are all in.
             if machine := self._machines.get(name):
                 record = node_record(self._provider, machine, self._occupancy(machine, job_of), self._rates)
                 if record != self._records.get(name):
@@ -99,7 +99,7 @@ class NodeIndex:
 
     def _occupancy(self, machine: Machine, job_of: Callable[[Pod], str]) -> Occupancy:
         name = machine.item.metadata.name
-        pods = self.pods_on(name)
+        pods = list(self._pods.get(name, {}).values())
         holders = [
             Holder((pod.namespace, pod.name), job_of(pod), count, unit)
             for pod in sorted((pod for pod in pods if pod.accelerators), key=by_age)
@@ -107,7 +107,8 @@ class NodeIndex:
             if (unit := _unit_on(machine, resource))
         ]
         holders += self._claim_holders(machine, job_of)
-        return Occupancy(pods, tuple(holders), self._sightings.get(name, Sighting()), *self._gaps)
+        gaps, sighting = self._gaps, self._sightings.get(name, Sighting())
+        return Occupancy(pods, tuple(holders), sighting, gaps.pods, gaps.claims, gaps.slices)
 
     def _claim_holders(self, machine: Machine, job_of: Callable[[Pod], str]) -> Iterator[Holder]:
         pods = self._pods.get(machine.item.metadata.name, {})

@@ -24,6 +24,7 @@ class WorkloadIndex:
         self._groups: defaultdict[str, set[str]] = defaultdict(set)  # the same UIDs, by job key
         self._below: defaultdict[str, set[str]] = defaultdict(set)  # and by each owner above them
         self._claimants: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # by namespace and claim
+        self._placed: defaultdict[str, set[str]] = defaultdict(set)  # pods with accelerators, by node
         self._records: dict[str, Job] = {}
         self._stale: dict[str, None] = {}
         # What else is worth reading, going by the workloads that have been seen.
@@ -63,6 +64,11 @@ class WorkloadIndex:
 
     def touch_claimants(self, claim: tuple[str, str]) -> None:
         for uid in self._claimants.get(claim, ()):
+            self.touch(uid)
+
+    def touch_jobs_on(self, node: str) -> None:
+        """A job's model, and how much of a card its request is, come from its node."""
+        for uid in self._placed.get(node, ()):
             self.touch(uid)
 
     def rebuild(self) -> None:
@@ -112,8 +118,11 @@ class WorkloadIndex:
         claims = member.claims if isinstance(member, Pod) else ()
         for claim in claims:
             self._claimants[member.namespace, claim].add(member.uid)
-        if top.unread and (member.accelerators or claims):
-            self.unread_owners.add((top.unread.api_version, top.unread.kind))
+        if member.accelerators or claims:
+            if isinstance(member, Pod):
+                self._placed[member.node].add(member.uid)
+            if top.unread:
+                self.unread_owners.add((top.unread.api_version, top.unread.kind))
         return top.key
 
     def _ungroup(self, uid: str) -> str | None:
@@ -125,8 +134,10 @@ class WorkloadIndex:
         self._stale[top.key] = None
         for owner in top.chain:
             _discard(self._below, owner, uid)
-        for claim in member.claims if isinstance(member, Pod) else ():
-            _discard(self._claimants, (member.namespace, claim), uid)
+        if isinstance(member, Pod):
+            _discard(self._placed, member.node, uid)
+            for claim in member.claims:
+                _discard(self._claimants, (member.namespace, claim), uid)
         return top.key
 
 

@@ -76,6 +76,7 @@ def _containers_status(pod: PodObject, word: str) -> str:
         return word
     if any_running and pod.status.condition("Ready", "True"):
         return "Running"
+    # As newer servers do; 1.34 shows `Completed` even if a later container failed.
     return failure or ("NotReady" if any_running else word)
 
 

@@ -1,5 +1,6 @@
 """The `Job` record of a workload."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from ipaddress import ip_address
@@ -54,7 +55,6 @@ class JobBuilder:
         self._machine = machine
         self._devices = devices
         self._remarks = remarks
-        self._node_ids: dict[str, str] = {}  # so that the replicas on a node share one string
 
     def build(self, workload: Workload, earlier: Job | None) -> Job:
         ranks = ranked(workload.pods)
@@ -114,14 +114,12 @@ class JobBuilder:
 
     def _replica(self, rank: int, pod: Pod) -> Replica:
         holds = pod.holds
-        if pod.node and pod.node not in self._node_ids:
-            self._node_ids[pod.node] = node_id(self._provider, pod.node)
         return Replica(
             name=pod.name,
             rank=rank,
             status=pod.status,
             raw_status=pod.raw_status,
-            node=self._node_ids.get(pod.node),
+            node=sys.intern(node_id(self._provider, pod.node)) if pod.node else None,
             hostname=f"{_dashed(pod.ip)}.{pod.namespace}.pod.{self._dns_zone}" if pod.ip else None,
             gpus=(self._cards(pod) or 0) if holds else 0,
             cpus=pod.cpus if holds else 0,

@@ -75,8 +75,9 @@ def find_top(member: Member, lookup: Callable[[str], Member | None]) -> Top:
 
 def _may_be_top(owner: Reference, below: Reference | None) -> bool:
     """Deleting a schedule, a Node or whatever installed a DaemonSet would end far more than one workload."""
-    is_schedule = any(word in owner.kind for word in _SCHEDULE_WORDS)
-    return not is_schedule and owner.kind != "Node" and (below is None or below.kind != "DaemonSet")
+    if (below and below.kind == "DaemonSet") or any(word in owner.kind for word in _SCHEDULE_WORDS):
+        return False
+    return bool(owner.group) or owner.kind in ("Pod", "ReplicationController")
 
 
 def _inferred_owner(member: Member, unread: Reference) -> Reference | None:

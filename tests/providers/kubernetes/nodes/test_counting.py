@@ -58,6 +58,15 @@ def test_a_node_says_when_its_holders_are_preemptible():
     assert (record.counts.used, record.reason) == (8, "8 GPUs held by preemptible pods")
 
 
+def test_a_node_is_unknown_until_the_last_pod_has_arrived():
+    mapped = Mapped(node(), gaps=Gaps(pods="loading", pods_arriving=True))
+    early = mapped.node
+    mapped.put(pod(limits=2))
+    assert (mapped.node is early, early.counts.unknown) == (True, 8)
+    mapped.gaps = Gaps()
+    assert mapped.node.counts == (8, 2, 6, 0, 0)
+
+
 def test_cards_are_unknown_while_pods_cannot_all_be_read():
     record = Mapped(node(), pod(limits=2), gaps=Gaps(pods="hidden")).node
     assert (record.counts, record.room, record.reason) == ((8, 2, 0, 0, 6), None, "hidden")

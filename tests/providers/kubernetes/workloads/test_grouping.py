@@ -41,6 +41,7 @@ def chain(*links):
             "ml/trainjob/t",
         ),
         (["nvidia.com/v1 ClusterPolicy all", "apps/v1 DaemonSet plugin"], "ml/daemonset/plugin"),
+        (["v1 ConfigMap anchor", "batch/v1 Job run"], "ml/job/run"),
         (["v1 Node elsewhere"], "ml/pod/p"),
     ],
 )
@@ -189,7 +190,8 @@ def _world():
     family = chain("apps/v1 Deployment d", "apps/v1 ReplicaSet r")
     owner = batch_job(parallelism=2)
     shared = node("m", {GPU: "4"}, {"nvidia.com/gpu.replicas": "4"})
-    return [node(), shared, *family, owner, pod("j0", 2, owner=owner), pod("j1", on="m", owner=owner)]
+    done = pod("done", on="m", phase="Succeeded")
+    return [node(), shared, done, *family, owner, pod("j0", 2, owner=owner), pod("j1", on="m", owner=owner)]
 
 
 WORLD = _world()

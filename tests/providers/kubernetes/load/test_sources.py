@@ -1,0 +1,90 @@
+"""Load from an exporter pod on the real kubelet, and from a Prometheus on loopback."""
+
+import json
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.providers.kubernetes.load.dcgm import Measurement
+from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
+from tests.lab.cluster import rule
+from tests.support.listing import create_pod, listed_job, listed_node, soon
+from tests.support.manifests import GPU, Mapped, container, node, pod, pod_spec
+
+
+def test_an_exporter_pod_shows_load_against_the_right_job(cluster, worker, namespace, open_kubernetes):
+    cards = {0: ("", 0), 1: ("second", 15), 2: ("", 0), 3: ("first", 90)}
+    metrics = "".join(
+        f'DCGM_FI_DEV_GPU_UTIL{{gpu="{gpu}",namespace="{namespace}",pod="{holder}"}} {load}\n'
+        for gpu, (holder, load) in cards.items()
+    )
+    script = (
+        'mkdir -p /tmp/www; echo "$METRICS" > /tmp/www/metrics; busybox httpd -f -p 9400 -h /tmp/www & wait'
+    )
+    ready = {"tcpSocket": {"port": 9400}, "periodSeconds": 1}
+    server = container(script=script, env=[{"name": "METRICS", "value": metrics}], readinessProbe=ready)
+    spec = pod_spec(containers=[server], nodeName=worker.name)
+    create_pod(cluster, namespace, "exporter", spec, labels={"app": "nvidia-dcgm-exporter"})
+    for name in ("first", "second"):
+        create_pod(cluster, namespace, name, pod_spec(nodeName=worker.name))
+    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "pods", "--all", "--timeout=200s")
+    provider = open_kubernetes()
+    first, second = (listed_job(provider, namespace, name).id for name in ("first", "second"))
+    placed = [(), (second,), (), (first,)]
+
+    listed = listed_node(provider, worker.name, lambda node: [card.jobs for card in node.cards] == placed)
+    assert [reading.load for reading in provider.readings([listed], soon())] == [0, 15, 0, 90]
+
+    watching = open_kubernetes()
+    with closing(watching.watch(Deadline(240))) as inventories:
+        views = (
+            node for one in inventories if not one.loading for node in one.nodes if node.name == worker.name
+        )
+        assert [reading.load for reading in watching.readings([next(views)], soon())] == [0, 15, 0, 90]
+        assert placed in ([card.jobs for card in view.cards] for view in views)
+
+    no_proxy = open_kubernetes(kubeconfig=cluster.add_user(rules=[rule("list", "nodes pods")]))
+    with pytest.raises(ProviderError, match="pods/proxy"):
+        list(no_proxy.readings([listed_node(no_proxy, worker.name)], soon()))
+
+
+@pytest.fixture
+def prometheus():
+    labels = {"Hostname": "n", "pod": "dcgm-x", "namespace": "monitoring", "exported_namespace": "ml"}
+    metric = {"__name__": "DCGM_FI_DEV_GPU_UTIL", "gpu": "1", "exported_pod": "a", **labels}
+    series = [
+        {"metric": metric, "value": [1.5, "77"]},
+        {"metric": metric | {"Hostname": "x"}, "value": [1, "5"]},
+    ]
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = urlsplit(self.path)
+            valid = url.path == "/api/v1/query" and metric["__name__"] in parse_qs(url.query)["query"][0]
+            self.send_response(200 if valid else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps({"status": "success", "data": {"result": series}}).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_prometheus_series_are_tied_to_their_node_and_pod(prometheus):
+    nodes = [Mapped(node(resources={GPU: "2"}), pod("a")).node]
+    (answer,) = query_prometheus(f"http://{prometheus}/", nodes, soon())
+    measurement = Measurement(*answer)
+    assert measurement.sighting().cards_of == {("ml", "a"): (1,)}
+    assert [(one.index, one.load) for one in measurement.readings(cards_will_move=True)] == [(1, 77)]
+
+
+def test_a_wrong_prometheus_address_is_reported_without_its_password(prometheus):
+    with pytest.raises(ProviderError, match="HTTP 404") as failure:
+        query_prometheus(f"http://viewer:dummy-password@{prometheus}/graph", [], soon())
+    assert "dummy-password" not in str(failure.value)

@@ -1,0 +1,39 @@
+"""Creating workloads on the real cluster, and waiting for a provider to list them."""
+
+from gpufleet.deadline import Deadline
+from gpufleet.providers.kubernetes.kinds import api_path
+from tests.support.manifests import pod_spec
+from tests.support.waiting import wait_for
+
+
+def soon():
+    return Deadline(90)
+
+
+def create_pod(cluster, namespace, name, spec, **metadata):
+    body = {"metadata": {"name": name, **metadata}, "spec": spec}
+    return cluster.api.create(api_path("v1", "pods", namespace), body)
+
+
+def create_job(cluster, namespace, name, template=None, **spec):
+    body = {"metadata": {"name": name}, "spec": {"template": {"spec": template or pod_spec()}, **spec}}
+    return cluster.api.create(api_path("batch/v1", "jobs", namespace), body)
+
+
+def listed_job(provider, namespace, name, condition=bool):
+    def found():
+        jobs = provider.inventory(soon()).jobs
+        return next(
+            (job for job in jobs if (job.namespace, job.name) == (namespace, name) and condition(job)), None
+        )
+
+    return wait_for(found, f"the job {name}")
+
+
+def listed_node(provider, name, condition=bool):
+    def found():
+        return next(
+            (node for node in provider.inventory(soon()).nodes if node.name == name and condition(node)), None
+        )
+
+    return wait_for(found, f"the node {name}")

@@ -14,6 +14,7 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node, Target
 from gpufleet.tui.dialogs.asking import Question, alert, confirm
 from gpufleet.tui.dialogs.background import in_background
+from gpufleet.tui.dialogs.dialog import Dialog
 from gpufleet.units import exact_duration, parse_duration
 
 PROGRESS_EVERY_SECONDS = 10
@@ -36,19 +37,33 @@ def tear_down(
 
 
 def stop_or_start(app: App[Any], fleet: Fleet, node: Node) -> None:
-    def ask_to_start(confirmation: Confirmation) -> None:
-        start = partial(_perform, app, "start", partial(power.start, fleet, node, fleet.running))
-        confirm(app, confirmation, "start", start, "warning")
-
     if "start" in node.actions:
-        pricing = partial(power.confirm_start, fleet, node, fleet.running)
-        in_background(app, pricing, ask_to_start, partial(_refuse, app))
+        _start(app, fleet, node)
         return
     try:
         stop = partial(_perform, app, "stop", partial(power.stop, fleet, node, fleet.running))
         confirm(app, power.confirm_stop(fleet, node), "stop", stop)
     except FleetError as error:
         _refuse(app, error)
+
+
+def _start(app: App[Any], fleet: Fleet, node: Node) -> None:
+    """A dialog is up while the price is fetched, so the confirmation never lands on other typing."""
+    waiting = Dialog(f"Asking {node.provider} what {node.name} would cost")
+
+    def ask(confirmation: Confirmation) -> None:
+        if waiting.is_active:
+            waiting.dismiss()
+            start = partial(_perform, app, "start", partial(power.start, fleet, node, fleet.running))
+            confirm(app, confirmation, "start", start, "warning")
+
+    def give_up(error: Exception) -> None:
+        if waiting.is_active:
+            waiting.dismiss()
+        _refuse(app, error)
+
+    app.push_screen(waiting)
+    in_background(app, partial(power.confirm_start, fleet, node, fleet.running), ask, give_up)
 
 
 def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:

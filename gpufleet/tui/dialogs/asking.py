@@ -14,13 +14,14 @@ from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Tone, cell
 
 
-class ConfirmDialog(Dialog[bool]):
+class ConfirmDialog(Dialog):
     """Only `y` agrees. Enter cancels, so that a repeated key never spends or destroys."""
 
-    def __init__(self, confirmation: Confirmation, verb: str, tone: Tone) -> None:
+    def __init__(self, confirmation: Confirmation, verb: str, then: Callable[[], object], tone: Tone) -> None:
         super().__init__(confirmation.question, tone)
         self._confirmation = confirmation
         self._verb = verb
+        self._then = then
 
     def body(self, width: int) -> list[Cell]:
         lines: list[Cell] = []
@@ -37,7 +38,8 @@ class ConfirmDialog(Dialog[bool]):
 
     def press(self, key: str) -> None:
         if key in ("y", "Y"):
-            self.dismiss(True)
+            self.dismiss()
+            self._then()  # Textual drops a result callback if the screen that asked has closed.
         else:
             super().press("escape" if key in ("n", "N") else key)
 
@@ -45,14 +47,10 @@ class ConfirmDialog(Dialog[bool]):
 def confirm(
     app: App[Any], confirmation: Confirmation, verb: str, then: Callable[[], object], tone: Tone = "bad"
 ) -> None:
-    def answered(agreed: bool | None) -> None:
-        if agreed:
-            then()
-
-    app.push_screen(ConfirmDialog(confirmation, verb, tone), answered)
+    app.push_screen(ConfirmDialog(confirmation, verb, then, tone))
 
 
-class Question(Dialog[None]):
+class Question(Dialog):
     """Asks for one line. `accept` returns what to do next, or raises FleetError to keep the dialog open."""
 
     def __init__(
@@ -109,7 +107,7 @@ class Question(Dialog[None]):
         self.draw()
 
 
-class Alert(Dialog[None]):
+class Alert(Dialog):
     """Bad news that stays on the screen until it has been seen."""
 
     def __init__(self, heading: str, messages: Sequence[str]) -> None:

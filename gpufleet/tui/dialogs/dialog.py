@@ -1,7 +1,7 @@
 """What all dialogs share: a frame over the dimmed view, keys that never reach that view, and scrolling."""
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from textual import events
 from textual.app import ComposeResult
@@ -11,8 +11,6 @@ from gpufleet.text import plain_lines
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.views.cells import Cell, Span, Tone, cell, flow, wrap
-
-ResultT = TypeVar("ResultT")
 
 SMALLEST_WIDTH = 24
 _FAR = 10**9
@@ -37,7 +35,7 @@ def bulleted(mark: Cell, lines: Sequence[Cell]) -> list[Cell]:
     return [(mark + cell(" ") if number == 0 else cell("  ")) + line for number, line in enumerate(lines)]
 
 
-class Dialog(ModalScreen[ResultT], inherit_bindings=False):
+class Dialog(ModalScreen[None], inherit_bindings=False):
     """A subclass gives its `body` and `footer`, and handles `press`."""
 
     DEFAULT_CSS = "Dialog { overflow: hidden hidden; }"

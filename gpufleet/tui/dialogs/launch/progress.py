@@ -70,7 +70,7 @@ class RunningLaunch:
             alert(self._app, f"The launch of {self.name} {outcome}", message)
 
 
-class ProgressDialog(Dialog[None]):
+class ProgressDialog(Dialog):
     def __init__(self, running: RunningLaunch) -> None:
         super().__init__(f"Launching {running.name}")
         self._running_launch = running

@@ -43,7 +43,7 @@ class _Memory:
 _memories: WeakKeyDictionary[Fleet, _Memory] = WeakKeyDictionary()
 
 
-class LaunchScreen(Dialog[None]):
+class LaunchScreen(Dialog):
     WIDEST = 100
 
     def __init__(self, fleet: Fleet, offer: Offer | None = None, like: Job | None = None) -> None:
@@ -241,13 +241,9 @@ class LaunchScreen(Dialog[None]):
 
         memory.draft = Draft()
         memory.launches.append(running)
-        self.app.call_later(self._hand_over, running, give_the_draft_back)
-
-    def _hand_over(self, running: RunningLaunch, on_failure: Callable[[], object]) -> None:
-        if self.is_active:
-            self.dismiss()
+        self.dismiss()
         self.app.push_screen(ProgressDialog(running))
-        running.start(on_failure)
+        running.start(give_the_draft_back)
 
     def _in_progress(self) -> RunningLaunch | None:
         return next((running for running in self._memory.launches if not running.over), None)

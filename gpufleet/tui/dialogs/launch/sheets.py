@@ -92,7 +92,7 @@ class OpenDialog(Question):
         self._position = 0
 
 
-class PreviewDialog(Dialog[None]):
+class PreviewDialog(Dialog):
     """Building one raises FleetError if there is nowhere to launch."""
 
     WIDEST = 100

@@ -1,0 +1,112 @@
+from datetime import timedelta
+
+import pytest
+
+from gpufleet.errors import ProviderError, Rejected
+from gpufleet.fleet.actions import teardown
+from gpufleet.fleet.opening import Options, open_fleet
+from gpufleet.model import Node, cards
+from gpufleet.tui.dialogs.actions import edit_lease, stop_or_start, tear_down
+from tests.support.dashboard import Scripted, dashboard, fleet_of
+
+
+def rented(name):
+    return Node(
+        provider="prod",
+        key=name,
+        name=name,
+        rented=True,
+        cards=cards(used=8),
+        cost_per_hour=40,
+        actions=frozenset({"terminate"}),
+    )
+
+
+def ask(user, action, *arguments):
+    user.app.call_later(action, user.app, user.app.fleet, *arguments)
+
+
+def row(user, target_id):
+    return user.app.fleet.snapshot().find(target_id)
+
+
+@pytest.mark.parametrize("key", ["enter", "escape", "n", "q"])
+async def test_only_y_confirms_a_teardown(folders, key):
+    provider, confirmed = Scripted([machine := rented("[red]box[/data]")]), []
+    async with dashboard(fleet_of(provider, folders), (80, 24)) as user:
+        ask(user, tear_down, [machine], lambda: confirmed.append(True))
+        await user.sees("Tear down [red]box[/data]?")
+        assert "$40.00/h, $960.00/day" in user.text
+        await user.press("x", "space", key)
+        await user.no_longer_sees("Tear down")
+        assert (provider.terminated, confirmed) == ([], [])
+
+        ask(user, tear_down, [machine], lambda: confirmed.append(True))
+        await user.sees("Tear down")
+        await user.press("y")
+        await user.sees("[red]box[/data] is gone.")
+        assert (provider.terminated, confirmed) == ([machine.name], [True])
+
+
+async def test_a_long_confirmation_scrolls_and_keeps_its_keys_in_sight(folders):
+    machines = [rented(f"box-{number}") for number in range(20)]
+    async with dashboard(fleet_of(Scripted(machines), folders), (60, 15)) as user:
+        ask(user, tear_down, machines, lambda: None)
+        await user.sees("Tear down 20 machines?")
+        assert "↑↓ more" in user.text
+        await user.press("end")
+        await user.sees("box-19")
+        assert "y tear down" in user.text
+
+
+@pytest.mark.parametrize(
+    ("error", "heading"),
+    [(ProviderError("link lost"), "Teardown unconfirmed"), (Rejected("forbidden"), "Teardown refused")],
+)
+async def test_a_teardown_that_did_not_happen_stays_on_screen(folders, monkeypatch, error, heading):
+    def fail(target, deadline):
+        raise error
+
+    monkeypatch.setattr(teardown, "CONFIRM_SECONDS", 2)
+    provider = Scripted([machine := rented("box")])
+    provider.terminate = fail
+    async with dashboard(fleet_of(provider, folders)) as user:
+        ask(user, tear_down, [machine], lambda: None)
+        await user.sees("Tear down box?")
+        await user.press("y")
+        await user.sees(heading)
+        await user.press("y", "2")
+        assert heading in user.text
+
+
+async def test_a_lease_is_corrected_confirmed_and_extended(folders):
+    async with dashboard(fleet_of(Scripted([machine := rented("box")]), folders)) as user:
+        ask(user, edit_lease, machine)
+        await user.sees("Lease of box")
+        await user.press("2", "enter")
+        await user.sees("'2' is not a duration")
+        await user.press("h", "enter")
+        await user.sees("Tear down box in 2h?")
+        assert row(user, machine.id).lease_expires_at is None
+        await user.press("y")
+        await user.sees("The lease of box ends in 2h.")
+
+        first_end = row(user, machine.id).lease_expires_at
+        ask(user, edit_lease, row(user, machine.id))
+        await user.sees("It ends in")
+        await user.press(*"+5h", "enter", "y")
+        await user.until(lambda: row(user, machine.id).lease_expires_at > first_end + timedelta(hours=4.9))
+
+
+async def test_starting_shows_the_price_first_and_stopping_what_still_bills():
+    async with dashboard(open_fleet(Options(demo=True, providers=["podbay"]))) as user:
+        for name, notice, status in [
+            ("old-render", "Once it runs: $0.60/h", "ready"),
+            ("lora-tuner", "still bills $0.04/h", "stopped"),
+        ]:
+            ask(user, stop_or_start, row(user, f"podbay/node/{name}"))
+            await user.sees(notice)
+            await user.press("y")
+            await user.until(
+                lambda name=name, status=status: row(user, f"podbay/node/{name}").status == status
+            )

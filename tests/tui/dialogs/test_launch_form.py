@@ -1,0 +1,178 @@
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from textual.events import Paste
+
+from gpufleet.errors import NoCapacity
+from gpufleet.fleet.opening import Options, open_fleet
+from gpufleet.fleet.state.entries import Launch
+from gpufleet.providers.demo.provider import Cloud
+from gpufleet.secret import MASK
+from gpufleet.tasks.request import Overrides, build_request
+from gpufleet.tui.dialogs.launch import LaunchScreen
+from gpufleet.tui.dialogs.launch.layout import ENTRIES
+from tests.support.dashboard import dashboard
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@asynccontextmanager
+async def form(size=(80, 24), ascii=False, **texts):
+    async with dashboard(open_fleet(Options(demo=True)), size, ascii=ascii) as user:
+        await user.press("n")
+        await user.sees("best first")
+        for entry in ENTRIES[: max((at + 1 for at, it in enumerate(ENTRIES) if it.name in texts), default=0)]:
+            user.app.post_message(Paste(texts.get(entry.name, "")))
+            await user.press("tab")
+        yield user
+
+
+def launches(user):
+    return user.app.fleet.journal.entries(Launch)
+
+
+async def test_a_job_is_launched_tailed_and_torn_down_by_keys_alone():
+    async with form() as user:
+        assert "19 H100-SXM (5)" in user.text
+        await user.press(*"hi", "tab", *"H100:2", "tab", *"echo ok", "enter")
+        await user.sees("Launch hi?")
+        assert "2x H100-SXM on prod" in user.text
+        assert launches(user) == []
+        await user.press("y")
+        await user.sees("Launched hi")
+        await user.press("4", *"/owner:you", "enter")
+        await user.until(lambda: "hi" in user.selected)
+        await user.press("l")
+        await user.sees("$ echo ok")
+        await user.press("escape", "x")
+        await user.sees("Tear down hi?")
+        await user.press("y")
+        await user.sees("hi is gone.")
+
+
+async def test_places_are_ranked_with_reasons_and_the_chosen_one_is_confirmed_with_its_price():
+    async with form(gpus="H100:8") as user:
+        await user.sees("no node has 8x H100")
+        assert user.order_of("$16.80/h", "$27.20/h", "$22.80/h") == ["$22.80/h", "$27.20/h", "$16.80/h"]
+        await user.press("down", "enter")
+        await user.sees("on cirrus (us-east), $27.20/h, $652.80/day")
+        await user.press("enter")
+        await user.no_longer_sees("$652.80/day")
+        assert launches(user) == []
+
+
+async def test_neither_a_mistake_nor_closing_loses_what_was_typed():
+    command = "train " + "x" * 900 + " [/end]"
+    async with form(name="kept", command=command, lease="4") as user:
+        await user.press("enter")
+        await user.sees("First correct what is named below")
+        assert "is not a duration" in user.text
+        await user.press("escape", "n", "tab", "tab")
+        await user.sees("kept")
+        assert "[/end]" in user.text
+
+
+async def test_a_refused_launch_says_why_and_gives_the_form_back(monkeypatch):
+    def sold_out(*arguments):
+        raise NoCapacity("someone was quicker")
+
+    monkeypatch.setattr(Cloud, "submit", sold_out)
+    async with form(name="unlucky", gpus="A10") as user:
+        await user.press("enter")
+        await user.sees("Launch unlucky?")
+        await user.press("y")
+        await user.sees("unlucky was not launched")
+        assert "quicker" in user.text
+        await user.press("enter", "n")
+        await user.sees("Name    unlucky")
+
+
+async def test_a_launch_goes_on_when_its_dialog_is_hidden():
+    async with form(name="boot", gpus="A10") as user:
+        await user.press("enter")
+        await user.sees("Launch boot?")
+        await user.press("y")
+        await user.until(lambda: launches(user))
+        await user.press("escape")
+        await user.until(lambda: launches(user)[0].handed_over)
+        assert len(launches(user)) == 1
+
+
+async def test_a_wait_for_room_can_be_hidden_found_again_and_cancelled():
+    async with form(name="later", gpus="MI300X:8", max_price="30") as user:
+        await user.press("tab", "space", "enter")
+        await user.sees("Waits for room")
+        await user.press("y")
+        await user.sees("Waiting for room for later")
+        await user.press("escape", "n", "ctrl+t")
+        await user.sees("Waiting for room for later")
+        await user.press("c")
+        await user.sees("was cancelled")
+        assert launches(user) == []
+
+
+async def test_the_preview_masks_secrets_and_a_saved_form_is_a_task_file(monkeypatch):
+    monkeypatch.setenv("FORM_TOKEN", "form-secret-123")
+    Path("mine.yaml").write_text("precious")
+    async with form(
+        name="mine", gpus="L40S:2", command="a && b", env="A='x y'", secrets="FORM_TOKEN"
+    ) as user:
+        await user.press("ctrl+p")
+        await user.sees(f"FORM_TOKEN: '{MASK}'")
+        for answer in ("enter", "y"):
+            assert Path("mine.yaml").read_text() == "precious"
+            if answer == "enter":
+                await user.press("escape")
+            await user.press("ctrl+s")
+            await user.sees("Name the file")
+            await user.press("enter")
+            await user.sees("Replace mine.yaml?")
+            await user.press(answer)
+        await user.sees("Saved the task")
+    (task,) = build_request(Path("mine.yaml"), Overrides()).tasks
+    assert (task.gpu_model, task.gpus, task.run, task.env) == ("L40S", 2, "a && b", {"A": "x y"})
+    assert "form-secret-123" not in Path("mine.yaml").read_text()
+
+
+async def test_a_task_file_is_opened_overridden_uploaded_and_offered_again():
+    Path("train.yaml").write_text("resources: {accelerators: 'L40S:1'}\nworkdir: .\nrun: python train.py\n")
+    async with form(name="typed") as user:
+        await user.press("ctrl+o")
+        await user.sees("train.yaml")
+        await user.press("z", "enter")
+        await user.sees("task file")
+        await user.press("backspace", "enter")
+        await user.sees("python train.py")
+        await user.press("right", "2", "enter")
+        await user.sees("Launch train2?")
+        await user.press("y")
+        await user.sees("Launched train2: 1x L40S on prod")
+        await user.press("n", "ctrl+o")
+        await user.sees("1x L40S on prod,")
+        await user.press("enter")
+        await user.sees("Launch from train2")
+
+
+async def test_a_waiting_job_opens_the_form_on_its_way_out():
+    async with dashboard(open_fleet(Options(demo=True))) as user:
+        fleet = user.app.fleet
+        await user.until(lambda: {"cirrus"} <= {offer.provider for offer in fleet.snapshot().offers})
+        snapshot = fleet.snapshot()
+        offer = next(it for it in snapshot.offers if it.price_per_hour == 27.2)
+        await user.app.push_screen(LaunchScreen(fleet, offer, snapshot.find("prod/job/sft-70b")))
+        await user.press("enter")
+        await user.sees("Launch sft-70b-2?")
+        assert "8x H100-SXM on cirrus" in user.text
+
+
+@pytest.mark.parametrize("size", [(80, 24), (40, 12), (10, 4)])
+async def test_the_form_is_pure_ascii_on_request_and_survives_any_size(size):
+    async with form(ascii=True, name="語") as user:
+        await user.pilot.resize_terminal(*size)
+        await user.press("tab", "down", "ctrl+p")
+        shown = (it for strip in user.app.screen.canvas.render_lines(user.app.size.region) for it in strip)
+        assert all(segment.text.isascii() for segment in shown)

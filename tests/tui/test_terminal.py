@@ -1,0 +1,204 @@
+import os
+import pty
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pytest
+
+from tests.support.requirements import missing
+from tests.support.waiting import wait_for
+
+# Takes the pty as its terminal and ignores SIGHUP, as under `nohup`.
+GUARDED_APP = """
+import fcntl, os, signal, subprocess, termios, time
+from pathlib import Path
+from textual.app import App
+from textual.widgets import Static
+from gpufleet.secret import Secret
+from gpufleet.tui.terminal import guard_terminal
+
+fcntl.ioctl(2, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+KEY = Secret("dummy-" + "123").reveal()
+
+class Guarded(App):
+    def compose(self):
+        yield Static("ready")
+
+    def on_key(self, event):
+        if event.key == "c":
+            Path("child").write_text(str(subprocess.Popen(["sleep", "300"]).pid))
+        elif event.key == "b":
+            Path("blocked").touch()
+            time.sleep(300)
+        elif event.key == "w":
+            self.run_worker(self.fail, thread=True)
+        elif event.key == "e":
+            self.fail()
+        elif event.key == "q":
+            self.exit()
+
+    def fail(self):
+        password = "only-in-" + "a-local"
+        raise ValueError(f"bad key {KEY}")
+
+app = Guarded()
+with guard_terminal(app, Path("cleaned").touch):
+    app.run()
+raise SystemExit(app.return_code)
+"""
+DEMO = """
+from gpufleet.fleet.opening import Options, open_fleet
+from gpufleet.tui.run import DisplayOptions, run_dashboard
+
+run_dashboard(open_fleet(Options(demo=True)), DisplayOptions())
+"""
+
+
+class Terminal:
+    def __init__(self, folder, stdin=None):
+        self.master, self.slave = pty.openpty()
+        self.settings = termios.tcgetattr(self.slave)
+        self.output = b""
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", GUARDED_APP],
+            stdin=stdin or self.slave,
+            stdout=self.slave,
+            stderr=self.slave,
+            cwd=folder,
+            start_new_session=True,
+        )
+
+    def read(self):
+        with suppress(OSError):
+            while self.master and select.select([self.master], [], [], 0)[0]:
+                self.output += (data := os.read(self.master, 65536))
+                if not data:
+                    break
+        return self.output
+
+    def type(self, keys):
+        wait_for(lambda: b"ready" in self.read(), "the first frame")
+        os.write(self.master, keys)
+
+    def hang_up(self):
+        os.close(self.master)
+        self.master = None
+
+    def exit_code(self):
+        wait_for(lambda: self.read() is not None and self.process.poll() is not None, "the exit")
+        self.read()
+        return self.process.returncode
+
+    def is_restored(self):
+        after_start = self.output.rpartition(b"\x1b[?1049h")[2]
+        modes = b"\x1b[?1049l" in after_start and b"\x1b[?1000" in after_start.rpartition(b"\x1b[?1000h")[2]
+        return modes and termios.tcgetattr(self.master) == self.settings
+
+    def close(self):
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        for descriptor in filter(None, (self.master, self.slave)):
+            os.close(descriptor)
+
+
+@pytest.fixture
+def start(tmp_path, request):
+    def start(**options):
+        terminal = Terminal(tmp_path, **options)
+        request.addfinalizer(terminal.close)
+        return terminal
+
+    return start
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
+    return state[:1] not in ("", "Z")
+
+
+def test_a_hang_up_ends_a_blocked_app_and_its_children(start, tmp_path):
+    terminal = start()
+    terminal.type(b"cb")
+    wait_for((tmp_path / "blocked").exists)
+    child = (tmp_path / "child").read_text()
+    assert is_running(child)
+    terminal.hang_up()
+    assert terminal.exit_code() == 128 + signal.SIGHUP
+    assert (tmp_path / "cleaned").exists()
+    wait_for(lambda: not is_running(child), "the child's end")
+
+
+def test_without_a_keyboard_it_ends_instead_of_spinning(start):
+    assert start(stdin=subprocess.DEVNULL).exit_code() == 128 + signal.SIGHUP
+
+
+@pytest.mark.parametrize(
+    ("number", "blocked"), [(signal.SIGTERM, False), (signal.SIGTERM, True), (signal.SIGHUP, False)]
+)
+def test_a_signal_restores_the_terminal(start, tmp_path, number, blocked):
+    terminal = start()
+    terminal.type(b"b" if blocked else b"")
+    wait_for(lambda: not blocked or (tmp_path / "blocked").exists())
+    assert not terminal.is_restored()
+    terminal.process.send_signal(number)
+    assert terminal.exit_code() == 128 + number
+    assert terminal.is_restored()
+
+
+def test_keys_that_are_not_utf8_do_no_harm(start):
+    terminal = start()
+    terminal.type(b"\xe9\xff q")
+    assert terminal.exit_code() == 0
+
+
+def test_ctrl_z_with_no_shell_to_return_to_does_not_freeze(start):
+    terminal = start()
+    terminal.type(b"\x1a")
+    wait_for(lambda: b"Cannot suspend" in terminal.read())
+    terminal.type(b"q")
+    assert terminal.exit_code() == 0
+
+
+@pytest.mark.parametrize("key", [b"e", b"w"], ids=["in a handler", "in a worker"])
+def test_a_crash_is_reported_without_locals_or_secrets(start, key):
+    terminal = start()
+    terminal.type(key)
+    assert terminal.exit_code() == 1
+    assert b"ValueError: bad key ********" in terminal.output
+    assert b"dummy-123" not in terminal.output
+    assert b"only-in-a-local" not in terminal.output
+    assert terminal.is_restored()
+
+
+def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
+    if not shutil.which("tmux"):
+        missing("tmux")
+
+    def tmux(*arguments):
+        command = ["tmux", "-L", f"gpufleet-test-{os.getpid()}", "-f", os.devnull, "-u", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stdout
+
+    def send(keys, shows):
+        tmux("send-keys", *keys)
+        wait_for(lambda: shows in tmux("capture-pane", "-p"), shows)
+
+    demo = f"trap '' HUP; echo $$ > pid; exec {shlex.quote(sys.executable)} demo.py"
+    (tmp_path / "demo.py").write_text(DEMO)
+    try:
+        tmux("new-session", "-d", "-x", "80", "-y", "24", "bash --norc")
+        send([f"sh -c {shlex.quote(demo)}", "Enter"], "scratch-7")
+        send(["n"], "best first")
+        send(["C-z"], "Stopped")
+        send(["fg", "Enter"], "best first")
+        send(["typed"], "Name    typed")
+    finally:
+        tmux("kill-server")
+    wait_for(lambda: not is_running((tmp_path / "pid").read_text().strip()), "the dashboard's end")

@@ -1,11 +1,10 @@
 """Start or stop a real Kubernetes on this machine, for trying things by hand and for benchmarks."""
 
 import argparse
-import shutil
 import sys
 from pathlib import Path
 
-from tests.lab.cluster import MARKER, Cluster
+from tests.lab.cluster import MARKER, Cluster, dismantle
 from tests.lab.daemons import Daemons
 from tests.lab.tools import PREFIX, Unavailable
 from tests.lab.worker import start_worker
@@ -29,8 +28,7 @@ def up(folder, with_worker):
 def down(folder):
     if not (folder / MARKER).exists():
         sys.exit(f"{folder} holds no lab")
-    Daemons(folder).stop_all()
-    shutil.rmtree(folder, ignore_errors=True)
+    dismantle(folder, Daemons(folder))
 
 
 def main():

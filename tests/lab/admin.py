@@ -1,7 +1,5 @@
 """The lab's API as its administrator. It shares no code with the client under test."""
 
-import ssl
-
 import httpx
 
 
@@ -14,10 +12,10 @@ class Refused(AssertionError):
 class AdminApi:
     """Takes REST paths and plain dicts, and raises `Refused` on an error reply. Safe across threads."""
 
-    def __init__(self, server, authority_file, token):
+    def __init__(self, server, tls, token):
         self._http = httpx.Client(
             base_url=server,
-            verify=ssl.create_default_context(cafile=authority_file),
+            verify=tls,
             headers={"Authorization": f"Bearer {token}"},
             timeout=120,
             trust_env=False,

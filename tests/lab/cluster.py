@@ -6,6 +6,7 @@ import secrets
 import shutil
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 from tests.lab.admin import AdminApi, Refused
 from tests.lab.certificates import Authority
@@ -17,6 +18,7 @@ MARKER = ".gpufleet-lab"
 SERVER_NAME = "api.lab.invalid"  # also in the server's certificate
 MEMBER_NAMESPACE = "team-a"
 WORKER_NODE = "worker"
+CGROUPS = Path("/sys/fs/cgroup")
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 # Most test nodes have no kubelet, so the controllers that would evict or collect their pods stay off.
 CONTROLLERS = (
@@ -44,10 +46,11 @@ class Cluster:
         self.member_kubeconfig = self.write_kubeconfig(
             folder / "kubeconfig-member", user={"token": self.tokens["member"]}, namespace=MEMBER_NAMESPACE
         )
-        self.api = AdminApi(self.server, self.authority_file, self.tokens["admin"])
+        self.api = AdminApi(self.server, self.authority.client_tls(), self.tokens["admin"])
 
     def start(self):
-        self.authority.for_server("127.0.0.1", "localhost", SERVER_NAME).save(self.folder, "server")
+        hosts = "127.0.0.1", "localhost", SERVER_NAME
+        self.authority.for_server(*hosts, names_issuer_key=False).save(self.folder, "server")
         (self.folder / "tokens.csv").write_text(
             f"{self.tokens['admin']},admin,1,system:masters\n{self.tokens['member']},member,2,team-a\n"
         )
@@ -64,8 +67,7 @@ class Cluster:
 
     def stop(self):
         self.api.close()
-        self.daemons.stop_all()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        dismantle(self.folder, self.daemons)
 
     def start_apiserver(self):
         self.daemons.start(
@@ -211,6 +213,21 @@ class Cluster:
         return self.api.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"][
             "allowed"
         ]
+
+
+def dismantle(folder, daemons):
+    daemons.stop_all()
+    # Containers that were still running leave their control groups behind.
+    for container in folder.glob("containerd/io.containerd.grpc.v1.cri/*/*"):
+        for group in (*CGROUPS.glob(f"k8s.io/{container.name}"), *CGROUPS.glob(f"*/k8s.io/{container.name}")):
+            wait_for(lambda group=group: _removed(group), f"the processes in {group} to end")
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _removed(group):
+    with suppress(OSError):
+        group.rmdir()
+    return not group.exists()
 
 
 def rule(verbs, resources, group=""):

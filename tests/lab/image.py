@@ -16,7 +16,7 @@ ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def build_image(folder):
-    """Write IMAGE as an archive that `ctr images import` and `podman load` accept. It has `sh`, and no `bash`."""
+    """Write IMAGE as an archive for `ctr images import` or `podman load`. It has `sh`, and no `bash`."""
     layer = _layer()
     config = {
         "architecture": ARCHITECTURES.get(platform.machine(), platform.machine()),

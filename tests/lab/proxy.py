@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 import socket
-import ssl
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -29,8 +28,7 @@ class FaultyProxy(LoopbackServer):
 
     def __init__(self, cluster, folder):
         self._cluster = cluster
-        self._upstream_tls = ssl.create_default_context(cadata=cluster.authority.certificate.decode())
-        self._upstream_tls.verify_flags = ssl.VERIFY_DEFAULT
+        self._upstream_tls = cluster.authority.client_tls()
         self._faults = []
         self._choosing = threading.Lock()
         self._silence = threading.Event()
@@ -89,12 +87,13 @@ class FaultyProxy(LoopbackServer):
                 if source is server:
                     client.sendall(content[:allowance])
                     if allowance is not None and (allowance := allowance - len(content)) <= 0:
-                        return None
+                        return
                     continue
                 if line := REQUEST_LINE.match(content):
                     fault = self._fault_for(line[1].decode(), content)
                     if fault.answer:
-                        return _answer(client, fault.answer())
+                        _answer(client, fault.answer())
+                        return
                     content, allowance = fault.edit(content) if fault.edit else content, fault.cut_after
                     if self.valid_tokens is not None:
                         content = BEARER.sub(self._cluster.tokens["admin"].encode(), content)

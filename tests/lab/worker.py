@@ -48,7 +48,7 @@ def start_worker(cluster):
 
 
 def _connect(pid):
-    """Link this machine to the worker. The link's name claims its subnets, and it goes when the worker does."""
+    """Link this machine to the worker. The link's name claims its subnets, and it ends with the worker."""
     for number in range(1, 255):
         link = f"gpufleet{number}"
         added = _ip(f"link add {link} type veth peer name eth0 netns {pid}", check=False)

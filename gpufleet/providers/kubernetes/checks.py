@@ -15,6 +15,7 @@ from gpufleet.providers.kubernetes.api.client import ApiError, Client
 IDENTITY_REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 REVIEWS_AT_ONCE = 8
+WILL_NOT_SAY = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
 
 
 class Permission(NamedTuple):
@@ -50,7 +51,9 @@ class Ability(NamedTuple):
 CLUSTER_ABILITIES = (
     Ability("see nodes", "list nodes", "capacity is unknown"),
     Ability("see all jobs", "list pods, list jobs.batch", "free GPUs are unknown"),
-    Ability("read GPU load", "get pods/proxy", "load is unknown unless `prometheus_url` is set"),
+    Ability(
+        "reach pods' metrics", "get pods/proxy", "load needs that where dcgm-exporter runs, or Prometheus"
+    ),
 )
 NAMESPACE_ABILITIES = (
     Ability("see jobs", "list pods", severity="failed"),
@@ -88,9 +91,7 @@ def access_checks(client: Client, namespaces: Sequence[str], deadline: Deadline)
     try:
         yield from _server_checks(client, deadline)
         yield from _identity_checks(client, deadline)
-        yield from _permission_checks(client, "", CLUSTER_ABILITIES, deadline)
-        for namespace in dict.fromkeys(namespaces):
-            yield from _permission_checks(client, namespace, NAMESPACE_ABILITIES, deadline)
+        yield from _permission_checks(client, namespaces, deadline)
     except ProviderError as error:
         yield Check(outcome="failed", finding=error.cause, fix=error.fix or None)
 
@@ -122,20 +123,37 @@ def _identity_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
         if "system:anonymous" in error.message:
             cause = "The cluster takes you for an anonymous user"
             raise ProviderError(cause, "Give the context's user credentials in the kubeconfig.") from None
-        if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+        if error.status in WILL_NOT_SAY:
             return  # Clusters before 1.28 cannot tell.
         raise
     groups = ", ".join(group for group in person.groups if group != "system:authenticated")
     yield Check(outcome="ok", finding=f"Logged in as {person.username}" + (f" ({groups})" if groups else ""))
 
 
-def _permission_checks(
+def _permission_checks(client: Client, namespaces: Sequence[str], deadline: Deadline) -> Iterator[Check]:
+    try:
+        yield from _ability_checks(client, "", CLUSTER_ABILITIES, deadline)
+        for namespace in dict.fromkeys(namespaces):
+            yield from _ability_checks(client, namespace, NAMESPACE_ABILITIES, deadline)
+    except ApiError as error:
+        if error.status not in WILL_NOT_SAY:
+            raise
+        yield Check(outcome="warning", finding=f"The cluster does not say what you may do: {error.cause}")
+
+
+def _allowed(
+    client: Client, asked: Sequence[Permission], namespace: str, deadline: Deadline
+) -> set[Permission]:
+    with ThreadPoolExecutor(REVIEWS_AT_ONCE) as threads:
+        answers = threads.map(lambda permission: may(client, permission, namespace, deadline), asked)
+        return {permission for permission, yes in zip(asked, answers, strict=True) if yes}
+
+
+def _ability_checks(
     client: Client, namespace: str, abilities: Sequence[Ability], deadline: Deadline
 ) -> Iterator[Check]:
     asked = list({permission for ability in abilities for permission in ability.permissions})
-    with ThreadPoolExecutor(REVIEWS_AT_ONCE) as threads:
-        answers = threads.map(lambda permission: may(client, permission, namespace, deadline), asked)
-        allowed = {permission for permission, yes in zip(asked, answers, strict=True) if yes}
+    allowed = _allowed(client, asked, namespace, deadline)
     where, role = (
         (f"In {namespace}", "a Role there") if namespace else ("Across the cluster", "a ClusterRole")
     )

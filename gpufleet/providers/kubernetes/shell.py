@@ -33,6 +33,11 @@ PING_SECONDS = 10
 SILENCE_SECONDS = 40  # with pings unanswered; in raw mode, Ctrl-C is no way out of a dead connection
 SENDER_EXIT_SECONDS = 2
 MAX_OUTPUT_BYTES = 1 << 20
+SHOWN_OUTPUT_BYTES = 500
+# The API server also reports success when its own connection to the node breaks, so the pod must confirm it.
+SUCCEEDED = "gpufleet-command-succeeded"
+# Input that is left unread can break or stall that connection, so it is drained.
+RUN_ARGUMENTS = f'"$@" && printf {SUCCEEDED}; code=$?; cat >/dev/null; exit $code'
 
 
 def open_shell(client: Client, namespace: str, pod: str, container: str | None) -> int:
@@ -71,36 +76,34 @@ def run_in_pod(
     stdin: Iterable[bytes],
     deadline: Deadline,
 ) -> tuple[int, bytes]:
-    """The exit code, and the last MAX_OUTPUT_BYTES of standard output and error together."""
+    """The exit code, and the last MAX_OUTPUT_BYTES of standard output and error together. It needs sh."""
     path = pod_path(namespace, pod)
     container = container or _running_container(client, path, None, deadline)
     output = bytearray()
 
     def keep(_: Channel, content: bytes) -> None:
         output.extend(content)
-        del output[:-MAX_OUTPUT_BYTES]
+        del output[: -MAX_OUTPUT_BYTES - len(SUCCEEDED)]
+
+    def start(script: str, protocol: str) -> ExecSession:
+        command = ["sh", "-c", script, "sh", *argv]
+        return stack.enter_context(open_exec(client, path, container, command, life, protocols=[protocol]))
 
     with deadline.within() as life, ExitStack() as stack:
         try:
-            session = stack.enter_context(
-                open_exec(client, path, container, argv, life, protocols=[CLOSABLE])
-            )
+            session = start(RUN_ARGUMENTS, CLOSABLE)
         except ApiError as error:
             if not _is_unknown_protocol(error):
                 raise
             size, stdin = stack.enter_context(_measured(stdin))
-            argv = [
-                "sh",
-                "-c",
-                f'head -c {size} | "$@"',
-                "sh",
-                *argv,
-            ]  # `head` stands in for the end of input.
-            session = stack.enter_context(
-                open_exec(client, path, container, argv, life, protocols=[UNCLOSABLE])
-            )
+            session = start(f"head -c {size} | ({RUN_ARGUMENTS})", UNCLOSABLE)  # `head` ends the input.
         with _sending(lambda: _upload(session, stdin, life), life):
-            return session.wait(keep), bytes(output)
+            code = session.wait(keep)
+    before, confirmed, after = bytes(output).rpartition(SUCCEEDED.encode())
+    if code == 0 and not confirmed:
+        said = after[-SHOWN_OUTPUT_BYTES:].decode(errors="replace").strip()
+        raise Dropped(f"The cluster lost the command's exit code. Its last output: {said or 'none'}")
+    return code, (before + after)[-MAX_OUTPUT_BYTES:]
 
 
 def _running_container(client: Client, path: str, wanted: str | None, deadline: Deadline) -> str:
@@ -170,8 +173,9 @@ def _forward_keys(session: ExecSession, interactive: bool, life: Deadline) -> No
     """The size is polled, since only the main thread could have SIGWINCH."""
     size, pinged = None, time.monotonic()
     while not life.ended:
-        if interactive and size != (size := _terminal_size()):
-            session.resize(*size)
+        if interactive and (latest := _terminal_size()) != size:
+            size = latest
+            session.resize(*latest)
         if time.monotonic() - pinged > PING_SECONDS:
             pinged = time.monotonic()
             session.ping()

@@ -63,3 +63,9 @@ def test_an_unchecked_certificate_is_a_warning(cluster, checks, tmp_path):
 def test_a_cluster_that_cannot_say_who_we_are_still_says_what_we_may_do(checks, faulty_proxy):
     faulty_proxy.answer("selfsubjectreviews", 404)
     assert checks(faulty_proxy.kubeconfig)[-1].finding.startswith("Across the cluster you may see nodes")
+
+
+def test_a_cluster_that_will_not_say_what_we_may_do_is_only_a_warning(checks, faulty_proxy):
+    faulty_proxy.answer("selfsubjectaccessreviews", 403)
+    last = checks(faulty_proxy.kubeconfig)[-1]
+    assert (last.outcome, "does not say" in last.finding) == ("warning", True)

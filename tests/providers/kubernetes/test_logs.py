@@ -128,7 +128,8 @@ def test_a_connection_gone_silent_is_replaced(start, follow, faulty_proxy, monke
 
 
 def test_following_goes_on_across_a_restart_and_ends_when_the_pod_is_deleted(cluster, start, follow, read):
-    script = f"if [ -e /kept/ran ]; then echo second; {FOREVER}; fi; touch /kept/ran; echo first; {until('go')}; echo bye"
+    script = f"""if [ -e /kept/ran ]; then echo second; {FOREVER}; fi
+        touch /kept/ran; echo first; {until("go")}; echo bye"""
     main = container("main", script) | {"volumeMounts": [{"name": "kept", "mountPath": "/kept"}]}
     pod = start({}, containers=[main], volumes=[{"name": "kept", "emptyDir": {}}], restartPolicy="Always")
     following = follow()

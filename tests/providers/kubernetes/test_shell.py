@@ -11,6 +11,8 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
+from gpufleet.providers.kubernetes.api import exec_session
+from gpufleet.providers.kubernetes.api.failures import Dropped
 from gpufleet.providers.kubernetes.shell import MAX_OUTPUT_BYTES, run_in_pod
 from tests.lab.cluster import SERVER_NAME, rule
 from tests.lab.logins import issue, plugin_user
@@ -66,7 +68,13 @@ def test_arguments_the_exit_code_and_errors_come_through(run):
 
 
 def test_a_command_may_end_without_reading_its_input(run):
-    assert run("sh", "-c", "echo full; exit 4", stdin=iter(lambda: bytes(65536), None)) == (4, b"full\n")
+    assert run("sh", "-c", "echo full; exit 4", stdin=[bytes(20_000_000)]) == (4, b"full\n")
+
+
+def test_a_success_that_the_pod_does_not_confirm_is_an_error(run, monkeypatch):
+    monkeypatch.setattr(exec_session, "_exit_code", lambda _: 0)
+    with pytest.raises(Dropped, match=r"lost the command's exit code\. Its last output: disk full"):
+        run("sh", "-c", "echo disk full; exit 4")
 
 
 def test_a_failing_input_is_the_error(run):
@@ -79,8 +87,7 @@ def test_a_failing_input_is_the_error(run):
 
 
 def test_a_missing_program_and_a_deadline_are_errors(run):
-    with pytest.raises(ProviderError, match=r"Cannot run the command.*not found"):
-        run("no-such-program")
+    assert run("no-such-program")[0] == 127
     with pytest.raises(ProviderError, match="Timed out"):
         run("sleep", "600", seconds=1)
 

@@ -159,5 +159,5 @@ def _exit_code(status: bytes) -> int:
         if cause.reason == "ExitCode" and cause.message.isdecimal():
             return int(cause.message)
     raise ProviderError(
-        f"Cannot run the command in the pod: {outcome.message}", "Check that its image has it."
+        f"Cannot run the command in the pod: {outcome.message}", "Check that its image has `sh`."
     )

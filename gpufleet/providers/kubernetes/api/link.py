@@ -5,6 +5,7 @@ import ssl
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,6 +18,7 @@ from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.proxies import choose_proxy
 from gpufleet.providers.kubernetes.api.wire import Stopwatch, Wire
 
+HANDSHAKE_SECONDS = 20
 INFLATED_CHUNK_BYTES = 256 << 10
 GZIP_FORMAT = 16 + zlib.MAX_WBITS
 NETWORK_FIX = "Check the network or VPN, and `server` in the kubeconfig."
@@ -42,7 +44,7 @@ class Link:
         silence: float,
     ) -> "Reply":
         server = self._server
-        self.wire.deadline, self.wire.silence, self._sent = deadline, silence, False
+        self.wire.deadline, self.wire.silence, self._sent = deadline, min(silence, HANDSHAKE_SECONDS), False
         length = [] if body is None else [("Content-Length", str(len(body)))]
         with self.translating():
             request = httpcore.Request(
@@ -57,7 +59,7 @@ class Link:
                     (name, value.encode()) for name, value in (("Host", server.netloc), *headers, *length)
                 ],
                 content=body,
-                extensions={"trace": self._note_progress},
+                extensions={"trace": partial(self._note_progress, silence)},
             )
             return Reply(self, self._pool.handle_request(request))
 
@@ -74,16 +76,16 @@ class Link:
             raise NotSent(error.cause, NETWORK_FIX) from None
         except FleetError:
             raise
-        except Exception as error:  # httpcore's share no base class, and let its SOCKS library's through.
+        except Exception as error:  # httpcore's errors have no common base, and socksio's pass through it.
             if self._sent:
                 raise Dropped(
                     f"Lost the connection to {self._server.netloc}: {_describe(error)}", NETWORK_FIX
                 ) from None
             raise self._unreachable(error) from None
 
-    def _note_progress(self, step: str, details: dict[str, Any]) -> None:
+    def _note_progress(self, silence: float, step: str, details: dict[str, Any]) -> None:
         if step.endswith("send_request_headers.started") and details["request"].method != b"CONNECT":
-            self._sent = True
+            self._sent, self.wire.silence = True, silence
 
     def _unreachable(self, error: Exception) -> NotSent:
         route, fix = self._server.netloc, NETWORK_FIX

@@ -52,7 +52,7 @@ def _refresh(provider: AuthProvider, access: Access) -> Secret:
         renewed = _ask_issuer(provider.config)
     except FleetError:
         raise
-    except Exception as error:  # The library lets those of four others through.
+    except Exception as error:  # The library passes on the errors of urllib3, requests and oauthlib.
         raise ProviderError(f"Cannot renew the OIDC token: {error}", LOG_IN) from None
     tokens = {key: Secret(renewed[key]) for key in TOKEN_KEYS}
     if _expiry(tokens["id-token"]) <= time.time():

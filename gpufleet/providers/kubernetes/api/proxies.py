@@ -8,6 +8,7 @@ import httpcore
 
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
+from gpufleet.providers.kubernetes.api.tls import public_tls_context
 from gpufleet.secret import Secret
 
 DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
@@ -59,7 +60,8 @@ def _parse(address: Secret, source: str) -> httpcore.Proxy:
         if parts.hostname and parts.scheme in DEFAULT_PORTS:
             login = unquote(parts.username or "").encode(), unquote(parts.password or "").encode()
             url = httpcore.URL(scheme=parts.scheme, host=parts.hostname, port=port, target="/")
-            return httpcore.Proxy(url, auth=login if parts.username else None)
+            tls = public_tls_context() if parts.scheme == "https" else None
+            return httpcore.Proxy(url, auth=login if parts.username else None, ssl_context=tls)
     except (KeyError, ValueError, TypeError):
         pass
     raise ProviderError(

@@ -20,12 +20,20 @@ OPEN_FILES = Path("/proc/self/fd")
 
 
 def tls_context(cluster: Cluster, identity: Identity) -> ssl.SSLContext:
-    context = _trusting(cluster)
-    # As in Go, any certificate given is an anchor. Python's strict mode would refuse those of old clusters.
-    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN | ssl.VERIFY_X509_TRUSTED_FIRST
-    context.hostname_checks_common_name = False
+    context = _checking_as_go_does(_trusting(cluster))
     if identity.key:
         _present(context, identity.certificate, identity.key)
+    return context
+
+
+def public_tls_context() -> ssl.SSLContext:
+    return _checking_as_go_does(httpcore.default_ssl_context())
+
+
+def _checking_as_go_does(context: ssl.SSLContext) -> ssl.SSLContext:
+    """Any certificate given is an anchor. Python's strict mode is off: it refuses those of old clusters."""
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN | ssl.VERIFY_X509_TRUSTED_FIRST
+    context.hostname_checks_common_name = False
     return context
 
 

@@ -8,6 +8,7 @@ import pytest
 from gpufleet import __version__
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, TimedOut
+from gpufleet.providers.kubernetes.api import link
 from gpufleet.providers.kubernetes.api.client import ApiError, NotSent
 from tests.support.waiting import wait_for
 
@@ -143,6 +144,16 @@ def test_a_server_that_accepts_and_never_answers_times_out_alone(cluster, client
             version(stuck, Deadline(0.2))
         deadline.cancel()
         assert isinstance(waiting.exception(), Cancelled)
+
+
+def test_a_handshake_that_never_ends_is_given_up_without_a_deadline(
+    cluster, client_for, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(link, "HANDSHAKE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        address = {"server": f"https://127.0.0.1:{mute.getsockname()[1]}"}
+        with pytest.raises(NotSent, match="silent"):
+            version(client_for(cluster.write_kubeconfig(tmp_path / "config", cluster=address)), Deadline())
 
 
 def test_a_name_lookup_that_hangs_honours_the_deadline(client, monkeypatch):

@@ -110,7 +110,7 @@ def test_a_rotated_token_file_is_read_again(log_in, faulty_proxy, tmp_path):
 
 def test_logging_in_again_is_noticed_without_a_restart(cluster, log_in):
     client = log_in({"token": "expired-token"})
-    with pytest.raises(ApiError, match="did not accept the credentials.*Log in") as raised:
+    with pytest.raises(ApiError, match=r"did not accept the credentials.*Log in") as raised:
         who(client)
     assert raised.value.status == 401
     log_in({"token": cluster.tokens["member"]})

@@ -59,7 +59,7 @@ def test_an_expired_token_is_renewed_and_saved_for_kubectl(log_in, faulty_proxy,
 
 def test_a_refused_renewal_sends_nothing_to_the_cluster(log_in, faulty_proxy):
     faulty_proxy.answer("POST /token", 400, {"error": "invalid_grant"})
-    with pytest.raises(NotSent, match="Cannot renew the OIDC token.*invalid_grant"):
+    with pytest.raises(NotSent, match=r"Cannot renew the OIDC token.*invalid_grant"):
         who(log_in(id_token(-600)))
     assert faulty_proxy.count("/apis") == 0
 

@@ -29,7 +29,7 @@ def config(cluster, tmp_path):
 
 
 def test_tls_settings_connect_as_in_kubectl(cluster, config, client_for, subtests):
-    """No certificate of the lab has an Authority Key Identifier, which Python 3.13 asks for by default."""
+    """The server's certificate has no Authority Key Identifier, which Python 3.13 asks for by default."""
     for address in (
         trusting(Authority().certificate + cluster.authority.certificate),
         trusting((cluster.folder / "server.crt").read_bytes()),
@@ -78,7 +78,7 @@ def test_proxy_url_leads_through_the_proxy(cluster, config, client_for, tmp_path
         assert tunnel.asked_for == ["hidden.invalid"]
 
         address["proxy-url"] = f"{scheme}://ada:wrong-password@127.0.0.1:{tunnel.port}"
-        with pytest.raises(NotSent, match="through the proxy at 127.0.0.1") as raised:
+        with pytest.raises(NotSent, match="through the proxy at") as raised:
             who(client_for(config(address)))
         assert "wrong-password" not in str(raised.value)
 

@@ -177,5 +177,5 @@ def test_a_shell_on_a_terminal_follows_its_size_and_passes_ctrl_c(shell):
 
 def test_the_terminal_is_restored_when_the_connection_drops(shell, faulty_proxy):
     faulty_proxy.drop_connections()
-    shell.type(b"", then=b"Dropped: ")
+    shell.type(b"", then=b"connection to")
     assert termios.tcgetattr(shell.theirs) == shell.modes

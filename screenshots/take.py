@@ -27,11 +27,12 @@ SETTLE_SECONDS = 0.4
 
 
 class Shot(NamedTuple):
-    script: str  # key names, and text to type in quotes, separated by `|`
+    script: str  # separated by `|`: a key's name, 'text to type' or ?text to wait for
     shows: str  # the picture is taken once this is on the screen
 
 
 _FORM = "n|'lora-70b'|tab|'H100:8'|tab|'torchrun train.py --epochs 3'|tab|tab|tab|'LR=2e-5'|tab|tab|'6h'"
+_WAIT = "n|'moe-port'|tab|'MI300X:8'|shift+tab|shift+tab|space|enter|?Launch moe-port|y"
 SHOTS = {
     "overview": Shot("1", "scratch-7"),
     "nodes": Shot("2", "h100-01"),
@@ -47,6 +48,9 @@ SHOTS = {
     "launch": Shot(_FORM, "queues"),
     "launch-preview": Shot(f"{_FORM}|ctrl+p", "What would be sent"),
     "launch-confirm": Shot(f"{_FORM}|enter", "Launch lora-70b?"),
+    "launch-open": Shot("n|ctrl+o", "Open a task"),
+    "launch-waiting": Shot(_WAIT, "Waiting for room for moe-port"),
+    "stop": Shot("2|'/lora-tuner'|enter|S", "Stop lora-tuner?"),
     "teardown": Shot("2|'/scratch-7'|enter|x", "Tear down scratch-7?"),
     "lease": Shot("4|'/distill-8b'|enter|e", "Lease of distill-8b"),
 }
@@ -60,9 +64,16 @@ async def take(name: str, size: tuple[int, int], theme: str) -> str:
         async with app.run_test(size=size) as pilot:
             await wait_to_see(pilot, "scratch-7")
             for step in SHOTS[name].script.split("|"):
-                await pilot.press(*(step.strip("'") if step.startswith("'") else [step]))
+                await perform(pilot, step)
             await wait_to_see(pilot, SHOTS[name].shows)
             return as_svg(screen_of(app), palette_of(app).background)
+
+
+async def perform(pilot: Pilot[None], step: str) -> None:
+    if step.startswith("?"):
+        await wait_to_see(pilot, step[1:])
+    else:
+        await pilot.press(*(step.strip("'") if step.startswith("'") else [step]))
 
 
 async def wait_to_see(pilot: Pilot[None], text: str) -> None:

@@ -202,3 +202,25 @@ def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
     finally:
         tmux("kill-server")
     wait_for(lambda: not is_running((tmp_path / "pid").read_text().strip()), "the dashboard's end")
+
+
+def test_over_a_real_sshd_a_dropped_connection_ends_the_dashboard(hosts, tmp_path):
+    host = hosts.start("bastion")
+    (tmp_path / "demo.py").write_text(DEMO)
+    command = (
+        f"stty cols 80 rows 24; trap '' HUP; exec {shlex.join([sys.executable, str(tmp_path / 'demo.py')])}"
+    )
+    with (tmp_path / "screen").open("wb") as screen:
+        ssh = subprocess.Popen(
+            ["ssh", "-F", hosts.config, "-tt", "bastion", command],
+            stdin=subprocess.PIPE,
+            stdout=screen,
+            env={**os.environ, "TERM": "xterm-16color"},
+        )
+    with ssh:
+        try:
+            wait_for(lambda: b"scratch-7" in (tmp_path / "screen").read_bytes(), "the overview")
+            assert "demo.py" in host.run("ps -e -ww -o args=")
+        finally:
+            ssh.kill()
+    wait_for(lambda: "demo.py" not in host.run("ps -e -ww -o args="), "the dashboard's end")

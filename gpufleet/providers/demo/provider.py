@@ -229,7 +229,7 @@ class PodCloud(Cloud):
 
     def stop_notes(self, node: Node) -> Sequence[str]:
         return [
-            "Its job ends and its container is wiped.",
+            "Its container is wiped.",
             f"Its disk still bills {dollars(STOPPED_PRICE)}/h.",
         ]
 

@@ -65,7 +65,7 @@ async def test_places_are_ranked_with_reasons_and_the_chosen_one_is_confirmed_wi
         assert launches(user) == []
 
 
-async def test_neither_a_mistake_nor_closing_loses_what_was_typed():
+async def test_no_mistake_closing_or_clearing_loses_what_was_typed():
     command = "train " + "x" * 900 + " [/end]"
     async with form(name="kept", command=command, lease="4") as user:
         await user.press("enter")
@@ -74,6 +74,10 @@ async def test_neither_a_mistake_nor_closing_loses_what_was_typed():
         await user.press("escape", "n", "tab", "tab")
         await user.sees("kept")
         assert "[/end]" in user.text
+        await user.press("ctrl+n")
+        await user.no_longer_sees("kept")
+        await user.press("ctrl+n")
+        await user.sees("kept")
 
 
 async def test_a_refused_launch_says_why_and_gives_the_form_back(monkeypatch):

@@ -30,6 +30,7 @@ from gpufleet.views.cells import Cell, cell
 
 TALLEST = 24
 RANK_AGAIN_SECONDS = 3
+_CORRECT_FIRST = "First correct what is named below."
 
 
 @dataclass
@@ -58,6 +59,7 @@ class LaunchScreen(Dialog):
         self._when_assessed: Callable[[], object] | None = None
         self._quoted: set[int] = set()
         self._complaint = ""
+        self._replaced: Draft | None = None  # by clearing or opening, until the next edit
 
     def on_mount(self) -> None:
         self._assess()
@@ -82,8 +84,8 @@ class LaunchScreen(Dialog):
         return [*above, *layout.place_lines(assessment, width, room), *below]
 
     def footer(self, width: int) -> list[Cell]:
-        keys = {"enter": "launch", "tab": "field", "↑↓": "place", "^p": "preview", "^o": "open", "^s": "save"}
-        keys["^n"] = "clear"
+        keys = {"enter": "launch", "tab": "next", "arrows": "place", "^p": "preview", "^o": "open"}
+        keys |= {"^s": "save", "^n": "undo" if self._replaced else "clear"}
         if running := self._in_progress():
             keys["^t"] = f"show the launch of {running.name}"
         return hints(keys, width)
@@ -99,7 +101,7 @@ class LaunchScreen(Dialog):
             "ctrl+p": partial(self._once_assessed, self._preview),
             "ctrl+s": partial(self._once_assessed, self._save),
             "ctrl+o": self._open,
-            "ctrl+n": partial(self._load, None),
+            "ctrl+n": self._clear_or_undo,
             "ctrl+t": self._show_progress,
         }
         self._complaint = ""
@@ -164,7 +166,7 @@ class LaunchScreen(Dialog):
 
     def _change(self, draft: Draft) -> None:
         self._draft = self._memory.draft = draft
-        self._when_assessed = None
+        self._when_assessed = self._replaced = None
         self._assess()
 
     def _assess(self) -> None:
@@ -215,7 +217,7 @@ class LaunchScreen(Dialog):
     def _placement(self) -> Placement:
         placement = self._assessment.placement
         if placement is None:
-            raise FleetError("First correct what is named below.")
+            raise FleetError(_CORRECT_FIRST)
         if placement.expected is None:
             fix = "Switch Wait on, or choose another place." if self._assessment.places else "See why below."
             raise FleetError("There is no room for it now", fix)
@@ -259,7 +261,7 @@ class LaunchScreen(Dialog):
 
     def _save(self) -> None:
         if (request := self._assessment.request) is None:
-            raise FleetError("First correct what is named below.")
+            raise FleetError(_CORRECT_FIRST)
         save_as(self.app, "the task", f"{request.tasks[0].name}.yaml", partial(dump_request, request))
 
     def _open(self) -> None:
@@ -271,5 +273,14 @@ class LaunchScreen(Dialog):
         )
 
     def _load(self, base: Base | None) -> None:
+        replaced = self._draft
         self._fill(Draft(base=base))
         self._change(self._draft)
+        self._replaced = replaced if any(replaced.texts.values()) or replaced.base else None
+
+    def _clear_or_undo(self) -> None:
+        if self._replaced is None:
+            self._load(None)
+        else:
+            self._fill(self._replaced)
+            self._change(self._draft)

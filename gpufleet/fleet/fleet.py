@@ -94,7 +94,9 @@ class Fleet:
         """Where discovery looks, by provider type."""
         return self._looked_for()
 
-    def collect(self, seconds: float, *, offers: bool = False, load: bool = False) -> Snapshot:
+    def collect(
+        self, seconds: float, *, offers: bool = False, load: bool = False, only: Sequence[str] | None = None
+    ) -> Snapshot:
         """Ask every provider once. Those that fail, or outlast `seconds`, are marked in the result."""
 
         def rows(source: Source) -> None:
@@ -113,7 +115,9 @@ class Fleet:
 
         steps = (rows, prices) if offers else (rows,)
         with self.running.within(seconds) as deadline:
-            in_parallel(attempt, [(step, source) for source in self.sources.values() for step in steps])
+            in_parallel(
+                attempt, [(step, self.sources[name]) for name in only or self.sources for step in steps]
+            )
         return self.snapshot()
 
     def start(self, on_change: Callable[[], None]) -> None:

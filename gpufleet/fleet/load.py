@@ -89,9 +89,10 @@ class LoadMonitor:
         for reading in readings:
             if reading.at is None:
                 by_node.setdefault(reading.node, {})[reading.index] = reading
-        for node in nodes:
-            # A node that the deadline cut off goes before those that answered, next time.
-            self._probed_at[node.id] = now.timestamp() - (node.id not in by_node)
+        # Those that the deadline cut off keep their place at the front of the queue.
+        answered = [place for place, node in enumerate(nodes) if node.id in by_node]
+        for node in nodes[: answered[-1] + 1] if answered else nodes:
+            self._probed_at[node.id] = now.timestamp()
         self._latest.update({node: (now, cards) for node, cards in by_node.items()})
         self._history.add(readings, now)
         self._on_change()

@@ -13,7 +13,7 @@ from gpufleet.catalogs.offer_cache import OfferCache
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, ProviderError, Rejected, explain
 from gpufleet.fleet.clock import Clock
-from gpufleet.fleet.threads import bounded
+from gpufleet.fleet.threads import GRACE_SECONDS, bounded
 from gpufleet.model import Inventory, Job, Node, Offer, ProviderState, ProviderStatus, Target
 from gpufleet.providers.loader import Chosen
 from gpufleet.providers.protocols import Launches, Provider, Sells
@@ -93,12 +93,18 @@ class Source:
             raise Rejected(f"{self.name} cannot {what}")
         return provider  # type: ignore[no-any-return]
 
-    def call(self, work: Callable[[Deadline], R], deadline: Deadline, seconds: float | None = None) -> R:
+    def call(
+        self,
+        work: Callable[[Deadline], R],
+        deadline: Deadline,
+        seconds: float | None = None,
+        grace: float = GRACE_SECONDS,
+    ) -> R:
         """One call into the provider, within its own time limit. Whatever goes wrong is a FleetError."""
         try:
             bounded(lambda _: self.provider, deadline, self.name)
             with deadline.within(seconds or self.provider.timeout_seconds) as step:
-                return bounded(work, step, self.name)
+                return bounded(work, step, self.name, grace)
         except FleetError:
             raise
         except (Exception, SystemExit) as error:

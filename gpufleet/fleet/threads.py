@@ -25,11 +25,13 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return [call.result() for call in calls]
 
 
-def bounded(work: Callable[[Deadline], R], deadline: Deadline, waiting_for: str) -> R:
+def bounded(
+    work: Callable[[Deadline], R], deadline: Deadline, waiting_for: str, grace: float = GRACE_SECONDS
+) -> R:
     """Call plugin code, and give up on it if it outlasts its deadline."""
     call = _Call(work, deadline)
     while not call.done.wait(deadline.remaining(0.25)):
-        if deadline.ended and not call.done.wait(GRACE_SECONDS):
+        if deadline.ended and not call.done.wait(grace):
             deadline.check(waiting_for)
     return call.result()
 

@@ -35,6 +35,7 @@ WAIT_POLL_SECONDS = 20
 SUBMIT_SECONDS = 90
 SEARCH_SECONDS = 60
 HAND_OVER_SECONDS = 45 * 60
+CLEAN_UP_SECONDS = 20  # for a provider to remove what a cancelled hand-over leaves half-made
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,7 @@ class _Attempt:
                     lambda step: provider.hand_over(plan, launched, bundle, self._progress, step),
                     self._deadline,
                     HAND_OVER_SECONDS,
+                    grace=CLEAN_UP_SECONDS,
                 )
         except FleetError as error:
             self._amend(error=explain(error))

@@ -123,6 +123,10 @@ class Journal:
 
         self._write(change)
 
+    def check_writable(self) -> None:
+        """Raises `StateError` where a launch would."""
+        self._write(lambda database: database.execute("DELETE FROM snoozes WHERE until < 0"))
+
     def _write(self, change: Callable[[sqlite3.Connection], object]) -> object:
         result, ledger = self._database.write(lambda database: (change(database), _read_ledger(database)))
         self._adopt(ledger)

@@ -1,0 +1,173 @@
+"""Every command and flag."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+from gpufleet import __version__
+
+VIEWS = ("overview", "nodes", "gpus", "jobs", "prices", "problems")
+GROUPS = ("owner", "namespace", "provider", "model")
+DEFAULT_TIMEOUT_SECONDS = 30
+
+_EPILOG = """\
+With no command it opens the dashboard, or prints once where there is no terminal.
+Exit codes: 0 fine, 1 failed, 2 bad usage, 3 some provider is failing or partial,
+4 --check found problems, 5 unknown outcome: something may be billing."""
+_NAME = "a name or an id"
+# A subcommand's copy of a global option is stored under this prefix, so that neither hides the other.
+_AFTER = "after_"
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    words = list(argv)
+    program: list[str] = []
+    if "--" in words and "launch" in words[: (split := words.index("--"))]:
+        words, program = words[:split], words[split + 1 :]
+    parser = build_parser()
+    arguments = parser.parse_args(words)
+    for key in [key for key in vars(arguments) if key.startswith(_AFTER)]:
+        value, name = vars(arguments).pop(key), key.removeprefix(_AFTER)
+        setattr(arguments, name, getattr(arguments, name) + value if isinstance(value, list) else value)
+    arguments.program = program
+    if arguments.command:
+        for flag in ("once", "view", "filter", "check", "group_by"):
+            if getattr(arguments, flag):
+                parser.error(f"--{flag.replace('_', '-')} does not go with `{arguments.command}`")
+    return arguments
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpufleet",
+        usage="gpufleet [OPTIONS] [--once | COMMAND ...]",
+        description="One terminal dashboard for every GPU that your team owns or rents.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # An abbreviation that works today could be ambiguous in the next release.
+    )
+    parser.add_argument("--version", action="version", version=f"gpufleet {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", prog="gpufleet")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        _add_global_options(subparser, _AFTER)
+        return subparser
+
+    _add_commands(command)
+    _add_global_options(parser, "")
+    _add_once_options(parser)
+    return parser
+
+
+def _add_global_options(parser: argparse.ArgumentParser, prefix: str) -> None:
+    group = parser.add_argument_group("global options")
+
+    def add(flag: str, default: object, summary: str, **how: object) -> None:
+        dest = prefix + flag.removeprefix("--").replace("-", "_")
+        default = argparse.SUPPRESS if prefix else default
+        group.add_argument(flag, dest=dest, default=default, help=summary, **how)  # type: ignore[arg-type]
+
+    add("--demo", False, "use a simulated fleet; reads no real config or network", action="store_true")
+    add("--config", None, "the config file (default: ~/.config/gpufleet/config.yaml)", metavar="FILE")
+    add("--context", [], "a kube context to use; may be repeated", action="append", metavar="NAME")
+    add("--all-contexts", False, "use every kube context", action="store_true")
+    add("--provider", [], "use only this provider; may be repeated", action="append", metavar="NAME")
+    add("--all", False, "also show nodes and jobs without GPUs", action="store_true")
+    add("--read-only", False, "never launch, change or tear down anything", action="store_true")
+    add("--ascii", False, "draw with ASCII only", action="store_true")
+    add("--no-mouse", False, "leave the mouse to the terminal", action="store_true")
+    summary = f"how long to wait for a provider's listing (default: {DEFAULT_TIMEOUT_SECONDS})"
+    add("--timeout", DEFAULT_TIMEOUT_SECONDS, summary, type=_seconds, metavar="SECONDS")
+
+
+def _add_once_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("printing once").add_argument
+    add("--once", action="store_true", help="print the fleet and exit")
+    add("--view", choices=VIEWS, type=str.lower, help="what to print, or where the dashboard opens")
+    add("--format", choices=("table", "json", "csv", "prometheus"), type=str.lower, help="default: table")
+    add(
+        "--filter", default="", metavar="TEXT", help="such as 'h100', 'provider:prod status:ready' or '!test'"
+    )
+    add("--group-by", choices=GROUPS, type=str.lower, help="sum GPUs, load and cost by this")
+    add("--check", action="store_true", help="print the problems, and exit 4 if there are any")
+
+
+def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    _add_launch(command("launch", "run a task wherever it is cheapest and free now"))
+
+    logs = command("logs", "print a job's log")
+    logs.add_argument("name", metavar="NAME", help=_NAME)
+    logs.add_argument("-f", "--follow", action="store_true", help="wait for the job, and end when it does")
+    logs.add_argument("--tail", type=_count, metavar="N", help="only the last N lines")
+    logs.add_argument("--rank", type=_count, metavar="R", help="only this rank")
+    logs.add_argument("--container", help="a container other than the main one")
+    logs.add_argument("--previous", action="store_true", help="the run before the last restart")
+
+    ssh = command("ssh", "open a shell on a machine or in a job")
+    ssh.add_argument("name", metavar="NAME", help=_NAME)
+    ssh.add_argument("--rank", type=_count, metavar="R", help="in this rank (default: the first)")
+
+    down = _asking(command("down", "tear down jobs or rented machines"))
+    down.add_argument("names", nargs="+", metavar="NAME", help=_NAME)
+
+    for name, summary in (("stop", "stop a rented machine"), ("start", "start a stopped machine")):
+        _asking(command(name, summary)).add_argument("name", metavar="NAME", help=_NAME)
+
+    lease = _asking(command("lease", "order a teardown for later"))
+    lease.add_argument("name", metavar="NAME", help=_NAME)
+    lease.add_argument("duration", metavar="DURATION", help="from now, such as 4h or 90m; or off")
+
+    reap = command("reap", "tear down what has outlived its lease; made for cron")
+    reap.add_argument("--dry-run", action="store_true", help="only say what is due")
+
+    history = command("history", "list what was launched and torn down, and its estimated cost")
+    _add_format(history, "table", "json", "csv")
+
+    command("doctor", "check each provider, and say how to fix what fails")
+
+
+def _add_launch(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gpufleet launch [TASK.yaml] [OPTIONS] [-- COMMAND...]"
+    add = _asking(parser).add_argument
+    add("task_file", nargs="?", metavar="TASK.yaml", help="a task in SkyPilot's format; flags override it")
+    add("--name", metavar="N")
+    add("--gpus", metavar="H100:8", help="model and count, per node")
+    add("--nodes", metavar="N", help="how many nodes (Kubernetes only)")
+    add("--image", metavar="I", help="a container image")
+    add("--env", action="append", default=[], metavar="K=V", help="may be repeated")
+    add("--secret", action="append", default=[], metavar="K", help="its value comes from the environment")
+    add("--max-price", metavar="USD_PER_HOUR", help="the most that the whole launch may rent for")
+    add("--lease", metavar="4h", help="tear it down after this long")
+    add("--down", action="store_true", default=None, help="tear the machine down once the job has succeeded")
+    add("--wait", action="store_true", help="wait for capacity")
+    add("--dry-run", action="store_true", help="show the candidates and the request, and send nothing")
+    _add_format(parser, "table", "json")
+
+
+def _add_format(parser: argparse.ArgumentParser, *choices: str) -> None:
+    parser.add_argument(
+        "--format", dest=f"{_AFTER}format", default=argparse.SUPPRESS, choices=choices, type=str.lower
+    )
+
+
+def _asking(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask; needed without a terminal")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text.removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from above 0 to 86400")
+    return seconds

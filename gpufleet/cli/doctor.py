@@ -1,0 +1,36 @@
+"""`gpufleet doctor`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from gpufleet import __version__
+from gpufleet.cli import exit_codes
+from gpufleet.cli.session import require_providers
+from gpufleet.fleet.diagnosis import diagnose_providers, diagnose_state
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.model import Check
+
+_MARKS = {"ok": "ok  ", "warning": "warn", "failed": "FAIL"}
+
+
+def doctor(fleet: Fleet, arguments: Namespace) -> int:
+    own = diagnose_state(fleet)
+    _print_section(f"gpufleet {__version__}", own)
+    require_providers(fleet)
+    by_provider = diagnose_providers(fleet, arguments.timeout)
+    for name, checks in by_provider.items():
+        state = fleet.sources[name].state()
+        _print_section(f"\n{name} ({state.type}{', experimental' if state.experimental else ''})", checks)
+    failing = [any(check.outcome == "failed" for check in checks) for checks in by_provider.values()]
+    if all(failing) or any(check.outcome == "failed" for check in own):
+        return exit_codes.FAILED
+    partial = any(source.state().status == "partial" for source in fleet.sources.values())
+    return exit_codes.PARTIAL if any(failing) or partial else exit_codes.OK
+
+
+def _print_section(title: str, checks: Sequence[Check]) -> None:
+    print(title)
+    for check in checks:
+        print(f"  {_MARKS[check.outcome]}  {check.finding}")
+        if check.fix:
+            print(f"        Fix: {check.fix}")

@@ -1,0 +1,145 @@
+"""`gpufleet launch`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from gpufleet.cli import exit_codes, records
+from gpufleet.cli.console import ProgressLine, confirm, require_a_way_to_confirm, say
+from gpufleet.cli.formats import as_columns, as_json
+from gpufleet.cli.session import interruptible, look_up
+from gpufleet.documents import dump_yaml
+from gpufleet.errors import NoCapacity, UsageError
+from gpufleet.fleet.actions import launching
+from gpufleet.fleet.actions.placing import (
+    Placement,
+    confirm_launch,
+    fetch_quotes,
+    launch_warnings,
+    masked_request,
+    place,
+    preview,
+)
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.model import Snapshot
+from gpufleet.tasks.bundle import measure
+from gpufleet.tasks.placement import Candidate, describe_gpus
+from gpufleet.tasks.policy import apply_policy
+from gpufleet.tasks.request import LaunchRequest, Overrides, build_request
+from gpufleet.text import plain_lines
+from gpufleet.units import dollars
+
+MOST_CANDIDATES_SHOWN = 10
+_OUTLOOKS = {"now": "fits now", "maybe": "capacity unknown", "queue": "will queue", "sold out": "sold out"}
+
+
+def launch(fleet: Fleet, arguments: Namespace) -> int:
+    request = _request(arguments)
+    if not arguments.dry_run:
+        fleet.require_writable("launch")
+        require_a_way_to_confirm(arguments)
+    if (task := request.tasks[0]).uploads:
+        measure(task)  # Too much to upload is better heard before anything is rented.
+    look_up(fleet, arguments)
+    with fleet.running.within(arguments.timeout) as deadline:
+        fetch_quotes(fleet, apply_policy(request, fleet.policy), deadline)
+    snapshot = fleet.snapshot()
+    placement = place(fleet, request, snapshot, wait=arguments.wait)
+    if arguments.dry_run:
+        return _dry_run(fleet, placement, snapshot, as_data=arguments.format == "json")
+    confirm(confirm_launch(fleet, placement), arguments)
+    with interruptible(fleet) as deadline, ProgressLine() as progress:
+        result = launching.launch(fleet, placement, progress, deadline)
+    say(f"{result.message}\n  gpufleet logs {result.name} --follow\n  gpufleet down {result.name}")
+    if arguments.format == "json":
+        launched = {"id": result.target_id, "name": result.name, "launch_id": result.launch_id}
+        print(as_json(launched | _candidate_data(result.candidate, snapshot)))
+    else:
+        print(result.target_id)
+    return exit_codes.OK
+
+
+def _request(arguments: Namespace) -> LaunchRequest:
+    if not (arguments.task_file or arguments.gpus or arguments.image or arguments.program):
+        example = "gpufleet launch --gpus H100:8 -- python train.py"
+        raise UsageError("There is nothing to launch", f"Give a task file, or flags and a command: {example}")
+    overrides = Overrides(
+        name=arguments.name,
+        gpus=arguments.gpus,
+        nodes=arguments.nodes,
+        image=arguments.image,
+        env=arguments.env,
+        secrets=arguments.secret,
+        provider=arguments.provider[0] if len(arguments.provider) == 1 else None,
+        max_price=arguments.max_price,
+        lease=arguments.lease,
+        down=arguments.down,
+        command=arguments.program,
+    )
+    return build_request(Path(arguments.task_file) if arguments.task_file else None, overrides)
+
+
+def _dry_run(fleet: Fleet, placement: Placement, snapshot: Snapshot, *, as_data: bool) -> int:
+    data: dict[str, Any] = {
+        "candidates": [_candidate_data(candidate, snapshot) for candidate in placement.candidates],
+        "request": None,
+        "warnings": list(placement.request.warnings),
+        "changes": list(placement.request.changes),
+        "ruled_out": [
+            {"provider": one.provider, "reason": one.reason} for one in placement.ranking.ruled_out
+        ],
+    }
+    try:
+        plan = preview(fleet, placement)
+    except NoCapacity:
+        if as_data:
+            print(as_json(data))
+        raise
+    data.update(request=masked_request(plan), warnings=launch_warnings(fleet, placement, plan))
+    data["changes"] += plan.changes
+    if as_data:
+        print(as_json(data))
+    else:
+        print(plain_lines(_dry_run_text(placement, data)))
+        for warning in data["warnings"]:
+            say(f"warning: {warning}")
+    return exit_codes.OK
+
+
+def _candidate_data(candidate: Candidate, snapshot: Snapshot) -> dict[str, Any]:
+    (offer,) = records.OFFERS.rows([candidate.offer], snapshot)
+    whole = {"price_per_hour": candidate.price_per_hour, "rent_per_hour": candidate.rent_per_hour}
+    return (
+        offer
+        | {"nodes": candidate.task.nodes, "outlook": candidate.outlook}
+        | {key: records.tidy(value) for key, value in whole.items()}
+    )
+
+
+def _dry_run_text(placement: Placement, data: dict[str, Any]) -> str:
+    candidates = placement.candidates or list(filter(None, [placement.expected]))
+    rows = [["PROVIDER", "GPUS", "REGION", "TIER", "PER HOUR", "OUTLOOK"]]
+    for one in candidates[:MOST_CANDIDATES_SHOWN]:
+        offer = one.offer
+        gpus = describe_gpus(offer.gpus * one.task.nodes, offer.gpu_model)
+        rows.append(
+            [
+                offer.provider,
+                gpus,
+                offer.region or "-",
+                offer.tier,
+                dollars(one.price_per_hour),
+                _OUTLOOKS[one.outlook],
+            ]
+        )
+    sections = [as_columns(rows)]
+    if data["ruled_out"]:
+        sections.append(
+            "\n".join(["Ruled out:", *(f"  {one['provider']}: {one['reason']}" for one in data["ruled_out"])])
+        )
+    if data["changes"]:
+        sections.append(
+            "\n".join(["Changed by policy and overlays:", *(f"  {change}" for change in data["changes"])])
+        )
+    sections.append(f"Would send to {candidates[0].offer.provider}:\n{dump_yaml(data['request'])}")
+    return "\n\n".join(sections)

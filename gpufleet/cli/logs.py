@@ -1,0 +1,77 @@
+"""`gpufleet logs`."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+
+from gpufleet.cli import exit_codes
+from gpufleet.cli.console import say
+from gpufleet.cli.session import interruptible, look_up
+from gpufleet.fleet.actions.logs import LogChunk, stream_logs
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.names import resolve
+from gpufleet.model import Job
+from gpufleet.providers.protocols import LogOptions
+from gpufleet.views.logs import LogDecoder, LogLine
+
+
+def logs(fleet: Fleet, arguments: Namespace) -> int:
+    target = resolve(look_up(fleet, arguments, arguments.name), arguments.name)
+    options = LogOptions(
+        follow=arguments.follow,
+        tail=arguments.tail,
+        previous=arguments.previous,
+        container=arguments.container,
+    )
+    if options.follow and isinstance(target, Job) and target.status in ("queued", "starting"):
+        say(f"Waiting for {target.name} to start" + (f": {target.reason}" if target.reason else ""))
+    printer = _Printer(one_rank=arguments.rank is not None)
+    code = exit_codes.OK
+    with interruptible(fleet) as deadline:
+        for chunk in stream_logs(fleet, target, options, deadline, arguments.rank):
+            printer.write(chunk)
+            if chunk.error:
+                say(f"gpufleet: {chunk.replica.name}: {chunk.error}")
+                code = exit_codes.FAILED
+    printer.finish()
+    return exit_codes.INTERRUPTED if deadline.cancelled else code
+
+
+class _Printer:
+    """A terminal gets colours, and progress bars redrawn in place; a pipe gets finished, plain lines."""
+
+    def __init__(self, *, one_rank: bool) -> None:
+        self._one_rank = one_rank
+        self._terminal = sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+        self._colour = self._terminal and not os.environ.get("NO_COLOR")
+        self._decoders: dict[str, tuple[str, LogDecoder]] = {}
+        self._drawn = False
+
+    def write(self, chunk: LogChunk) -> None:
+        if chunk.replica.name not in self._decoders:
+            self._decoders[chunk.replica.name] = self._prefix(chunk), LogDecoder()
+        prefix, decoder = self._decoders[chunk.replica.name]
+        self._print(prefix, decoder.finish() if chunk.ended else decoder.feed(chunk.data))
+        if self._terminal and (pending := decoder.pending):
+            # Wrapping is off meanwhile, since only one row can be drawn over.
+            sys.stdout.write(f"\x1b[?7l{prefix}{self._text(pending)}\x1b[?7h")
+            self._drawn = True
+        sys.stdout.flush()
+
+    def finish(self) -> None:
+        for prefix, decoder in self._decoders.values():
+            self._print(prefix, decoder.finish())
+
+    def _prefix(self, chunk: LogChunk) -> str:
+        job = chunk.job
+        waiting = job.demand.replicas if job.demand else 0
+        expected = max(len(job.replicas), waiting + sum(replica.node is not None for replica in job.replicas))
+        return f"[rank {chunk.replica.rank}] " if expected > 1 and not self._one_rank else ""
+
+    def _print(self, prefix: str, lines: Iterable[LogLine]) -> None:
+        erase, self._drawn = "\r\x1b[K" if self._drawn else "", False
+        sys.stdout.write(erase + "".join(f"{prefix}{self._text(line)}\n" for line in lines))
+
+    def _text(self, line: LogLine) -> str:
+        return line.ansi() if self._colour else line.text

@@ -1,0 +1,79 @@
+"""The commands that act on what already exists: ssh, down, stop, start, lease and reap."""
+
+from argparse import Namespace
+
+from gpufleet.cli import exit_codes
+from gpufleet.cli.console import ProgressLine, confirm, require_a_way_to_confirm, say
+from gpufleet.cli.session import interruptible, look_up
+from gpufleet.errors import UsageError
+from gpufleet.fleet.actions import leasing, power, reaping, teardown
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.names import resolve, resolve_machine
+from gpufleet.model import Job, Snapshot
+from gpufleet.units import parse_duration
+
+_CODES = {"unconfirmed": exit_codes.UNCERTAIN, "refused": exit_codes.FAILED, "failed": exit_codes.FAILED}
+
+
+def ssh(fleet: Fleet, arguments: Namespace) -> int:
+    fleet.require_writable("open a shell")
+    target = resolve(look_up(fleet, arguments, arguments.name), arguments.name)
+    replica = None
+    if arguments.rank is not None:
+        replicas = target.replicas if isinstance(target, Job) else ()
+        if (replica := next((one for one in replicas if one.rank == arguments.rank), None)) is None:
+            raise UsageError(f"{target.name} has no rank {arguments.rank}")
+    return fleet.shell(target, replica)
+
+
+def down(fleet: Fleet, arguments: Namespace) -> int:
+    snapshot = _prepare(fleet, arguments, "tear down", *arguments.names)
+    targets = list(
+        {target.id: target for name in arguments.names if (target := resolve(snapshot, name))}.values()
+    )
+    confirm(teardown.confirm_teardown(fleet, targets), arguments)
+    with interruptible(fleet) as deadline, ProgressLine() as progress:
+        outcomes = teardown.tear_down(fleet, targets, progress, deadline)
+    for outcome in outcomes:
+        say(outcome.message)
+    return exit_codes.first_that_applies(*(_CODES.get(outcome.state, exit_codes.OK) for outcome in outcomes))
+
+
+def stop(fleet: Fleet, arguments: Namespace) -> int:
+    node = resolve_machine(_prepare(fleet, arguments, "stop a machine", arguments.name), arguments.name)
+    confirm(power.confirm_stop(fleet, node), arguments)
+    say(power.stop(fleet, node, fleet.running))
+    return exit_codes.OK
+
+
+def start(fleet: Fleet, arguments: Namespace) -> int:
+    node = resolve_machine(_prepare(fleet, arguments, "start a machine", arguments.name), arguments.name)
+    confirm(power.confirm_start(fleet, node, fleet.running), arguments)
+    say(power.start(fleet, node, fleet.running))
+    return exit_codes.OK
+
+
+def lease(fleet: Fleet, arguments: Namespace) -> int:
+    seconds = None if arguments.duration.strip().lower() == "off" else parse_duration(arguments.duration)
+    target = resolve(_prepare(fleet, arguments, "change a lease", arguments.name), arguments.name)
+    confirm(leasing.confirm_lease(fleet, target, seconds), arguments)
+    say(leasing.set_lease(fleet, target, seconds, fleet.running))
+    return exit_codes.OK
+
+
+def reap(fleet: Fleet, arguments: Namespace) -> int:
+    """Silent when nothing is due, so that cron sends mail only when there is news."""
+    with interruptible(fleet) as deadline:
+        results = reaping.reap(fleet, deadline, dry_run=arguments.dry_run)
+    for result in results:
+        if result.state in _CODES:
+            say(result.message)
+        else:
+            print(result.message)
+    return exit_codes.first_that_applies(*(_CODES.get(result.state, exit_codes.OK) for result in results))
+
+
+def _prepare(fleet: Fleet, arguments: Namespace, action: str, *names: str) -> Snapshot:
+    fleet.require_writable(action)
+    require_a_way_to_confirm(arguments)
+    return look_up(fleet, arguments, *names)

@@ -1,0 +1,88 @@
+"""What every command starts from: an open fleet, and a way to be interrupted without losing anything."""
+
+import signal
+import threading
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gpufleet.cli.console import say
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.opening import Options, open_fleet
+from gpufleet.model import Snapshot
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def open_session(arguments: Namespace) -> Fleet:
+    fleet = open_fleet(
+        Options(
+            demo=arguments.demo,
+            config=Path(arguments.config) if arguments.config else None,
+            contexts=arguments.context,
+            all_contexts=arguments.all_contexts,
+            providers=arguments.provider,
+            read_only=arguments.read_only,
+        )
+    )
+    fleet.on_notice = lambda notice: say(f"warning: {notice.message}")
+    return fleet
+
+
+def require_providers(fleet: Fleet) -> None:
+    if not fleet.sources:
+        raise no_providers(fleet)
+
+
+def no_providers(fleet: Fleet) -> FleetError:
+    if fleet.config.providers is not None:
+        return FleetError(
+            f"{fleet.config.path} lists no providers", "Add one, or remove its `providers` key."
+        )
+    places = [f"  {name}: {place}" for name, place in fleet.looked_for.items()]
+    advice = "Set one of these up, or list providers in a config file. To look around first: gpufleet --demo"
+    return FleetError("\n".join(["No provider was found. Looked for:", *places, advice]))
+
+
+def report_providers(snapshot: Snapshot, *, partial_too: bool = True) -> None:
+    for provider in snapshot.providers:
+        if provider.error and (partial_too or provider.status != "partial"):
+            say(f"{provider.name} ({provider.status}): {provider.error}")
+
+
+def look_up(fleet: Fleet, arguments: Namespace, *names: str) -> Snapshot:
+    """A listing in which to resolve names. An id names its provider, so the others need not be waited for."""
+    require_providers(fleet)
+    named = {next((one for one in fleet.sources if _is_id_of(one, name)), None) for name in names}
+    only = None if None in named or not named else [name for name in named if name]
+    snapshot = fleet.collect(arguments.timeout, only=only)
+    report_providers(snapshot, partial_too=False)
+    return snapshot
+
+
+def _is_id_of(provider: str, name: str) -> bool:
+    return name.startswith((f"{provider}/node/", f"{provider}/job/"))
+
+
+@contextmanager
+def interruptible(fleet: Fleet) -> Iterator[Deadline]:
+    """Ctrl-C, a hang-up or SIGTERM cancel the work, which records how far it got. Ctrl-C twice ends it."""
+    with fleet.running.within() as deadline:
+
+        def cancel(number: int, frame: object) -> None:
+            if deadline.cancelled and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            # A handler can interrupt the very thread that holds the deadline's lock.
+            threading.Thread(target=deadline.cancel, daemon=True).start()
+
+        # What `nohup` has set to be ignored stays so.
+        heeded = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        before = {number: signal.signal(number, cancel) for number in heeded}
+        try:
+            yield deadline
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,37 @@
+"""The bare command: the dashboard, or `--once`."""
+
+from argparse import Namespace
+
+from gpufleet.cli.console import can_draw, wants_ascii
+from gpufleet.cli.session import open_session
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.views.filter_terms import parse_filter
+
+
+def show(fleet: Fleet, arguments: Namespace) -> int:
+    parse_filter(arguments.filter)  # A mistake in it should not wait for the providers.
+    if arguments.once or arguments.format or arguments.check or not can_draw():
+        from gpufleet.cli.once import print_once
+
+        return print_once(fleet, arguments)
+    return _open_dashboard(fleet, arguments)
+
+
+def _open_dashboard(fleet: Fleet, arguments: Namespace) -> int:
+    from gpufleet.tui.options import DisplayOptions
+    from gpufleet.tui.run import WANTS_DEMO, run_dashboard
+
+    options = DisplayOptions(
+        ascii=wants_ascii(arguments),
+        mouse=not arguments.no_mouse,
+        show_all=arguments.all,
+        view=arguments.view,
+        group_by=arguments.group_by,
+        filter_text=arguments.filter,
+    )
+    code = run_dashboard(fleet, options)
+    if code != WANTS_DEMO:
+        return code
+    demo = Namespace(**vars(arguments) | {"demo": True, "context": [], "all_contexts": False, "provider": []})
+    with open_session(demo) as simulated:
+        return run_dashboard(simulated, options)

@@ -53,12 +53,7 @@ with guard_terminal(app, Path("cleaned").touch):
     app.run()
 raise SystemExit(app.return_code)
 """
-DEMO = """
-from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.tui.run import DisplayOptions, run_dashboard
-
-run_dashboard(open_fleet(Options(demo=True)), DisplayOptions())
-"""
+DEMO = f"{shlex.quote(sys.executable)} -m gpufleet --demo"
 
 
 class Terminal:
@@ -190,8 +185,7 @@ def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
         tmux("send-keys", *keys)
         wait_for(lambda: shows in tmux("capture-pane", "-p"), shows)
 
-    demo = f"trap '' HUP; echo $$ > pid; exec {shlex.quote(sys.executable)} demo.py"
-    (tmp_path / "demo.py").write_text(DEMO)
+    demo = f"trap '' HUP; echo $$ > pid; exec {DEMO}"
     try:
         tmux("new-session", "-d", "-x", "80", "-y", "24", "bash --norc")
         send([f"sh -c {shlex.quote(demo)}", "Enter"], "scratch-7")
@@ -206,10 +200,7 @@ def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
 
 def test_over_a_real_sshd_a_dropped_connection_ends_the_dashboard(hosts, tmp_path):
     host = hosts.start("bastion")
-    (tmp_path / "demo.py").write_text(DEMO)
-    command = (
-        f"stty cols 80 rows 24; trap '' HUP; exec {shlex.join([sys.executable, str(tmp_path / 'demo.py')])}"
-    )
+    command = f"stty cols 80 rows 24; trap '' HUP; exec {DEMO}"
     with (tmp_path / "screen").open("wb") as screen:
         ssh = subprocess.Popen(
             ["ssh", "-F", hosts.config, "-tt", "bastion", command],
@@ -220,7 +211,7 @@ def test_over_a_real_sshd_a_dropped_connection_ends_the_dashboard(hosts, tmp_pat
     with ssh:
         try:
             wait_for(lambda: b"scratch-7" in (tmp_path / "screen").read_bytes(), "the overview")
-            assert "demo.py" in host.run("ps -e -ww -o args=")
+            assert "--demo" in host.run("ps -e -ww -o args=")
         finally:
             ssh.kill()
-    wait_for(lambda: "demo.py" not in host.run("ps -e -ww -o args="), "the dashboard's end")
+    wait_for(lambda: "--demo" not in host.run("ps -e -ww -o args="), "the dashboard's end")

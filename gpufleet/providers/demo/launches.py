@@ -25,7 +25,6 @@ def plan_on_cluster(task: Task, offer: Offer, launch_id: str) -> Plan:
     ignored: dict[str, object] = {
         "use_spot is ignored: the nodes are your own": task.spot,
         "disk_size is ignored: jobs use their node's disk": task.disk_gib,
-        "down is ignored: a job frees its GPUs when it ends": task.down,
     }
     return _plan(task, offer, launch_id, request, ignored, enforces_own_lease=True)
 

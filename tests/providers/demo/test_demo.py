@@ -88,6 +88,16 @@ def test_the_fleet_finds_the_story_from_the_records_alone(opening):
     assert opening.totals.gpus == 192
 
 
+@pytest.mark.parametrize("hours", [0.5, 3, 30])
+def test_a_later_visit_opens_on_the_same_story(opening, clock, hours):
+    clock.now += hours * 3600
+    with open_fleet(Options(demo=True), clock.moment) as fleet:
+        later = fleet.collect(60, offers=True, load=True)
+    assert {it.name: it.summary[:7] for it in later.problems} == {
+        it.name: it.summary[:7] for it in opening.problems
+    }
+
+
 def test_cards_replicas_and_room_agree_and_models_are_the_catalogs(opening):
     for one in opening.jobs:
         if one.name not in ("notebooks", "ci-tests"):  # They hold MIG slices.

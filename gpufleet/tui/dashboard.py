@@ -11,6 +11,8 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
+from gpufleet.tui.dialogs.dialog import Dialog
+from gpufleet.tui.dialogs.quitting import ask_to_quit
 from gpufleet.tui.header import header_lines
 from gpufleet.tui.keys import SECTIONS, Keymap
 from gpufleet.tui.navigation import TABS, Navigator
@@ -77,7 +79,10 @@ class Dashboard(Screen[None], inherit_bindings=False):
     def on_key(self, event: events.Key) -> None:
         event.stop()
         if not self.is_active:
-            return  # It was typed while a dialog was opening, and is not meant for the table.
+            # It was typed while a dialog was opening, and is not meant for the table.
+            if isinstance(dialog := self.app.screen, Dialog) and dialog.TAKES_TYPING_AHEAD:
+                dialog.post_message(events.Key(event.key, event.character))
+            return
         character = event.character if event.is_printable and not event.key.startswith("alt+") else None
         if prompt := self._prompt:
             prompt.insert(character) if character else prompt.edit(event.key)
@@ -164,7 +169,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         yield Choice("theme", self._next_theme)
         yield Choice("palette", self._open_palette, "commands")
         yield Choice("help", lambda: self._toggle(HelpPage(navigator.scene, self._keymap)), "help")
-        yield Choice("quit", self.app.exit, "quit")
+        yield Choice("quit", partial(ask_to_quit, self.app), "quit")
 
     def _ask(self, prompt: Prompt) -> None:
         self._prompt = prompt

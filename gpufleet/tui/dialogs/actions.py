@@ -28,7 +28,13 @@ def tear_down(
     def begin() -> None:
         on_confirmed()
         work = partial(teardown.tear_down, fleet, targets, _ProgressNotices(app), fleet.running)
-        in_background(app, work, partial(_report_teardown, app), partial(_report_failure, app, "teardown"))
+        in_background(
+            app,
+            work,
+            partial(_report_teardown, app),
+            partial(_report_failure, app, "teardown"),
+            action=f"The teardown of {', '.join(target.name for target in targets)}",
+        )
 
     try:
         confirm(app, teardown.confirm_teardown(fleet, targets), "tear down", begin)
@@ -116,7 +122,11 @@ def _report_teardown(app: App[Any], outcomes: Sequence[teardown.Outcome]) -> Non
 
 def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:
     in_background(
-        app, work, partial(app.notify, timeout=OUTCOME_SECONDS), partial(_report_failure, app, what)
+        app,
+        work,
+        partial(app.notify, timeout=OUTCOME_SECONDS),
+        partial(_report_failure, app, what),
+        action=f"The {what}",
     )
 
 

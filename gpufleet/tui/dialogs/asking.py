@@ -53,6 +53,8 @@ def confirm(
 class Question(Dialog):
     """Asks for one line. `accept` returns what to do next, or raises FleetError to keep the dialog open."""
 
+    TAKES_TYPING_AHEAD = True
+
     def __init__(
         self,
         heading: str,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from textual.app import App
 
@@ -9,13 +10,29 @@ from gpufleet.fleet.threads import spawn
 
 T = TypeVar("T")
 
+_underway: WeakKeyDictionary[App[Any], list[str]] = WeakKeyDictionary()
+
+
+def underway(app: App[Any]) -> list[str]:
+    """The actions that quitting would cut short."""
+    return _underway.setdefault(app, [])
+
 
 def in_background(
-    app: App[Any], work: Callable[[], T], done: Callable[[T], object], failed: Callable[[Exception], object]
+    app: App[Any],
+    work: Callable[[], T],
+    done: Callable[[T], object],
+    failed: Callable[[Exception], object],
+    *,
+    action: str | None = None,
 ) -> None:
-    """One of `done` and `failed` is called, on the app's own thread."""
+    """`done` or `failed` is called on the app's own thread. Name the `action` if it spends or destroys."""
+    if action:
+        underway(app).append(action)
 
     def deliver(handler: Callable[[Any], object], outcome: object) -> None:
+        if action:
+            underway(app).remove(action)
         handler(outcome)  # Textual would await what it returns.
 
     def run() -> None:

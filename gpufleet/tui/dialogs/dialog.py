@@ -40,6 +40,7 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
 
     DEFAULT_CSS = "Dialog { overflow: hidden hidden; }"
     WIDEST: ClassVar[int] = 76
+    TAKES_TYPING_AHEAD: ClassVar[bool] = False  # never for a confirmation, which must be seen first
 
     def __init__(self, heading: str, tone: Tone = "accent") -> None:
         super().__init__()

@@ -36,7 +36,9 @@ class RunningLaunch:
             on_failure()
             self._report_failure(error)
 
-        in_background(self._app, self._work, self._report_success, failed)
+        in_background(
+            self._app, self._work, self._report_success, failed, action=f"The launch of {self.name}"
+        )
 
     def _work(self) -> Result:
         with self._fleet.running.on_cancel(self.deadline.cancel):

@@ -46,6 +46,7 @@ _memories: WeakKeyDictionary[Fleet, _Memory] = WeakKeyDictionary()
 
 class LaunchScreen(Dialog):
     WIDEST = 100
+    TAKES_TYPING_AHEAD = True
 
     def __init__(self, fleet: Fleet, offer: Offer | None = None, like: Job | None = None) -> None:
         super().__init__("Launch")

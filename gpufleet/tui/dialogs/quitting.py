@@ -1,0 +1,24 @@
+"""Quitting, which asks first while something is being launched or torn down."""
+
+from typing import Any
+
+from textual.app import App
+
+from gpufleet.fleet.actions.confirmation import Confirmation, Item
+from gpufleet.tui.dialogs.asking import ConfirmDialog
+from gpufleet.tui.dialogs.background import underway
+
+_RISK = "A rented machine could be left billing with no job. The next run shows what became of it."
+
+
+class _QuitDialog(ConfirmDialog):
+    pass
+
+
+def ask_to_quit(app: App[Any]) -> None:
+    """Ctrl-C at the question quits, so that it can never be trapped."""
+    if not underway(app) or isinstance(app.screen, _QuitDialog):
+        app.exit()
+        return
+    items = [Item(action, "is not finished, and quitting cuts it short.") for action in underway(app)]
+    app.push_screen(_QuitDialog(Confirmation("Quit now?", items, [_RISK]), "quit", app.exit, "warning"))

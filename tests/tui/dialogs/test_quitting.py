@@ -1,0 +1,72 @@
+import threading
+
+import pytest
+from textual import events
+
+from gpufleet.fleet.opening import Options, open_fleet
+from gpufleet.providers.demo.provider import Cloud
+from tests.support.dashboard import dashboard
+
+
+@pytest.fixture
+def slow_hand_over(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(Cloud, "hand_over", lambda *arguments: release.wait())
+    yield release
+    release.set()
+
+
+def type_in_one_burst(user, text):
+    for character in text:
+        user.app.screen.post_message(events.Key(character, character))
+
+
+async def start_a_launch(user):
+    await user.press("n")
+    await user.sees("best first")
+    await user.press("tab", *"A10", "enter")
+    await user.sees("Launch task?")
+    await user.press("y")
+    await user.sees("Launching task")
+    await user.press("escape")
+
+
+@pytest.mark.parametrize("key", ["q", "ctrl+c"])
+async def test_quitting_during_a_launch_asks_first(slow_hand_over, key):
+    async with dashboard(open_fleet(Options(demo=True))) as user:
+        await start_a_launch(user)
+        await user.press(key)
+        await user.sees("The launch of task")
+        await user.press("enter")
+        await user.no_longer_sees("Quit now?")
+        assert user.app.return_code is None
+        slow_hand_over.set()
+        await user.sees("Launched task")
+        await user.press(key)
+        assert user.app.return_code == 0
+
+
+async def test_ctrl_c_at_the_question_quits(slow_hand_over):
+    async with dashboard(open_fleet(Options(demo=True))) as user:
+        await start_a_launch(user)
+        await user.press("ctrl+c")
+        await user.sees("Quit now?")
+        await user.press("ctrl+c")
+        assert user.app.return_code == 0
+
+
+async def test_what_is_typed_while_the_form_opens_reaches_it():
+    async with dashboard(open_fleet(Options(demo=True))) as user:
+        type_in_one_burst(user, "nquick")
+        await user.sees("Name    quick")
+
+
+async def test_a_y_typed_before_the_confirmation_shows_does_not_confirm():
+    async with dashboard(open_fleet(Options(demo=True))) as user:
+        await user.press("2", *"/scratch-7", "enter")
+        await user.until(lambda: "scratch-7" in user.selected)
+        type_in_one_burst(user, "xy")
+        await user.sees("Tear down")
+        await user.pilot.pause()
+        assert "enter or esc" in user.text
+        assert not user.app.fleet.journal.ledger.teardowns

@@ -1,8 +1,8 @@
 """Keeps the dashboard well-behaved when the terminal, the connection or the program itself fails."""
 
 import asyncio
-import codecs
 import os
+import re
 import signal
 import sys
 import termios
@@ -10,8 +10,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Any, NoReturn
+from encodings import utf_8
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from textual import events
 from textual.app import App
@@ -24,12 +24,18 @@ from gpufleet.fleet.threads import spawn
 from gpufleet.secret import redact
 from gpufleet.text import plain
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 LOOK_EVERY_SECONDS = 0.1
 CLEAN_UP_SECONDS = 0.6
 GRACEFUL_EXIT_SECONDS = 3
 _KEYBOARD, _DISPLAY = 0, 2  # Textual draws on standard error.
 # Mouse, focus, paste and resize reports off, keyboard protocol off, main screen, wrapping and cursor on.
 _RESET_MODES = b"\x1b[?1000;1003;1015;1006;1016;1004;2004;2048l\x1b[<u\x1b[?1049l\x1b[?7;25h\x1b[0m"
+# A slow link delivers both in one packet, which reads as Alt and that key. Alt-B and Alt-F move by words.
+_ESCAPE_THEN_KEY = re.compile(r"\x1b(?=[0-9acdeg-z/:?])")
+_UNAMBIGUOUS_ESCAPE = "\x1b[27u"
 
 
 @contextmanager
@@ -43,7 +49,7 @@ def guard_terminal(app: App[Any], on_hangup: Callable[[], object]) -> Iterator[N
     app.driver_class = _Driver
     with ExitStack() as stack:
         stack.enter_context(_crash_report(app))
-        stack.enter_context(_replaced(linux_driver, "getincrementaldecoder", _forgiving_decoder))
+        stack.enter_context(_replaced(linux_driver, "getincrementaldecoder", lambda _: _KeyDecoder))
         stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, watchdog.hang_up))
         for number in (signal.SIGTERM, signal.SIGQUIT):
             stack.callback(signal.signal, number, signal.signal(number, watchdog.ask_to_exit))
@@ -110,8 +116,14 @@ class _Driver(linux_driver.LinuxDriver):
             os.killpg(0, signal.SIGTSTP)  # The whole group, or a parent such as `make` keeps the terminal.
 
 
-def _forgiving_decoder(encoding: str) -> Callable[[], codecs.IncrementalDecoder]:
-    return partial(codecs.getincrementaldecoder(encoding), errors="replace")
+class _KeyDecoder(utf_8.IncrementalDecoder):
+    """Forgives keys that are not UTF-8, and keeps Escape apart from the key after it."""
+
+    def __init__(self) -> None:
+        super().__init__(errors="replace")
+
+    def decode(self, input: "ReadableBuffer", final: bool = False) -> str:
+        return _ESCAPE_THEN_KEY.sub(_UNAMBIGUOUS_ESCAPE, super().decode(input, final))
 
 
 @contextmanager

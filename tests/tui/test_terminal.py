@@ -189,6 +189,8 @@ def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
     try:
         tmux("new-session", "-d", "-x", "80", "-y", "24", "bash --norc")
         send([f"sh -c {shlex.quote(demo)}", "Enter"], "scratch-7")
+        send(["2", "d"], "Nodes › h100-01")
+        send(["Escape", "5"], "─ Prices")
         send(["n"], "best first")
         send(["C-z"], "Stopped")
         send(["fg", "Enter"], "best first")

@@ -23,6 +23,9 @@ format: $(VENV)/.tests
 screenshots: $(VENV)/.tests
 	$(BIN)/python -m screenshots.take
 
+bench: $(VENV)/.tests
+	$(BIN)/python -m benchmarks.scale $(ROWS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 

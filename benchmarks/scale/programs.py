@@ -1,0 +1,119 @@
+"""Running a program and measuring it from outside. Linux only."""
+
+import fcntl
+import os
+import pty
+import re
+import select
+import struct
+import subprocess
+import sys
+import termios
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+COLUMNS, ROWS = 160, 48
+PATIENCE_SECONDS = 300
+QUIET_SECONDS = 0.15  # with no output for this long, a key has been dealt with
+_ESCAPE_SEQUENCE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\(B")
+_TAIL_BYTES = 200_000
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float  # at its peak
+
+
+class Answer(NamedTuple):
+    seconds: float  # from the key to the last byte drawn
+    cpu_seconds: float
+
+
+def run(command, environment):
+    began = time.perf_counter()
+    process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{command[0]} exited with {process.returncode}")
+    return Run(time.perf_counter() - began, usage.ru_maxrss / 1024)
+
+
+class Terminal:
+    """A full-screen program on a pseudo-terminal."""
+
+    def __init__(self, command, environment):
+        self._master, slave = pty.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", ROWS, COLUMNS, 0, 0))
+        self.received = 0  # bytes
+        self._unseen = b""
+        self._last_byte_at = self._began = time.perf_counter()
+        self._process = subprocess.Popen(
+            ["setsid", "--ctty", *command], env=environment, stdin=slave, stdout=slave, stderr=slave
+        )
+        os.close(slave)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._process.kill()
+        self._process.wait()
+        os.close(self._master)
+
+    @property
+    def age(self):
+        """Seconds from its start to the last byte that was read."""
+        return self._last_byte_at - self._began
+
+    @property
+    def cpu_seconds(self):
+        return time.clock_gettime(~self._process.pid << 3 | 2)  # the id that clock_getcpuclockid gives
+
+    def megabytes(self, field="VmHWM"):
+        """At its peak or, with `VmRSS`, now."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
+
+    def type(self, keys):
+        """What was drawn before this no longer counts for `wait_for`."""
+        while self._read(0):
+            pass
+        self._unseen = b""
+        os.write(self._master, keys.encode())
+
+    def wait_for(self, pattern):
+        """Read until text like this is drawn."""
+        give_up = time.perf_counter() + PATIENCE_SECONDS
+        while not (found := re.search(pattern.encode(), _ESCAPE_SEQUENCE.sub(b"", self._unseen))):
+            if time.perf_counter() > give_up:
+                sys.exit(f"Never saw {pattern}, only: {_ESCAPE_SEQUENCE.sub(b'', self._unseen)[-2000:]}")
+            self._read(1)
+        self._unseen = b""
+        return found
+
+    def press(self, key):
+        cpu_before, began = self.cpu_seconds, time.perf_counter()
+        self.type(key)
+        if not self._read(5):
+            sys.exit(f"Nothing was drawn for the key {key!r}")
+        while self._read(QUIET_SECONDS):
+            pass
+        return Answer(self._last_byte_at - began, self.cpu_seconds - cpu_before)
+
+    def leave_alone(self, seconds):
+        """The share of a core that it used meanwhile."""
+        cpu_before, until = self.cpu_seconds, time.perf_counter() + seconds
+        while (left := until - time.perf_counter()) > 0:
+            self._read(left)
+        return (self.cpu_seconds - cpu_before) / seconds
+
+    def _read(self, seconds):
+        if not select.select([self._master], [], [], seconds)[0]:
+            return False
+        data = os.read(self._master, 1 << 16)
+        self._last_byte_at = time.perf_counter()
+        self.received += len(data)
+        self._unseen = self._unseen[-_TAIL_BYTES:] + data
+        return True

@@ -1,0 +1,248 @@
+"""The measurements. Each takes `sites`, which gives the cluster of a size, and yields figures."""
+
+import itertools
+import sys
+import time
+from contextlib import contextmanager
+from statistics import median
+
+from benchmarks.scale.churn import Churn
+from benchmarks.scale.figures import Figure, percentile_95
+from benchmarks.scale.manifests import NAMESPACES, Pod
+from benchmarks.scale.programs import Terminal, run
+from benchmarks.scale.site import GPUFLEET
+from tests.lab.cluster import WORKER_NODE
+from tests.lab.pods import container
+
+SIZE = 1000
+GROWTH = (100, SIZE, 5000)
+ROUNDS = 5
+SLOW_ROUNDS = 3  # for what takes a quarter of a minute
+IDLE_SECONDS = 30
+CHURN_SECONDS = 15
+LOG_SECONDS, LOG_LINES_PER_SECOND = 60, 20_000
+ONCE = [GPUFLEET, "--once", "--view", "nodes", "--timeout", "300"]
+POD_ROW = r"(train|serve)-\d{5}-\d"
+BACKSPACE = "\x7f"
+
+
+@contextmanager
+def _dashboard(site, view):
+    """Once it has everything."""
+    with Terminal([GPUFLEET, "--view", view], site.environment) as screen:
+        screen.wait_for("● lab")
+        screen.loaded_after = screen.age
+        screen.leave_alone(1)
+        yield screen
+
+
+def _in_turns(site, *commands, rounds=ROUNDS):
+    """The median time of each. They take turns, so that a busy moment falls on all alike."""
+    times = [[run(command, site.environment).seconds for command in commands] for _ in range(rounds)]
+    return map(median, zip(*times, strict=True))
+
+
+def once(sites):
+    """`--once --view nodes`, whole process"""
+    site = sites(SIZE)
+    ours, download = _in_turns(site, ONCE, site.download())
+    (kubectl,) = _in_turns(site, site.kubectl(), rounds=SLOW_ROUNDS)
+    yield Figure("gpufleet", ours, "s")
+    yield Figure("kubectl get nodes,pods -A -o wide", kubectl, "s")
+    yield Figure("bare download", download, "s")
+    yield Figure("gpufleet / kubectl", ours / kubectl, at_most=0.30)
+    yield Figure("gpufleet / download", ours / download, at_most=1.5)
+
+
+def dashboard(sites):
+    """First job rows on screen, and peak memory"""
+    site = sites(SIZE)
+
+    def visit(command, tour):
+        with Terminal(command, site.environment) as screen:
+            screen.wait_for(POD_ROW)
+            first_rows = screen.age
+            screen.leave_alone(5)
+            for key in tour:
+                screen.press(key)
+            return first_rows, screen.megabytes()
+
+    programs = ([GPUFLEET, "--view", "jobs"], "a1235674"), (site.k9s(), "")
+    rounds = [[figure for program in programs for figure in visit(*program)] for _ in range(SLOW_ROUNDS)]
+    our_time, our_memory, k9s_time, k9s_memory = map(median, zip(*rounds, strict=True))
+    yield Figure("first rows: gpufleet", our_time, "s")
+    yield Figure("first rows: k9s", k9s_time, "s")
+    yield Figure("first rows: gpufleet / k9s", our_time / k9s_time, at_most=0.25)
+    yield Figure("memory: gpufleet, after every view with all rows", our_memory, "MB")
+    yield Figure("memory: k9s, after its pods view", k9s_memory, "MB")
+    yield Figure("memory: gpufleet / k9s", our_memory / k9s_memory, at_most=1 / 8)
+
+
+def idle(sites):
+    """Left alone"""
+    # In the other views ages move on, which is a change.
+    with _dashboard(sites(SIZE), "overview") as screen:
+        before = screen.received
+        yield Figure("processor", 100 * screen.leave_alone(IDLE_SECONDS), "%", at_most=2)
+        yield Figure(
+            f"sent to the terminal in {IDLE_SECONDS} s", screen.received - before, "bytes", at_most=0
+        )
+
+
+def _under_churn(site, view):
+    """The percentage of a core, the delays of new jobs on their way to the screen, and the rate reached."""
+    with _dashboard(site, view) as screen, Churn(site) as changes:
+        share = screen.leave_alone(CHURN_SECONDS)
+        delays = [_delay_of_new_job(site, screen, number) for number in range(2 * ROUNDS)]
+    return 100 * share, delays, changes.changes_per_second
+
+
+def _delay_of_new_job(site, screen, number):
+    pod = Pod(f"a-new-{number}", NAMESPACES[0], None, 8)  # It waits, which puts it first in both views.
+    began = time.perf_counter()
+    site.api.create(pod.collection, pod.manifest())
+    try:
+        screen.wait_for(pod.name)
+        return time.perf_counter() - began
+    finally:
+        site.api.delete(pod.path)
+        screen.leave_alone(0.07 * number)  # so that they meet every phase of the refresh
+
+
+def churn(sites):
+    """With 50 pod changes a second"""
+    for view in ("overview", "jobs"):
+        share, delays, rate = _under_churn(sites(SIZE), view)
+        yield Figure(f"{view}: changes reached", rate, "a s")
+        yield Figure(f"{view}: processor", share, "%", at_most=25)
+        yield Figure(f"{view}: slowest of {len(delays)} new jobs to show", max(delays), "s", at_most=1)
+
+
+def keys(sites):
+    """Keys, at the 95th percentile"""
+    with _dashboard(sites(SIZE), "overview") as screen:
+        presses = {"view switch": [], "filter key": [], "sort": []}
+        moves = []
+        for rows in ("with GPUs", "all"):
+            if rows == "all":
+                screen.press("a")
+            presses["view switch"] += map(screen.press, "2345671" * 2)
+            for view, word in (("2", "h100"), ("3", "node-001"), ("4", "train-001")):
+                screen.press(view)
+                screen.press("/")
+                presses["filter key"] += map(screen.press, word + BACKSPACE * len(word))
+                screen.press("\r")
+                presses["sort"] += map(screen.press, ">" * 9 + "<" * 9 if rows == "all" else ">I" * 3)
+                moves += map(screen.press, "j" * 50 + "k" * 5)
+            screen.press("1")
+    for what, answers in presses.items():
+        yield Figure(
+            f"{what}, of {len(answers)}", 1000 * percentile_95([it.seconds for it in answers]), "ms", 60
+        )
+    cpu = percentile_95([it.cpu_seconds for it in moves])
+    yield Figure(f"cursor move, of {len(moves)}: processor time", 1000 * cpu, "ms", at_most=10)
+
+
+def start(sites):
+    """First frame, and `--help`"""
+    site = sites(SIZE)
+
+    def one_round():
+        with Terminal([GPUFLEET], site.environment) as screen:
+            screen.wait_for("q quit")
+        others = [sys.executable, "-c", "import textual.app"], [GPUFLEET, "--help"]
+        return screen.age, *(run(command, site.environment).seconds for command in others)
+
+    frame, textual, usage = map(median, zip(*(one_round() for _ in range(3 * ROUNDS)), strict=True))
+    yield Figure("python -c 'import textual.app'", textual, "s")
+    yield Figure("first frame", frame, "s")
+    yield Figure("--help", usage, "s")
+    yield Figure("first frame / import", frame / textual, at_most=1.5)
+    yield Figure("--help / import", usage / textual, at_most=0.3)
+
+
+def growth(sites):
+    """From 100 to 1,000 to 5,000 nodes"""
+    costs = {}
+    for size in GROWTH:
+        site = sites(size)
+        runs = [run(ONCE, site.environment) for _ in range(SLOW_ROUNDS)]
+        with _dashboard(site, "jobs") as screen:
+            costs[size] = [
+                Figure("--once time", median(it.seconds for it in runs), "s"),
+                Figure("--once memory", median(it.megabytes for it in runs), "MB"),
+                Figure("dashboard time to load", screen.loaded_after, "s"),
+                Figure("dashboard memory", screen.megabytes(), "MB"),
+            ]
+        yield from (it._replace(what=f"{size:,} nodes: {it.what}") for it in costs[size])
+    for small, large in itertools.pairwise(GROWTH):
+        for before, after in zip(costs[small], costs[large], strict=True):
+            yield Figure(
+                f"{small:,} to {large:,}: {after.what}", after.value / before.value, "x", large / small
+            )
+
+
+def work(sites):
+    """Work per change, by the size of the fleet"""
+    per_change = []
+    for size in GROWTH:
+        share, delays, rate = _under_churn(sites(size), "jobs")
+        per_change.append(10 * share / rate)
+        yield Figure(f"{size:,} nodes: processor time per change", per_change[-1], "ms")
+        yield Figure(f"{size:,} nodes: slowest of {len(delays)} new jobs to show", max(delays), "s")
+    # The same, but for the noise of such a measurement.
+    yield Figure("largest fleet / smallest", per_change[-1] / per_change[0], at_most=1.25)
+
+
+def log(sites):
+    """A log of 20,000 lines a second, for a minute"""
+    site = sites(SIZE)
+    if not site.has_worker:
+        yield Figure("not measured: clusters without a real kubelet", 1, at_most=0)
+        return
+    with _noisy_pod(site) as name, _dashboard(site, "jobs") as screen:
+        screen.type(f"/{name}\r")
+        screen.leave_alone(1)
+        screen.type("l")
+        screen.wait_for("older dropped")  # From here on the viewer holds all that it ever will.
+        first, began, memory, delays = _line_on(screen), time.perf_counter(), screen.megabytes("VmRSS"), []
+        while time.perf_counter() - began < LOG_SECONDS:
+            for key, answer in (("f", "paused"), ("f", "following"), ("w", "unwrap"), ("w", "w wrap")):
+                screen.leave_alone(0.23)
+                pressed = time.perf_counter()
+                screen.type(key)
+                screen.wait_for(answer)
+                delays.append(time.perf_counter() - pressed)
+        rate = (_line_on(screen) - first) / (time.perf_counter() - began)
+        yield Figure("lines shown", rate, "a s")
+        yield Figure("short of 20,000 by", max(0, LOG_LINES_PER_SECOND - rate), "a s", at_most=0)
+        yield Figure(
+            f"key to screen, 95th percentile of {len(delays)}", 1000 * percentile_95(delays), "ms", 60
+        )
+        yield Figure("memory once the buffer is full", memory, "MB")
+        yield Figure("memory a minute later / then", screen.megabytes("VmRSS") / memory, at_most=1.1)
+
+
+def _line_on(screen):
+    screen.type("")
+    return int(screen.wait_for(r"step (\d+) ")[1])
+
+
+@contextmanager
+def _noisy_pod(site):
+    pod = Pod("noisy", NAMESPACES[0], WORKER_NODE, 1)
+    burst = LOG_LINES_PER_SECOND // 9  # ten bursts a second, less the time to start each
+    line = "step & loss 0.1234 lr 0.0003 grad_norm 1.25 tokens_per_second 123456 memory 71.2GiB"
+    script = (
+        f"n=0; while :; do seq $n $((n+{burst - 1})) | sed 's/.*/{line}/' & n=$((n+{burst})); sleep 0.1; done"
+    )
+    writer = container("main", script) | {"resources": {"limits": {"nvidia.com/gpu": pod.gpus}}}
+    spec = {"nodeName": pod.node, "containers": [writer], "activeDeadlineSeconds": 5 * LOG_SECONDS}
+    site.api.create(pod.collection, {"metadata": {"name": pod.name}, "spec": spec})
+    try:
+        yield pod.name
+    finally:
+        site.api.delete(pod.path)
+
+
+ROWS = {row.__name__: row for row in (once, dashboard, idle, churn, keys, start, growth, work, log)}

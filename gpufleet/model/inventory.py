@@ -38,6 +38,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     credit: Credit | None = None
     partial: str | None = None  # which nodes or jobs could not be read, and the fix
     nodes_hidden: bool = False  # the user may not list nodes, so capacity is unknown
+    jobs_unread_on: frozenset[str] = frozenset()  # ids of nodes whose jobs may be missing, with no error
     loading: bool = False  # from `watch` only: the first rows, with more to come
 
 

@@ -149,7 +149,9 @@ class RentedProvider(Provider[SettingsT]):
             held = records.jobs_of(sighting.report, node) if sighting and sighting.report else []
             found += [job for job, _ in held]
             nodes.append(self._with_jobs(node, held))
-        return replace(listing, nodes=nodes, jobs=found)
+        heard = {key for key, sighting in sightings.items() if sighting.report and not sighting.error}
+        unread = frozenset(node.id for node in nodes if node.key not in heard)
+        return replace(listing, nodes=nodes, jobs=found, jobs_unread_on=unread)
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
         wanted = {key: (way, float(PROBE_SECONDS)) for key, way in self._ways_in(nodes).items()}

@@ -58,12 +58,19 @@ def default_config_path() -> Path:
     return (folder if folder.is_absolute() else Path.home() / ".config") / "gpufleet" / "config.yaml"
 
 
-def load_config(path: Path | None) -> Config:
-    """Read `path`, else the file that GPUFLEET_CONFIG names, else the default one if it exists."""
-    named = str(path) if path else os.environ.get("GPUFLEET_CONFIG", "").strip()
-    path = path_from(named, Path()) if named else default_config_path()
-    if not named and not os.path.lexists(path):
-        _refuse_misnamed(path)
+def config_path(given: Path | None) -> Path:
+    """`given`, else the file that GPUFLEET_CONFIG names, else the default one. It need not exist."""
+    if named := _named(given):
+        return path_from(named, Path())
+    if not os.path.lexists(default := default_config_path()):
+        _refuse_misnamed(default)
+    return default
+
+
+def load_config(given: Path | None) -> Config:
+    """Only the default file may be absent."""
+    path = config_path(given)
+    if not _named(given) and not os.path.lexists(path):
         return Config()
     document = load_yaml(path, "config file")
     _check_version(document)
@@ -74,6 +81,10 @@ def load_config(path: Path | None) -> Config:
         providers=providers if "providers" in document.entries() else None,
         **{name: getattr(file, name) for name in _Sections.__struct_fields__},
     )
+
+
+def _named(given: Path | None) -> str:
+    return str(given) if given else os.environ.get("GPUFLEET_CONFIG", "").strip()
 
 
 def _refuse_misnamed(default: Path) -> None:

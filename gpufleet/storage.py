@@ -16,10 +16,11 @@ class Folders:
     cache: Path
 
     @classmethod
-    def of_user(cls) -> "Folders":
+    def of_user(cls, *, demo: bool = False) -> "Folders":
         # XDG folders on macOS too, as kubectl's and ssh's users expect.
         user = Unix("gpufleet")
-        return cls(user.user_state_path, user.user_cache_path)
+        real = cls(user.user_state_path, user.user_cache_path)
+        return real.below("demo") if demo else real
 
     def below(self, name: str) -> "Folders":
         safe = "".join(c if c.isalnum() or c in "-_" else f"%{ord(c):02x}" for c in name)

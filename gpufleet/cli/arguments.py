@@ -8,6 +8,7 @@ from gpufleet import __version__
 
 VIEWS = ("overview", "nodes", "gpus", "jobs", "prices", "problems")
 GROUPS = ("owner", "namespace", "provider", "model")
+SHELLS = ("bash", "zsh", "fish")
 DEFAULT_TIMEOUT_SECONDS = 30
 
 _EPILOG = """\
@@ -15,26 +16,45 @@ With no command it opens the dashboard, or prints once where there is no termina
 Exit codes: 0 fine, 1 failed, 2 bad usage, 3 some provider is failing or partial,
 4 --check found problems, 5 unknown outcome: something may be billing."""
 _NAME = "a name or an id"
+_FORMATS_OF = {"launch": ("table", "json"), "history": ("table", "json", "csv")}
 # A subcommand's copy of a global option is stored under this prefix, so that neither hides the other.
 _AFTER = "after_"
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    words = list(argv)
-    program: list[str] = []
-    if "--" in words and "launch" in words[: (split := words.index("--"))]:
-        words, program = words[:split], words[split + 1 :]
     parser = build_parser()
+    words, program = _split_off_program(list(argv))
     arguments = parser.parse_args(words)
     for key in [key for key in vars(arguments) if key.startswith(_AFTER)]:
         value, name = vars(arguments).pop(key), key.removeprefix(_AFTER)
         setattr(arguments, name, getattr(arguments, name) + value if isinstance(value, list) else value)
     arguments.program = program
-    if arguments.command:
-        for flag in ("once", "view", "filter", "check", "group_by"):
-            if getattr(arguments, flag):
-                parser.error(f"--{flag.replace('_', '-')} does not go with `{arguments.command}`")
+    if conflict := _conflict(arguments):
+        parser.error(conflict)
     return arguments
+
+
+def _split_off_program(words: list[str]) -> tuple[list[str], list[str]]:
+    """argparse would take the first word after `launch --` for the task file."""
+    split = words.index("--") if "--" in words else 0
+    if "launch" not in words[:split]:
+        return words, []
+    return words[:split], words[split + 1 :]
+
+
+def _conflict(arguments: argparse.Namespace) -> str | None:
+    """A flag that would have no effect is refused, never ignored."""
+    command = arguments.command
+    if not command:
+        if arguments.view and arguments.group_by and arguments.format not in ("json", "prometheus"):
+            return "--view and --group-by are two tables: leave one out, or use --format json"
+        return None
+    for flag in ("once", "view", "filter", "check", "group_by"):
+        if getattr(arguments, flag):
+            return f"--{flag.replace('_', '-')} does not go with `{command}`"
+    if arguments.format and arguments.format not in _FORMATS_OF.get(command, ()):
+        return f"--format {arguments.format} does not go with `{command}`"
+    return f"`{command}` runs no command" if arguments.program and command != "launch" else None
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -53,6 +73,8 @@ def build_parser() -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         _add_global_options(subparser, _AFTER)
+        if name in _FORMATS_OF:
+            _add_format(subparser, _FORMATS_OF[name])
         return subparser
 
     _add_commands(command)
@@ -70,7 +92,8 @@ def _add_global_options(parser: argparse.ArgumentParser, prefix: str) -> None:
         group.add_argument(flag, dest=dest, default=default, help=summary, **how)  # type: ignore[arg-type]
 
     add("--demo", False, "use a simulated fleet; reads no real config or network", action="store_true")
-    add("--config", None, "the config file (default: ~/.config/gpufleet/config.yaml)", metavar="FILE")
+    summary = "the config file (default: ~/.config/gpufleet/config.yaml)"
+    add("--config", None, summary, type=_file_name, metavar="FILE")
     add("--context", [], "a kube context to use; may be repeated", action="append", metavar="NAME")
     add("--all-contexts", False, "use every kube context", action="store_true")
     add("--provider", [], "use only this provider; may be repeated", action="append", metavar="NAME")
@@ -78,6 +101,7 @@ def _add_global_options(parser: argparse.ArgumentParser, prefix: str) -> None:
     add("--read-only", False, "never launch, change or tear down anything", action="store_true")
     add("--ascii", False, "draw with ASCII only", action="store_true")
     add("--no-mouse", False, "leave the mouse to the terminal", action="store_true")
+    add("--debug", False, "write a log for a bug report, with secrets masked", action="store_true")
     summary = f"how long to wait for a provider's listing (default: {DEFAULT_TIMEOUT_SECONDS})"
     add("--timeout", DEFAULT_TIMEOUT_SECONDS, summary, type=_seconds, metavar="SECONDS")
 
@@ -122,17 +146,21 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
     reap = command("reap", "tear down what has outlived its lease; made for cron")
     reap.add_argument("--dry-run", action="store_true", help="only say what is due")
 
-    history = command("history", "list what was launched and torn down, and its estimated cost")
-    _add_format(history, "table", "json", "csv")
-
+    command("history", "list what was launched and torn down, and its estimated cost")
     command("doctor", "check each provider, and say how to fix what fails")
+
+    init = command("init", "write a config file from the contexts, keys and SSH hosts found here")
+    init.add_argument("--dry-run", action="store_true", help="print it instead")
+
+    completion = command("completion", "print a shell's completion script")
+    completion.add_argument("shell", choices=SHELLS, metavar="SHELL", help=", ".join(SHELLS))
 
 
 def _add_launch(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpufleet launch [TASK.yaml] [OPTIONS] [-- COMMAND...]"
     add = _asking(parser).add_argument
     add("task_file", nargs="?", metavar="TASK.yaml", help="a task in SkyPilot's format; flags override it")
-    add("--name", metavar="N")
+    add("--name", metavar="N", help="what to call it")
     add("--gpus", metavar="H100:8", help="model and count, per node")
     add("--nodes", metavar="N", help="how many nodes (Kubernetes only)")
     add("--image", metavar="I", help="a container image")
@@ -143,18 +171,28 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     add("--down", action="store_true", default=None, help="tear the machine down once the job has succeeded")
     add("--wait", action="store_true", help="wait for capacity")
     add("--dry-run", action="store_true", help="show the candidates and the request, and send nothing")
-    _add_format(parser, "table", "json")
 
 
-def _add_format(parser: argparse.ArgumentParser, *choices: str) -> None:
+def _add_format(parser: argparse.ArgumentParser, choices: Sequence[str]) -> None:
     parser.add_argument(
-        "--format", dest=f"{_AFTER}format", default=argparse.SUPPRESS, choices=choices, type=str.lower
+        "--format",
+        dest=f"{_AFTER}format",
+        default=argparse.SUPPRESS,
+        choices=choices,
+        type=str.lower,
+        help="default: table",
     )
 
 
 def _asking(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("-y", "--yes", action="store_true", help="do not ask; needed without a terminal")
     return parser
+
+
+def _file_name(text: str) -> str:
+    if not text.strip():  # An unset variable in a script must not fall back to another config.
+        raise argparse.ArgumentTypeError("the file's name is empty")
+    return text
 
 
 def _count(text: str) -> int:

@@ -1,6 +1,5 @@
 """Talking to the person at the terminal. Data goes to stdout; all of this goes to stderr."""
 
-import locale
 import os
 import shutil
 import sys
@@ -22,13 +21,7 @@ def say(message: str) -> None:
 
 def can_draw() -> bool:
     streams = (sys.stdin, sys.stdout, sys.stderr)
-    return all(stream and stream.isatty() for stream in streams) and os.environ.get("TERM", "dumb") != "dumb"
-
-
-def wants_ascii(arguments: Namespace) -> bool:
-    # Python quietly turns the C locale into UTF-8, so ask the environment what the terminal was promised.
-    named = os.environ.get("LC_ALL") or os.environ.get("LANG") or ""
-    return bool(arguments.ascii) or named in ("C", "POSIX") or "utf" not in locale.getencoding().lower()
+    return all(stream.isatty() for stream in streams) and os.environ.get("TERM", "dumb") != "dumb"
 
 
 def output_width() -> int | None:
@@ -37,7 +30,7 @@ def output_width() -> int | None:
 
 
 def require_a_way_to_confirm(arguments: Namespace) -> None:
-    if not arguments.yes and not (sys.stdin and sys.stdin.isatty()):
+    if not arguments.yes and not sys.stdin.isatty():
         raise UsageError(f"`{arguments.command}` asks first, and there is no terminal", "Add --yes.")
 
 

@@ -1,17 +1,17 @@
 """Picks the command, and turns whatever ends it into a message and an exit code."""
 
 import importlib
-import io
-import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.arguments import parse_arguments
+from gpufleet.cli.streams import finish_messages, prepare_streams, write_output
 
-# Each is `module:function` in this package, and takes the fleet and the arguments.
-_COMMANDS = {
+# Each is `module:function` in this package. These take the fleet and the arguments.
+_FLEET_COMMANDS = {
     None: "show:show",
     "launch": "launch:launch",
     "logs": "logs:logs",
@@ -24,33 +24,61 @@ _COMMANDS = {
     "history": "history:history",
     "doctor": "doctor:doctor",
 }
+# These take only the arguments, and work whatever state the config is in.
+_PLAIN_COMMANDS = {"init": "init:init", "completion": "completion:completion"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    prepare_streams()
     try:
-        code = _run(parse_arguments(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
+        return _flushed(_parse_and_run(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         return exit_codes.INTERRUPTED
-    except BrokenPipeError:
-        # The reader has all that it wants, as with `| head`. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return exit_codes.OK
-    except Exception as error:
-        from gpufleet.cli.failures import report
+    finally:
+        finish_messages()
 
-        return report(error)
-    return code
+
+def _parse_and_run(argv: Sequence[str]) -> int:
+    try:
+        arguments = parse_arguments(argv)
+    except SystemExit as ending:  # --help, --version, or a mistake that argparse has explained
+        return exit_codes.USAGE if ending.code else exit_codes.OK
+
+    from gpufleet.cli.debug_log import debug_log
+    from gpufleet.cli.failures import report, threads_reported
+
+    with debug_log(arguments) as log_file, threads_reported(log_file):
+        try:
+            return _run(arguments)
+        except BrokenPipeError:
+            return exit_codes.OK  # The reader has all that it wants.
+        except Exception as error:
+            with suppress(OSError):  # If the output is what failed, once is enough to say so.
+                write_output()
+            return report(error, log_file)
 
 
 def _run(arguments: Namespace) -> int:
+    if arguments.command in _PLAIN_COMMANDS:
+        return _load(_PLAIN_COMMANDS[arguments.command])(arguments)
+
     from gpufleet.cli.session import open_session
 
-    module, _, function = _COMMANDS[arguments.command].partition(":")
-    command = getattr(importlib.import_module(f"gpufleet.cli.{module}"), function)
     with open_session(arguments) as fleet:
-        code: int = command(fleet, arguments)
+        return _load(_FLEET_COMMANDS[arguments.command])(fleet, arguments)
+
+
+def _load(place: str) -> Callable[..., int]:
+    module, _, name = place.partition(":")
+    command: Callable[..., int] = getattr(importlib.import_module(f"gpufleet.cli.{module}"), name)
+    return command
+
+
+def _flushed(code: int) -> int:
+    try:
+        write_output()
+    except OSError as error:
+        from gpufleet.cli.failures import report
+
+        return exit_codes.first_that_applies(code, report(error, None))
     return code

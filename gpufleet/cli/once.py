@@ -1,99 +1,136 @@
 """`--once`: the dashboard's views, printed."""
 
+import sys
 from argparse import Namespace
 from typing import Any
 
 from gpufleet.cli import exit_codes, records
-from gpufleet.cli.console import output_width, say, wants_ascii
+from gpufleet.cli.charset import wants_ascii
+from gpufleet.cli.console import output_width, say
 from gpufleet.cli.formats import as_csv, as_json
 from gpufleet.cli.prometheus import as_prometheus
 from gpufleet.cli.session import no_providers, report_providers
-from gpufleet.errors import UsageError
+from gpufleet.cli.streams import only_data_on_stdout, write_output
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
+from gpufleet.text import counted
 from gpufleet.views.catalog import VIEWS, select_rows
 from gpufleet.views.filtering import narrow
-from gpufleet.views.grouping import GROUP_VIEWS, group_by
+from gpufleet.views.grouping import GROUP_VIEWS
 from gpufleet.views.plain import render_overview, render_table
 from gpufleet.views.table import Row, View
 
+_GROUPS = "groups"
+_NEED_OFFERS = {"overview", "prices", "problems"}  # A waiting job's problem names where it would fit.
+
 
 def print_once(fleet: Fleet, arguments: Namespace) -> int:
-    if arguments.view and arguments.group_by:
-        raise UsageError("--group-by is a view of its own", "Leave --view out.")
+    views = _chosen_views(arguments)
+    with only_data_on_stdout():
+        whole = fleet.collect(
+            arguments.timeout,
+            offers=not _NEED_OFFERS.isdisjoint(views),
+            load=arguments.check or views != ["prices"],
+        )
+    report = _Report(whole, views, arguments)
     # The bundled price list is worth printing to someone who has no key yet.
-    if not fleet.sources and arguments.view != "prices":
+    nothing_to_ask = not fleet.sources and (views != ["prices"] or arguments.check)
+    # A script gets a well-formed document even then, as it does when every provider fails.
+    if not (nothing_to_ask and arguments.format in (None, "table")):
+        report.print()
+    if nothing_to_ask:
         raise no_providers(fleet)
-    view = _chosen_view(arguments)
-    needs_offers = not arguments.group_by and view not in ("nodes", "gpus", "jobs")
-    whole = fleet.collect(arguments.timeout, offers=needs_offers, load=view != "prices")
-    shown = narrow(whole, arguments.filter, arguments.all)
-    print(_Report(whole, shown, view, arguments).text())
-    report_providers(whole)
-    prices_failed = [one for one in whole.providers if one.offers_error and view in (None, "prices")]
-    for provider in prices_failed:
+    return exit_codes.first_that_applies(_judge_providers(whole, views), _judge_problems(report, arguments))
+
+
+def _chosen_views(arguments: Namespace) -> list[str]:
+    """JSON and Prometheus can hold several; a table or CSV has exactly one."""
+    holds_all = arguments.format in ("json", "prometheus")
+    view = arguments.view
+    if view == "overview" and arguments.format not in (None, "table"):
+        views = list(records.BY_VIEW) if holds_all else ["nodes"]
+    elif view or arguments.group_by:
+        views = [view] if view else []
+    elif holds_all:
+        views = list(records.BY_VIEW)
+    else:
+        views = ["problems" if arguments.check else "nodes" if arguments.format == "csv" else "overview"]
+    return [*views, _GROUPS] if arguments.group_by else views
+
+
+def _judge_providers(snapshot: Snapshot, views: list[str]) -> int:
+    report_providers(snapshot)
+    unpriced = [one for one in snapshot.providers if one.offers_error and "prices" in views]
+    for provider in unpriced:
         if provider.offers_error != provider.error:
             say(f"{provider.name} (prices): {provider.offers_error}")
-    statuses = {provider.status for provider in whole.providers}
-    found_problems = arguments.check and any(problem.snoozed_until is None for problem in shown.problems)
-    return exit_codes.first_that_applies(
-        exit_codes.FAILED if statuses and statuses <= {"error", "stale"} else exit_codes.OK,
-        exit_codes.PROBLEMS if found_problems else exit_codes.OK,
-        exit_codes.PARTIAL if statuses - {"ok"} or (prices_failed and view) else exit_codes.OK,
-    )
+    statuses = {provider.status for provider in snapshot.providers}
+    if statuses and statuses <= {"error", "stale"}:
+        return exit_codes.FAILED
+    # Missing prices make no provider partial, unless prices are all that was asked for.
+    return exit_codes.PARTIAL if statuses - {"ok"} or (unpriced and views == ["prices"]) else exit_codes.OK
 
 
-def _chosen_view(arguments: Namespace) -> str | None:
-    """None is everything, which only JSON and Prometheus can hold."""
-    if arguments.view or arguments.group_by or arguments.format in ("json", "prometheus"):
-        view: str | None = arguments.view
-        return view
-    if arguments.check:
-        return "problems"
-    return "nodes" if arguments.format == "csv" else "overview"
+def _judge_problems(report: "_Report", arguments: Namespace) -> int:
+    if not (arguments.check and (problems := report.rows("problems"))):
+        return exit_codes.OK
+    if {"overview", "problems"}.isdisjoint(report.views):
+        say(f"--check found {counted(len(problems), 'problem')}: see --view problems")
+    return exit_codes.PROBLEMS
 
 
 class _Report:
-    def __init__(self, whole: Snapshot, shown: Snapshot, view: str | None, arguments: Namespace) -> None:
+    def __init__(self, whole: Snapshot, views: list[str], arguments: Namespace) -> None:
+        self.views = views
         self._whole = whole
-        self._shown = shown
-        self._view = view
+        self._shown = narrow(whole, arguments.filter, arguments.all)
         self._arguments = arguments
 
-    def text(self) -> str:
-        match self._arguments.format:
-            case "json":
-                return self._json()
-            case "csv":
-                layout, rows = self._data(self._view)
-                return as_csv(layout.keys, rows)
-            case "prometheus":
-                key = self._arguments.group_by
-                return as_prometheus(self._shown, group_by(self._shown, key) if key else [])
-            case _:
-                return self._table()
+    def print(self) -> None:
+        formats = {"json": self._json, "csv": self._csv, "prometheus": self._prometheus}
+        if text := formats.get(self._arguments.format, self._table)():
+            write_output(f"{text}\n")
+
+    def rows(self, name: str) -> list[Row]:
+        arguments = self._arguments
+        rows = select_rows(
+            self._view(name), self._whole, filter_text=arguments.filter, show_all=arguments.all
+        )
+        if name == "problems" and arguments.check:
+            return [row for row in rows if row.record.snoozed_until is None]
+        return rows
 
     def _json(self) -> str:
-        document = records.envelope(self._shown)
-        everything = self._view in (None, "overview") and not self._arguments.group_by
-        for view in records.BY_VIEW if everything else [self._view]:
-            layout, rows = self._data(view)
-            document[layout.list_name] = rows
-        return as_json(document)
+        lists = {self._layout(name).list_name: self._data(name) for name in self.views}
+        return as_json(records.envelope(self._shown) | lists)
+
+    def _csv(self) -> str:
+        (name,) = self.views
+        return as_csv(self._layout(name).keys, self._data(name))
+
+    def _prometheus(self) -> str:
+        groups = [row.record for row in self.rows(_GROUPS)] if _GROUPS in self.views else []
+        return as_prometheus(self._shown, self.views, groups)
 
     def _table(self) -> str:
+        (name,) = self.views
         width, ascii = output_width(), wants_ascii(self._arguments)
-        if self._view == "overview":
+        if name == "overview":
             return render_overview(self._shown, width=width, ascii=ascii)
-        view, rows = self._rows(self._view)
-        return render_table(view, self._whole, rows, width=width, ascii=ascii)
+        rows = self.rows(name)
+        text = render_table(self._view(name), self._whole, rows, width=width, ascii=ascii)
+        if rows:
+            return text
+        # Why it is empty is a message, not data; and cron would mail an all-clear.
+        if sys.stderr.isatty() or not self._arguments.check:
+            say(text)
+        return ""
 
-    def _data(self, name: str | None) -> tuple[records.Layout[Any], list[dict[str, Any]]]:
-        name = "nodes" if name == "overview" else name
-        layout = records.BY_VIEW[name] if name else records.GROUPS
-        return layout, layout.rows((row.record for row in self._rows(name)[1]), self._whole)
+    def _data(self, name: str) -> list[dict[str, Any]]:
+        return self._layout(name).rows((row.record for row in self.rows(name)), self._whole)
 
-    def _rows(self, name: str | None) -> tuple[View[Any], list[Row]]:
-        arguments = self._arguments
-        view = VIEWS[name] if name else GROUP_VIEWS[arguments.group_by]
-        return view, select_rows(view, self._whole, filter_text=arguments.filter, show_all=arguments.all)
+    def _layout(self, name: str) -> records.Layout[Any]:
+        return records.GROUPS if name == _GROUPS else records.BY_VIEW[name]
+
+    def _view(self, name: str) -> View[Any]:
+        return GROUP_VIEWS[self._arguments.group_by] if name == _GROUPS else VIEWS[name]

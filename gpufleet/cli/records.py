@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from gpufleet.model import Gpu, Job, Node, Offer, Problem, ProviderState, Snapshot
+from gpufleet.model import Gpu, Job, Node, Offer, Problem, ProviderState, Snapshot, Totals
+from gpufleet.text import plain
 from gpufleet.views.grouping import Group
 
 SCHEMA = 1
@@ -50,7 +51,7 @@ def _of_card(key: str) -> Callable[[tuple[Node, Gpu], Snapshot], Any]:
 
 
 def _asked_for(job: Job, snapshot: Snapshot) -> float | None:
-    return int(job.gpus) if job.gpus is not None and job.gpus == int(job.gpus) else job.gpus
+    return int(job.gpus) if isinstance(job.gpus, float) and job.gpus.is_integer() else job.gpus
 
 
 def _replicas(job: Job, snapshot: Snapshot) -> list[dict[str, Any]]:
@@ -60,7 +61,7 @@ def _replicas(job: Job, snapshot: Snapshot) -> list[dict[str, Any]]:
 
 def _quotas(provider: ProviderState, snapshot: Snapshot) -> list[dict[str, Any]]:
     return [
-        {key: getattr(one, key) for key in _keys("namespace name resource limit used")}
+        {key: tidy(getattr(one, key)) for key in _keys("namespace name resource limit used")}
         for one in provider.quotas
     ]
 
@@ -124,7 +125,7 @@ OFFERS: Layout[Offer] = Layout(
 PROBLEMS: Layout[Problem] = Layout(
     "problems",
     _keys("kind subject message cost_per_hour name provider owner cost_so_far since snoozed_until details"),
-    {},
+    {"details": lambda problem, _: [plain(line) for line in problem.details]},
 )
 GROUPS: Layout[Group] = Layout(
     "groups", _keys("key name gpus gpus_used gpus_queued gpus_unpriced jobs load cost_per_hour"), {}
@@ -139,10 +140,11 @@ BY_VIEW: Mapping[str, Layout[Any]] = {
 
 
 def envelope(snapshot: Snapshot) -> dict[str, Any]:
-    totals = snapshot.totals
+    """The first four keys, with the totals of exactly the snapshot's nodes."""
+    totals = Totals.of(snapshot.nodes)
     return {
         "schema": SCHEMA,
         "taken_at": tidy(snapshot.taken_at),
         "providers": PROVIDERS.rows(snapshot.providers, snapshot),
-        "totals": {key: getattr(totals, key) for key in totals.__struct_fields__},
+        "totals": {key: tidy(getattr(totals, key)) for key in totals.__struct_fields__},
     }

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpufleet.cli.console import say
+from gpufleet.cli.streams import only_data_on_stdout
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
@@ -18,16 +19,16 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def open_session(arguments: Namespace) -> Fleet:
-    fleet = open_fleet(
-        Options(
-            demo=arguments.demo,
-            config=Path(arguments.config) if arguments.config else None,
-            contexts=arguments.context,
-            all_contexts=arguments.all_contexts,
-            providers=arguments.provider,
-            read_only=arguments.read_only,
-        )
+    options = Options(
+        demo=arguments.demo,
+        config=Path(arguments.config) if arguments.config else None,
+        contexts=arguments.context,
+        all_contexts=arguments.all_contexts,
+        providers=arguments.provider,
+        read_only=arguments.read_only,
     )
+    with only_data_on_stdout():
+        fleet = open_fleet(options)
     fleet.on_notice = lambda notice: say(f"warning: {notice.message}")
     return fleet
 
@@ -43,7 +44,7 @@ def no_providers(fleet: Fleet) -> FleetError:
             f"{fleet.config.path} lists no providers", "Add one, or remove its `providers` key."
         )
     places = [f"  {name}: {place}" for name, place in fleet.looked_for.items()]
-    advice = "Set one of these up, or list providers in a config file. To look around first: gpufleet --demo"
+    advice = "Set one of these up, or start a config with `gpufleet init`. To look around: gpufleet --demo"
     return FleetError("\n".join(["No provider was found. Looked for:", *places, advice]))
 
 

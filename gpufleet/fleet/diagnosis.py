@@ -10,6 +10,7 @@ from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Check, Totals, shown_by_default
 from gpufleet.providers import protocols
+from gpufleet.tasks.hooks import load_hook
 from gpufleet.text import counted
 
 _ABILITIES = {
@@ -36,6 +37,11 @@ def diagnose_providers(fleet: Fleet, seconds: float) -> dict[str, list[Check]]:
 def diagnose_state(fleet: Fleet) -> list[Check]:
     config = fleet.config.path
     checks = [Check(outcome="ok", finding=f"Config: {config or 'none, so providers are discovered'}")]
+    for name in fleet.policy.hooks:
+        try:
+            load_hook(name)
+        except FleetError as error:
+            checks.append(_failure(error))
     try:
         fleet.journal.check_writable()
     except StateError as error:
@@ -43,7 +49,7 @@ def diagnose_state(fleet: Fleet) -> list[Check]:
     checks.append(Check(outcome="ok", finding=f"State: {fleet.folders.state}"))
     ledger, now = fleet.journal.ledger, fleet.clock()
     if unenforced := [
-        one.name for one in ledger.leases.values() if not ledger.is_enforced(one.provider, now)
+        one.name for one in ledger.leases.values() if not ledger.is_enforced(one.provider, one.account, now)
     ]:
         finding = f"Nothing is enforcing the leases of {', '.join(unenforced)}"
         fix = "Keep a dashboard open, or run `gpufleet reap` from cron."

@@ -32,7 +32,7 @@ def open_fleet(options: Options, clock: Clock = system_clock) -> Fleet:
     return Fleet(
         choose_providers(plugins, config, selection),
         config,
-        Folders.of_user().below("demo") if options.demo else Folders.of_user(),
+        Folders.of_user(demo=options.demo),
         read_only=options.read_only,
         simulated=options.demo,
         limited=bool(options.providers),

@@ -1,5 +1,6 @@
 """Keeps one source current in the background: its rows, its prices and its load, each on its own thread."""
 
+import logging
 import random
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from gpufleet.providers.protocols import ReadsLoad, Sells, Watches
 OFFERS_EVERY_SECONDS = 180
 LOAD_EVERY_SECONDS = 25  # just under a step of the sparklines, so that none is skipped
 LONGEST_BACKOFF_SECONDS = 30
+
+_log = logging.getLogger(__name__)
 
 
 class Poller:
@@ -71,6 +74,7 @@ class Poller:
             except (Exception, SystemExit) as error:
                 if self._running.cancelled:
                     return
+                _log.debug("%s failed", self._source.name, exc_info=error)
                 self._source.fail(error)
                 listing = self._source.listing
                 failures = (

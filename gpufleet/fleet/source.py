@@ -1,5 +1,6 @@
 """One provider, and the last that was heard from it."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ from gpufleet.storage import Folders
 
 R = TypeVar("R")
 ProtocolT = TypeVar("ProtocolT")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,9 +108,10 @@ class Source:
             bounded(lambda _: self.provider, deadline, self.name)
             with deadline.within(seconds or self.provider.timeout_seconds) as step:
                 return bounded(work, step, self.name, grace)
-        except FleetError:
-            raise
         except (Exception, SystemExit) as error:
+            _log.debug("%s failed", self.name, exc_info=error)
+            if isinstance(error, FleetError):
+                raise
             raise ProviderError(f"The {self.type} provider failed: {explain(error)}") from error
 
     def list_now(self, deadline: Deadline, seconds: float | None = None) -> Listing:

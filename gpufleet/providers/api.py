@@ -1,26 +1,34 @@
 """The plugin API: everything that a provider outside this project may import."""
 
+from gpufleet import USER_AGENT
 from gpufleet.catalogs.gpus import canonical_name
 from gpufleet.deadline import Deadline
-from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain, UsageError
+from gpufleet.errors import Cancelled, NoCapacity, ProviderError, Rejected, TimedOut, Uncertain, UsageError
 from gpufleet.model import (
     OWNED_TIER,
+    Action,
+    CardState,
     Check,
+    Constraints,
     Credit,
     Demand,
     Details,
     Event,
     Fact,
+    GitSource,
     Gpu,
     Hindrance,
     Inventory,
     Job,
+    JobStatus,
     Launched,
     Node,
+    NodeStatus,
     Offer,
     Plan,
     Quota,
     Reading,
+    RegistryLogin,
     Replica,
     Room,
     Slice,
@@ -50,13 +58,19 @@ from gpufleet.providers.protocols import (
     Terminates,
     Watches,
 )
+from gpufleet.providers.script import job_command, job_environment
 from gpufleet.secret import Secret
-from gpufleet.storage import Folders
+from gpufleet.storage import Folders, write_private_file
 
 __all__ = [
     "OWNED_TIER",
+    "USER_AGENT",
+    "Action",
+    "Cancelled",
+    "CardState",
     "Check",
     "ConfirmsTeardown",
+    "Constraints",
     "Credit",
     "Deadline",
     "Demand",
@@ -67,16 +81,19 @@ __all__ = [
     "Event",
     "Fact",
     "Folders",
+    "GitSource",
     "Gpu",
     "HandsOver",
     "Hindrance",
     "Inventory",
     "Job",
+    "JobStatus",
     "Launched",
     "Launches",
     "LogOptions",
     "NoCapacity",
     "Node",
+    "NodeStatus",
     "Offer",
     "OpensShell",
     "Plan",
@@ -87,6 +104,7 @@ __all__ = [
     "Quota",
     "Reading",
     "ReadsLoad",
+    "RegistryLogin",
     "Rejected",
     "Replica",
     "Room",
@@ -100,12 +118,16 @@ __all__ = [
     "Target",
     "Task",
     "Terminates",
+    "TimedOut",
     "Uncertain",
     "UsageError",
     "Volume",
     "Watches",
     "canonical_name",
     "cards",
+    "job_command",
+    "job_environment",
     "job_id",
     "node_id",
+    "write_private_file",
 ]

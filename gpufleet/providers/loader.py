@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NoReturn
@@ -14,8 +15,11 @@ from gpufleet.errors import FleetError, ProviderError, UsageError, explain
 from gpufleet.providers.plugin import Plugin, Search, Settings
 from gpufleet.providers.protocols import Provider
 from gpufleet.storage import Folders
+from gpufleet.text import plain
 
 ENTRY_POINT_GROUP = "gpufleet.providers"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Plugins:
     """The installed provider types, each loaded when first asked for."""
 
     def __init__(self) -> None:
-        self._entry_points = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+        self._entry_points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
         self._loaded: dict[str, Plugin[Any] | FleetError] = {}
 
     @property
@@ -75,12 +79,26 @@ def choose_providers(plugins: Plugins, config: Config, selection: Selection) -> 
     return _only(selection.names, _with_unique_names(chosen))
 
 
+def propose_providers(plugins: Plugins, chosen: Sequence[Chosen]) -> list[Chosen]:
+    """What the user may want beside `chosen`. A plugin that fails here proposes nothing."""
+    in_use = [(one.type, one.settings) for one in chosen]
+    proposed = []
+    for type_name in plugins.types:
+        plugin = plugins.get(type_name)
+        if isinstance(plugin, Plugin) and not plugin.simulated:
+            try:
+                proposed += _found_by(plugin.propose, Search(), type_name, plugin)
+            except (Exception, SystemExit) as error:
+                _log.debug("%s failed to propose providers", type_name, exc_info=error)
+    return [one for one in proposed if (one.type, one.settings) not in in_use]
+
+
 def _load(point: EntryPoint) -> Plugin[Any] | FleetError:
     fix = f"Update or uninstall {point.dist.name if point.dist else 'its package'}."
     try:
         loaded = point.load()
     except (Exception, SystemExit) as error:
-        return ProviderError(f"The plugin {point.name!r} failed to load: {explain(error)}", fix)
+        return _fault(point.name, "load", error, fix)
     if isinstance(loaded, Plugin):
         return loaded
     if isinstance(loaded, type) and issubclass(loaded, Provider):
@@ -95,7 +113,12 @@ def _configure(plugins: Plugins, name: str, entry: ProviderEntry) -> Chosen:
     plugin = plugins.get(entry.type)
     if isinstance(plugin, FleetError):
         return _broken(name, entry.type, plugin)
-    return _working(name, entry.type, plugin, convert(entry.settings, plugin.settings))
+    try:
+        return _working(name, entry.type, plugin, convert(entry.settings, plugin.settings))
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        return _broken(name, entry.type, _fault(entry.type, "read its settings", error))
 
 
 def _discover(
@@ -108,15 +131,28 @@ def _discover(
         return
     if plugin.simulated != selection.simulated:
         return
+    search = Search(selection.contexts, selection.all_contexts, configured)
     try:
-        found = dict(plugin.discover(Search(selection.contexts, selection.all_contexts, configured)))
+        yield from _found_by(plugin.discover, search, type_name, plugin)
     except (Exception, SystemExit) as error:
         if isinstance(error, UsageError) and plugin.takes_contexts and selection.contexts:
             raise
-        yield _broken(type_name, type_name, ProviderError(explain(error)))
-        return
-    for name, settings in found.items():
-        yield _working(name, type_name, plugin, settings)
+        yield _broken(type_name, type_name, _fault(type_name, "discover providers", error))
+
+
+def _found_by(
+    look: Callable[[Search[Any]], Mapping[str, Any]], search: Search[Any], type_name: str, plugin: Plugin[Any]
+) -> list[Chosen]:
+    found = look(search)
+    if not all(isinstance(name, str) and isinstance(one, plugin.settings) for name, one in found.items()):
+        raise TypeError(f"it must map names to {plugin.settings.__name__}")
+    # A name is outside text, such as a kube context's.
+    return [_working(plain(name) or type_name, type_name, plugin, one) for name, one in found.items()]
+
+
+def _fault(type_name: str, step: str, error: BaseException, fix: str = "") -> ProviderError:
+    _log.debug("%s failed to %s", type_name, step, exc_info=error)
+    return ProviderError(f"The plugin {type_name!r} failed to {step}: {explain(error)}", fix)
 
 
 def _swap_contexts(plugins: Plugins, chosen: list[Chosen], selection: Selection) -> list[Chosen]:
@@ -149,13 +185,20 @@ def _build(plugin: Plugin[Any], name: str, settings: Settings, folders: Folders)
 
 def _with_unique_names(chosen: list[Chosen]) -> list[Chosen]:
     """A kube context may happen to be called `runpod`; ids must stay unique all the same."""
-    unique: dict[str, Chosen] = {}
-    for one in sorted(chosen, key=lambda one: bool(one.plugin and one.plugin.takes_contexts)):
-        if one.name in unique and one.plugin and one.settings:
-            one = _working(f"{one.name}-{one.type}", one.type, one.plugin, one.settings)
-        unique[one.name] = one
-    order = {(one.type, id(one.settings)): place for place, one in enumerate(chosen)}
-    return sorted(unique.values(), key=lambda one: order[one.type, id(one.settings)])
+    unique, taken = list(chosen), set()
+    contexts_last = sorted(
+        enumerate(chosen), key=lambda it: bool(it[1].plugin and it[1].plugin.takes_contexts)
+    )
+    for place, one in contexts_last:
+        name = one.name
+        while name in taken:
+            name = f"{name}-{one.type}"
+        taken.add(name)
+        if one.plugin and one.settings:
+            unique[place] = _working(name, one.type, one.plugin, one.settings)
+        else:
+            unique[place] = replace(one, name=name)
+    return unique
 
 
 def _only(names: Sequence[str], chosen: list[Chosen]) -> list[Chosen]:

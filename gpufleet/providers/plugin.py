@@ -42,6 +42,8 @@ class Plugin(Generic[SettingsT]):
     settings: type[SettingsT]
     # Providers by name, for a user with no config. It reads local files and the environment, nothing else.
     discover: Callable[[Search[SettingsT]], Mapping[str, SettingsT]] = _nothing
+    # Providers that the user may want, but that are not used unasked: `init` writes them commented out.
+    propose: Callable[[Search[SettingsT]], Mapping[str, SettingsT]] = _nothing
     looks_for: str = ""  # where `discover` looks, for the welcome screen and `doctor`
     aliases: tuple[str, ...] = ()  # other names of this type in a task's `infra`
     takes_contexts: bool = False  # --context and --all-contexts choose its providers, through `discover`

@@ -116,7 +116,7 @@ class HandsOver(Protocol):
     ) -> None:
         """Finish a launch once its id is in the journal: wait for the machine, upload, start the job.
 
-        `bundle` is the archive of the task's local files, which `providers.script` unpacks.
+        `bundle` is the archive of the task's local files, which `job_command` unpacks.
         """
 
 

@@ -17,7 +17,7 @@ class HookFailed(Rejected):
 
 def run_hook(name: str, task: Task) -> Task:
     """The task as the hook wants it. Raises Rejected if the hook refuses it."""
-    hook = _load(name)
+    hook = load_hook(name)
     changed = _call(name, hook, task)
     # The form applies policy at every key, and a recent launch passes through it again.
     if _call(name, hook, changed) != changed:
@@ -28,7 +28,7 @@ def run_hook(name: str, task: Task) -> Task:
     return changed
 
 
-def _load(name: str) -> Callable[[Task], object]:
+def load_hook(name: str) -> Callable[[Task], object]:
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names:
         raise HookFailed(

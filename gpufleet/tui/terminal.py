@@ -1,6 +1,7 @@
 """Keeps the dashboard well-behaved when the terminal, the connection or the program itself fails."""
 
 import asyncio
+import logging
 import os
 import re
 import signal
@@ -36,6 +37,8 @@ _RESET_MODES = b"\x1b[?1000;1003;1015;1006;1016;1004;2004;2048l\x1b[<u\x1b[?1049
 # A slow link delivers both in one packet, which reads as Alt and that key. Alt-B and Alt-F move by words.
 _ESCAPE_THEN_KEY = re.compile(r"\x1b(?=[0-9acdeg-z/:?])")
 _UNAMBIGUOUS_ESCAPE = "\x1b[27u"
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -150,6 +153,7 @@ def _crash_report(app: App[Any]) -> Iterator[None]:
         yield
     if crashed:
         error = app._exception.error if isinstance(app._exception, WorkerFailed) else app._exception
+        _log.debug("the dashboard crashed", exc_info=error)
         lines = redact("".join(traceback.format_exception(error))).splitlines() if error else []
         for line in lines:
             print(" " * (len(line) - len(line.lstrip(" "))) + plain(line).lstrip(), file=sys.stderr)

@@ -6,7 +6,7 @@ from functools import partial
 
 from gpufleet.errors import UsageError
 from gpufleet.model import Job, Node, Snapshot
-from gpufleet.units import dollars
+from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.jobs import model_of
@@ -15,7 +15,6 @@ from gpufleet.views.table import Column, Row, View, natural
 
 GROUP_KEYS = ("owner", "namespace", "provider", "model")
 NOT_HELD, UNNAMED, UNREADABLE = "(not held)", "(none)", "(unknown)"
-HOURS_PER_MONTH = 730
 SHARE_WIDTH = 16
 
 
@@ -64,6 +63,10 @@ class _Groups(dict[str, Group]):
 def job_group(job: Job, key: str, scene: Scene) -> str:
     if key == "model":
         return model_of(job, scene) or UNREADABLE
+    if key == "owner" and not job.owner and job.namespace:
+        return (
+            f"{job.namespace} (namespace)"  # Most clusters label no owners, and give each team a namespace.
+        )
     name: str | None = getattr(job, key)
     return name or UNNAMED
 

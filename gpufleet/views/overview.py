@@ -7,10 +7,10 @@ from itertools import zip_longest
 from gpufleet.model import CardState
 from gpufleet.tasks.fit import largest_fit
 from gpufleet.text import counted
-from gpufleet.units import dollars
+from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of, wrap
-from gpufleet.views.grouping import HOURS_PER_MONTH, Group, group_name, groups_of
+from gpufleet.views.grouping import Group, group_name, groups_of
 from gpufleet.views.layout import arrange, measure
 from gpufleet.views.scene import Scene
 from gpufleet.views.summary import known_cost

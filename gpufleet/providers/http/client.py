@@ -13,7 +13,7 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
-from gpufleet import __version__
+from gpufleet import USER_AGENT
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, Rejected, Uncertain
 from gpufleet.providers.http.credentials import ApiKey, CloudSettings
@@ -35,7 +35,6 @@ from gpufleet.providers.http.pacing import Pacer, Priority
 from gpufleet.providers.http.vendor import Vendor
 from gpufleet.secret import Secret
 
-USER_AGENT = f"gpufleet/{__version__}"
 LARGEST_REPLY_BYTES = 64 * 2**20
 LONGEST_ATTEMPT_SECONDS = 90
 CONNECT_SECONDS = 10

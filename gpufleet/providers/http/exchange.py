@@ -1,8 +1,10 @@
 """One HTTP request that can be given up at any point, and that knows whether it was sent."""
 
+import logging
 import queue
 import socket
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
@@ -13,6 +15,8 @@ from gpufleet.deadline import Deadline
 
 _POLL_SECONDS = 0.05
 _CHUNKS_AHEAD = 16
+
+_log = logging.getLogger(__name__)
 
 
 class Broken(Exception):
@@ -67,13 +71,17 @@ class Exchange:
         return arrival
 
     def _run(self, client: httpx.Client, request: httpx.Request) -> None:
+        url, began = request.url.copy_with(query=None), time.monotonic()
         try:
             with closing(client.send(request, stream=True)) as response:
+                seconds = time.monotonic() - began
+                _log.debug("%s %s: %d in %.3fs", request.method, url, response.status_code, seconds)
                 self._deliver(response)
                 for chunk in filter(None, response.iter_bytes()):
                     self._deliver(chunk)
             self._deliver(b"")
         except Exception as error:  # Whatever it is, the waiting thread must hear of it.
+            _log.debug("%s %s: %r after %.3fs", request.method, url, error, time.monotonic() - began)
             self._deliver(error)
 
     def _deliver(self, arrival: httpx.Response | bytes | Exception) -> None:

@@ -51,6 +51,7 @@ plugin = Plugin(
     provider="gpufleet.providers.kubernetes.provider:KubernetesProvider",
     settings=KubernetesSettings,
     discover=discover,
+    propose=lambda search: discover(Search(all_contexts=True)),
     looks_for="the current context of $KUBECONFIG or ~/.kube/config",
     aliases=("k8s",),
     takes_contexts=True,

@@ -1,11 +1,13 @@
 """One running script, talked to under a deadline."""
 
+import logging
 import os
 import secrets
 import selectors
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -17,6 +19,8 @@ LARGEST_REPLY_BYTES = 32 * 2**20
 _STDERR_KEPT_BYTES = 16_384
 _CHUNK_BYTES = 65_536
 _TICK_SECONDS = 0.2
+
+_log = logging.getLogger(__name__)
 
 
 def sealed(script: str) -> str:
@@ -35,6 +39,7 @@ class Session:
         self._received = bytearray()
         self._ended = False
         self._connected = False
+        self._began = time.monotonic()
         # Not a pipe: a jump host's ssh would hold that open for as long as the connection is reused.
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -117,7 +122,9 @@ class Session:
 
     def close(self) -> None:
         self.kill()
-        self._process.wait()
+        status, seconds = self._process.wait(), time.monotonic() - self._began
+        # Never the script, which may carry a task's secrets.
+        _log.debug("script on %s: exit status %d in %.3fs", self._host, status, seconds)
         for file in (self._stdin, self._stdout, self._stderr):
             file.close()
 

@@ -9,6 +9,7 @@ from gpufleet.model import Offer
 from gpufleet.providers.http.client import Api
 from gpufleet.providers.http.fields import Fields
 from gpufleet.providers.http.pacing import Priority
+from gpufleet.units import HOURS_PER_MONTH
 
 TIERS = ("secure", "community")
 
@@ -16,19 +17,18 @@ TIERS = ("secure", "community")
 _STOPPED_VOLUME = 0.20
 _NETWORK_VOLUME_FIRST_TB = 0.07
 _NETWORK_VOLUME_BEYOND = 0.05
-_HOURS_PER_MONTH = 730
 
 _IN_STOCK: dict[str | None, bool] = {"NONE": False, "LOW": True, "MEDIUM": True, "HIGH": True}
 
 
 def stopped_volume_per_hour(size_gb: float | None) -> float:
-    return (size_gb or 0) * _STOPPED_VOLUME / _HOURS_PER_MONTH
+    return (size_gb or 0) * _STOPPED_VOLUME / HOURS_PER_MONTH
 
 
 def network_volume_per_hour(size_gb: float) -> float:
     first_tb = min(size_gb, 1000)
     per_month = first_tb * _NETWORK_VOLUME_FIRST_TB + (size_gb - first_tb) * _NETWORK_VOLUME_BEYOND
-    return per_month / _HOURS_PER_MONTH
+    return per_month / HOURS_PER_MONTH
 
 
 def list_offers(

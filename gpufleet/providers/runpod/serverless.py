@@ -6,10 +6,11 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+from gpufleet import USER_AGENT
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.model import Job, JobStatus
-from gpufleet.providers.http.client import USER_AGENT, Api, segment
+from gpufleet.providers.http.client import Api, segment
 from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.runpod.api import RUNPOD, list_all

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from gpufleet.errors import UsageError
+from gpufleet.errors import ProviderError, UsageError
 from gpufleet.providers.plugin import Plugin, Search, Settings
-from gpufleet.providers.ssh.hosts import LOCALHOST, expand_ranges
+from gpufleet.providers.ssh.hosts import LOCALHOST, expand_ranges, resolve
 
 
 class SshSettings(Settings, frozen=True, kw_only=True):
@@ -28,9 +28,18 @@ def discover(search: Search[SshSettings]) -> Mapping[str, SshSettings]:
     return {"local": SshSettings(hosts=(LOCALHOST,))} if shutil.which("nvidia-smi") else {}
 
 
+def propose(search: Search[SshSettings]) -> Mapping[str, SshSettings]:
+    """Only the user knows which hosts of the SSH config have GPUs, so none is connected to unasked."""
+    try:
+        return {"lab": SshSettings(hosts=tuple(resolve(["*"], None).names))}
+    except ProviderError:  # It names no host.
+        return {}
+
+
 plugin = Plugin(
     provider="gpufleet.providers.ssh.provider:SshProvider",
     settings=SshSettings,
     discover=discover,
+    propose=propose,
     looks_for="nvidia-smi on this machine's PATH",
 )

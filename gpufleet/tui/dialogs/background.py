@@ -1,5 +1,6 @@
 """Blocking work that outlives the screen that asked for it, and never holds up the exit."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -9,6 +10,8 @@ from textual.app import App
 from gpufleet.fleet.threads import spawn
 
 T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 _underway: WeakKeyDictionary[App[Any], list[str]] = WeakKeyDictionary()
 
@@ -39,6 +42,7 @@ def in_background(
         try:
             result = work()
         except Exception as error:
+            _log.debug("an action failed", exc_info=error)
             app.call_later(deliver, failed, error)
         else:
             app.call_later(deliver, done, result)

@@ -1,5 +1,6 @@
 """Requests to one cluster: authenticated, retried where that is safe, and bounded in time and size."""
 
+import logging
 import math
 import random
 import ssl
@@ -14,7 +15,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
-from gpufleet import __version__
+from gpufleet import USER_AGENT
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.credentials import Credentials, impersonation_headers
@@ -39,6 +40,8 @@ MAX_IDLE_LINKS = 16
 MAX_ATTEMPTS = 5
 LONGEST_WAIT_SECONDS = 10  # A longer Retry-After is reported rather than sat out, and still honoured.
 LONGEST_RETRY_AFTER_SECONDS = 600
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -177,17 +180,21 @@ class Client:
         return self._transmit(link, request, identity, deadline)
 
     def _transmit(self, link: Link, request: Request, identity: Identity, deadline: Deadline) -> Reply:
+        url, watch = self.access.server + request.path, Stopwatch()
         try:
             headers = self._headers(request, identity)
-            return link.request(
+            reply = link.request(
                 request.method, request.target, headers, request.body, deadline, request.silence
             )
-        except BaseException:
+        except BaseException as error:
             link.close()
+            _log.debug("%s %s: %r after %.3fs", request.method, url, error, watch.elapsed())
             raise
+        _log.debug("%s %s: %d in %.3fs", request.method, url, reply.status, watch.elapsed())
+        return reply
 
     def _headers(self, request: Request, identity: Identity) -> list[tuple[str, str]]:
-        headers = [("User-Agent", f"gpufleet/{__version__}"), ("Accept", "application/json, */*")]
+        headers = [("User-Agent", USER_AGENT), ("Accept", "application/json, */*")]
         if not self.access.cluster.disable_compression:
             headers.append(("Accept-Encoding", "gzip"))
         if identity.token:

@@ -1,7 +1,7 @@
 """Finds and merges kubeconfig files by kubectl's rules, and resolves a context into an `Access`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,14 @@ EntryT = TypeVar("EntryT", Context, Cluster, User)
 IN_CLUSTER = "in-cluster"  # the name of the context that a pod's service account stands for
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 KINDS = ("context", "cluster", "user")
+# kubectl reads YAML 1.1, which has more words for true and false.
+_SWITCHES = ("insecure-skip-tls-verify", "disable-compression", "provideClusterInfo")
+_TRUTH = {
+    spelling: truth
+    for truth, words in ((True, ("y", "yes", "on")), (False, ("n", "no", "off")))
+    for word in words
+    for spelling in (word, word.title(), word.upper())
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +149,16 @@ def _entries(document: dict[str, Located], file: Path) -> dict[tuple[str, str], 
             name = keys["name"].text() if "name" in keys else ""
             if (kind, name) in entries:
                 raise item.error(f"the {kind} '{name}' is defined twice", "Remove one of them.")
-            entries[kind, name] = Entry(file, item.line, keys[kind].data() if kind in keys else {})
+            entries[kind, name] = Entry(file, item.line, _data(keys[kind]) if kind in keys else {})
     return entries
+
+
+def _data(located: Located) -> object:
+    if isinstance(located.value, Mapping):
+        return {key: _data(entry) for key, entry in located.value.items()}
+    if located.key in _SWITCHES and isinstance(located.value, str) and not located.quoted:
+        return _TRUTH.get(located.value, located.data())
+    return located.data()
 
 
 def _without_blanks(body: object) -> object:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 import msgspec
 
-from gpufleet import __version__
+from gpufleet import USER_AGENT
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.model import Node
@@ -69,7 +69,7 @@ def _fetch(url: str, host: str, deadline: Deadline) -> bytearray:
             "GET",
             f"{url.rstrip('/')}/api/v1/query",
             params={"query": f'{{__name__=~"{"|".join(METRICS)}"}}'},
-            headers={"User-Agent": f"gpufleet/{__version__}"},
+            headers={"User-Agent": USER_AGENT},
             timeout=deadline.remaining(QUERY_SECONDS),
         ) as reply:
             if not reply.is_success:

@@ -72,6 +72,14 @@ def test_files_merge_as_in_kubectl(order, tmp_path, monkeypatch, kubectl_view):
     assert (access.user.token.reveal(), access.user.as_user) == (user["token"], user.get("as", ""))
 
 
+@pytest.mark.parametrize("word", ["yes", "Y", "ON", "True", "no", "off"])
+def test_switches_are_read_as_in_kubectl(word, tmp_path, load, monkeypatch, kubectl_view):
+    kubeconfig = load(FILES["b"].replace("tls-server-name: only-in-b", f"insecure-skip-tls-verify: {word}"))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    expected = kubectl_view()["clusters"][0]["cluster"].get("insecure-skip-tls-verify", False)
+    assert kubeconfig.access().cluster.insecure_skip_tls_verify is expected
+
+
 def test_the_default_is_in_the_home_folder(home):
     assert load_kubeconfig().contexts == []
     (home / ".kube").mkdir()

@@ -1,0 +1,154 @@
+"""`gpufleet completion SHELL`: a script derived from the parser, which runs nothing when a key is pressed."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from shlex import quote
+from typing import NamedTuple
+
+from gpufleet.cli import exit_codes
+from gpufleet.cli.arguments import build_parser
+
+_FILE_METAVARS = ("FILE", "TASK.yaml")
+
+
+class _Argument(NamedTuple):
+    flags: Sequence[str]  # none for a positional one
+    summary: str
+    takes_value: bool
+    choices: str  # separated by spaces
+    is_file: bool
+
+
+class _Command(NamedTuple):
+    name: str  # empty for the bare command, whose positional argument is a command's name
+    summary: str
+    arguments: Sequence[_Argument]
+
+
+def completion(arguments: argparse.Namespace) -> int:
+    script = {"bash": _bash, "zsh": _zsh, "fish": _fish}[arguments.shell]
+    print("\n".join(script(_commands(build_parser()))))
+    return exit_codes.OK
+
+
+def _commands(parser: argparse.ArgumentParser) -> list[_Command]:
+    # argparse has no public way to list what a parser accepts.
+    (choice,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    summaries = {action.dest: action.help or "" for action in choice._choices_actions}
+    return [
+        _Command(name, summaries.get(name, ""), [_argument(action) for action in one._actions])
+        for name, one in {"": parser, **choice.choices}.items()
+    ]
+
+
+def _argument(action: argparse.Action) -> _Argument:
+    return _Argument(
+        flags=action.option_strings,
+        summary=action.help or "",
+        takes_value=action.nargs != 0,
+        choices=" ".join(action.choices or ()),
+        is_file=action.metavar in _FILE_METAVARS,
+    )
+
+
+def _flags(arguments: Sequence[_Argument], *, with_value: bool = False) -> list[str]:
+    return [flag for one in arguments if one.takes_value or not with_value for flag in one.flags]
+
+
+def _bash(commands: Sequence[_Command]) -> Iterator[str]:
+    yield f"""\
+_gpufleet() {{
+  local word=${{COMP_WORDS[COMP_CWORD]}} before=${{COMP_WORDS[COMP_CWORD-1]}} command= words= at
+  COMPREPLY=()
+  for ((at = 1; at < COMP_CWORD; at++)); do
+    case ${{COMP_WORDS[at]}} in
+      --) return ;;
+      {"|".join(_flags(commands[0].arguments, with_value=True))})
+        [[ ${{COMP_WORDS[++at]}} == = ]] && ((++at)) ;;
+      -*) ;;
+      *) command=${{command:-${{COMP_WORDS[at]}}}} ;;
+    esac
+  done
+  # Bash splits --view=jobs into three words.
+  [[ $before == = ]] && before=${{COMP_WORDS[COMP_CWORD-2]}}
+  [[ $word == = ]] && word=
+  case $command:$before:$word in"""
+    for command in commands:
+        for one in command.arguments:
+            if one.flags and one.takes_value:
+                yield from (f"    {command.name}:{flag}:*) {_bash_value(one)} ;;" for flag in one.flags)
+        yield f"    {command.name}:*:-*) words={quote(' '.join(_flags(command.arguments)))} ;;"
+        for one in command.arguments:
+            if not one.flags:
+                yield f"    {command.name}:*) {_bash_value(one)} ;;"
+    yield """\
+  esac
+  COMPREPLY=($(compgen -W "$words" -- "$word"))
+}
+complete -F _gpufleet gpufleet"""
+
+
+def _bash_value(argument: _Argument) -> str:
+    return "compopt -o default" if argument.is_file else f"words={quote(argument.choices)}"
+
+
+def _zsh(commands: Sequence[_Command]) -> Iterator[str]:
+    bare, *named = commands
+    options = " ".join(_zsh_specs([one for one in bare.arguments if one.flags]))
+    yield f"""\
+#compdef gpufleet
+_gpufleet() {{
+  local curcontext=$curcontext state line
+  local -a names=({" ".join(quote(f"{command.name}:{command.summary}") for command in named)})
+  _arguments -C {options} ': :->name' '*:: :->rest' && return
+  case $state:$words[1] in
+    name:*) _describe command names ;;"""
+    for command in named:
+        yield f"    rest:{command.name}) _arguments -S {' '.join(_zsh_specs(command.arguments))} ;;"
+    yield """\
+  esac
+}
+# As a file on $fpath this is the function itself; sourced, it registers it.
+if [[ $funcstack[1] == _gpufleet ]]; then _gpufleet "$@"; else compdef _gpufleet gpufleet; fi"""
+
+
+def _zsh_specs(arguments: Sequence[_Argument]) -> Iterator[str]:
+    for one in arguments:
+        offer = "_files" if one.is_file else f"({one.choices})" if one.choices else " "
+        value = f": :{offer}" if one.takes_value else ""
+        summary = one.summary.replace("]", r"\]")
+        for flag in one.flags:
+            yield quote(f"*{flag}{'=' if one.takes_value else ''}[{summary}]{value}")
+        if not one.flags:
+            yield quote(f"*{value}")
+
+
+def _fish(commands: Sequence[_Command]) -> Iterator[str]:
+    yield f"""\
+function __gpufleet_command_is
+    set -l words (commandline -opc)
+    contains -- -- $words; and return 1
+    while set -e words[1]; and set -q words[1]
+        if contains -- $words[1] {" ".join(_flags(commands[0].arguments, with_value=True))}
+            set -q words[2]; and set -e words[1]
+        else if not string match -q -- '-*' $words[1]
+            break
+        end
+    end
+    test "$words[1]" = "$argv[1]"
+end
+complete -c gpufleet -f"""
+    for command in commands:
+        if command.name:
+            summary = quote(command.summary)
+            yield f"complete -c gpufleet -n __gpufleet_command_is -a {command.name} -d {summary}"
+        start = f"complete -c gpufleet -n '__gpufleet_command_is {command.name}'"
+        for one in command.arguments:
+            values = "-F" if one.is_file else f"-f -a {quote(one.choices)}"
+            if one.flags:
+                flags = (
+                    f"-l {flag[2:]}" if flag.startswith("--") else f"-s {flag[1:]}" for flag in one.flags
+                )
+                yield f"{start} {' '.join(flags)} -d {quote(one.summary)}" + f" -r {values}" * one.takes_value
+            elif command.name:
+                yield f"{start} {values}"

@@ -1,5 +1,6 @@
 """The commands that act on what already exists: ssh, down, stop, start, lease and reap."""
 
+import sys
 from argparse import Namespace
 
 from gpufleet.cli import exit_codes
@@ -28,9 +29,8 @@ def ssh(fleet: Fleet, arguments: Namespace) -> int:
 
 def down(fleet: Fleet, arguments: Namespace) -> int:
     snapshot = _prepare(fleet, arguments, "tear down", *arguments.names)
-    targets = list(
-        {target.id: target for name in arguments.names if (target := resolve(snapshot, name))}.values()
-    )
+    named = [resolve(snapshot, name) for name in arguments.names]
+    targets = list({target.id: target for target in named}.values())
     confirm(teardown.confirm_teardown(fleet, targets), arguments)
     with interruptible(fleet) as deadline, ProgressLine() as progress:
         outcomes = teardown.tear_down(fleet, targets, progress, deadline)
@@ -55,7 +55,12 @@ def start(fleet: Fleet, arguments: Namespace) -> int:
 
 def lease(fleet: Fleet, arguments: Namespace) -> int:
     seconds = None if arguments.duration.strip().lower() == "off" else parse_duration(arguments.duration)
-    target = resolve(_prepare(fleet, arguments, "change a lease", arguments.name), arguments.name)
+    snapshot = _prepare(fleet, arguments, "change a lease", arguments.name)
+    if seconds is None and (stray := leasing.unreachable_lease(fleet, snapshot, arguments.name)):
+        confirm(leasing.confirm_forgetting(stray), arguments)
+        say(leasing.forget_lease(fleet, stray))
+        return exit_codes.OK
+    target = resolve(snapshot, arguments.name)
     confirm(leasing.confirm_lease(fleet, target, seconds), arguments)
     say(leasing.set_lease(fleet, target, seconds, fleet.running))
     return exit_codes.OK
@@ -63,8 +68,9 @@ def lease(fleet: Fleet, arguments: Namespace) -> int:
 
 def reap(fleet: Fleet, arguments: Namespace) -> int:
     """Silent when nothing is due, so that cron sends mail only when there is news."""
+    by_hand = bool(sys.stdin and sys.stdin.isatty())
     with interruptible(fleet) as deadline:
-        results = reaping.reap(fleet, deadline, dry_run=arguments.dry_run)
+        results = reaping.reap(fleet, deadline, dry_run=arguments.dry_run, recurs=not by_hand)
     for result in results:
         if result.state in _CODES:
             say(result.message)

@@ -32,8 +32,10 @@ from gpufleet.tasks.policy import Policy, load_policy
 from gpufleet.text import plain
 
 TICK_SECONDS = 5
+SILENCE_TICK_SECONDS = 1
 SAVE_HISTORY_EVERY_TICKS = 60
 ONCE_LOAD_SECONDS = 10
+CLOSE_SECONDS = 3
 READ_ONLY_ACTIONS = frozenset({"logs"})
 
 
@@ -122,12 +124,13 @@ class Fleet:
 
     def start(self, on_change: Callable[[], None]) -> None:
         """Keep everything current until `close`, and enforce leases. `on_change` comes from any thread."""
-        from gpufleet.fleet.actions.reaping import enforce_leases  # Actions are built on the fleet.
+        from gpufleet.fleet.actions.enforcing import enforce_leases  # Actions are built on the fleet.
 
         self._on_change = on_change
         for poller in self.pollers.values():
             poller.keep_all_current(lambda: self._focus)
         spawn(self._keep_house, "housekeeping")
+        spawn(self._listen_for_silence, "silence")
         self._enforcer = spawn(lambda: enforce_leases(self), "leases")
 
     def refresh(self) -> None:
@@ -207,9 +210,11 @@ class Fleet:
             return
         self._on_change = lambda: None
         self.running.cancel()
-        for source in self.sources.values():
-            source.close()
+        closing = [spawn(source.close, f"{name} close") for name, source in self.sources.items()]
+        patience = Deadline(CLOSE_SECONDS)
         self._history.save(self.clock())
+        for thread in closing:
+            thread.join(patience.remaining(CLOSE_SECONDS))
         if self._enforcer:
             self._enforcer.join(0.5)  # It withdraws its promise to enforce leases.
 
@@ -241,7 +246,12 @@ class Fleet:
         while self.running.wait(TICK_SECONDS):
             ticks += 1
             self.journal.reload()
-            for poller in self.pollers.values():
-                poller.notice_silence()
             if ticks % SAVE_HISTORY_EVERY_TICKS == 0:
                 self._history.save(self.clock())
+                self._load.forget_all_but(self.snapshot().nodes_by_id)
+
+    def _listen_for_silence(self) -> None:
+        """Apart from the housekeeping, which a hung disk can stop."""
+        while self.running.wait(SILENCE_TICK_SECONDS):
+            for poller in self.pollers.values():
+                poller.notice_silence()

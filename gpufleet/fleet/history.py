@@ -39,14 +39,16 @@ class HistoryEntry(msgspec.Struct, frozen=True, kw_only=True):
 def read_history(journal: Journal, now: datetime) -> list[HistoryEntry]:
     """Oldest first. What was both launched and torn down from here has its cost on the launch alone."""
     launches = journal.entries(Launch)
-    launched = {launch.target for launch in launches}
+    costed = {launch.target for launch in launches}
     history = []
     for launch in launches:
         cost = 0.0 if launch.state in ("refused", "absent") else _cost(launch, launch.at, now)
         known = None if launch.state == "sending" else cost
         history.append(_entry(launch, "launch", _LAUNCH_OUTCOMES[launch.state], known))
     for teardown in journal.entries(Teardown):
-        own_cost = teardown.state == "done" and teardown.target not in launched
+        own_cost = teardown.state == "done" and teardown.target not in costed
+        if own_cost and teardown.rented:  # It may have taken several tries.
+            costed.add(teardown.target)
         cost = _cost(teardown, teardown.target_created_at, now) if own_cost else None
         entry = _entry(teardown, "teardown", teardown.state, cost)
         history.append(msgspec.structs.replace(entry, cause=teardown.cause))

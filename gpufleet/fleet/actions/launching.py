@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from gpufleet.deadline import Deadline
@@ -19,10 +20,13 @@ from gpufleet.fleet.actions.placing import (
     place,
     plan_launch,
     preview,
+    refuse_a_double,
 )
 from gpufleet.fleet.fleet import Fleet, Notice
+from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Launch, Process
+from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Launched, Node, Plan, job_id, node_id
 from gpufleet.providers.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.bundle import pack
@@ -55,34 +59,28 @@ def launch(fleet: Fleet, placement: Placement, progress: Progress, deadline: Dea
     """Launch what `confirm_launch` described. `Uncertain` means that something may be billing."""
     fleet.require_writable("launch")
     task = preview(fleet, placement).task
-    limit, shown = placement.rent_limit, placement.expected
-    assert shown is not None  # `preview` has raised otherwise
-    _refuse_a_double(fleet, task.name)
+    refuse_a_double(fleet, task.name, fleet.journal.reload().launches)
     with tempfile.TemporaryDirectory(prefix="gpufleet-") as scratch:
         bundle = pack(task, Path(scratch), progress, deadline) if task.uploads else None
-        if not shown.offer.owned and fleet.clock() - (shown.offer.as_of or fleet.clock()) > QUOTE_LASTS:
+        current = placement
+        if _has_old_quotes(fleet, placement):
             progress("Checking the price")
-            placement = _place_again(fleet, placement, deadline)
+            current = _place_again(fleet, placement, deadline)
         while True:
             refusals: list[str] = []
-            for candidate in placement.candidates:
-                # An unknown price is confirmed only for the very offer that was shown with it.
-                if candidate.within(limit) or (
-                    candidate.rent_per_hour is None and candidate.offer.id == shown.offer.id
-                ):
-                    try:
-                        return _Attempt(fleet, placement.request, candidate, progress, deadline).run(
-                            bundle, limit
-                        )
-                    except NoCapacity as error:
-                        refusals.append(f"  {describe_candidate(candidate)}: {explain(error)}")
-                        progress(f"No room for {describe_candidate(candidate)}")
+            for candidate in filter(placement.allows, current.candidates):
+                attempt = _Attempt(fleet, placement.request, candidate, progress, deadline)
+                try:
+                    return attempt.run(bundle)
+                except NoCapacity as error:
+                    refusals.append(f"  {describe_candidate(candidate)}: {explain(error)}")
+                    progress(f"No room for {describe_candidate(candidate)}")
             if not placement.wait:
-                raise _nothing_launched(placement, limit, refusals)
+                raise _nothing_launched(current, placement.rent_limit, refusals)
             progress(f"Waiting for room for {task.name}")
             deadline.sleep(WAIT_POLL_SECONDS, "capacity")
-            fleet.collect(WAIT_POLL_SECONDS)
-            placement = _place_again(fleet, placement, deadline)
+            _list_all(fleet, deadline)
+            current = _place_again(fleet, placement, deadline)
 
 
 def recent_launches(fleet: Fleet, limit: int = 20) -> list[Launch]:
@@ -93,20 +91,24 @@ def recent_launches(fleet: Fleet, limit: int = 20) -> list[Launch]:
     return list(distinct.values())[:limit]
 
 
+def _has_old_quotes(fleet: Fleet, placement: Placement) -> bool:
+    """The user may have sat at the question for an hour."""
+    now = fleet.clock()
+    rentals = (one.offer for one in placement.candidates if not one.offer.owned and placement.allows(one))
+    return any(now - (offer.as_of or now) > QUOTE_LASTS for offer in rentals)
+
+
+def _list_all(fleet: Fleet, deadline: Deadline) -> None:
+    def attempt(source: Source) -> None:
+        with suppress(FleetError):  # The source keeps the error, which rules it out.
+            source.list_now(deadline)
+
+    in_parallel(attempt, fleet.sources.values())
+
+
 def _place_again(fleet: Fleet, placement: Placement, deadline: Deadline) -> Placement:
     fetch_quotes(fleet, placement.request, deadline)
     return replace(placement, ranking=place(fleet, placement.request, fleet.snapshot()).ranking)
-
-
-def _refuse_a_double(fleet: Fleet, name: str) -> None:
-    """Running the same command again, after a failure or by habit, must not rent a second machine."""
-    for entry in fleet.journal.reload().launches:
-        if entry.name == name and entry.rented:
-            if entry.state == "sending":
-                cause = f"An earlier launch of {name} on {entry.provider} has an unknown outcome"
-                raise Uncertain(cause, "Look for it with `gpufleet --once`, or choose another name.")
-            cause = f"A machine named {name} is already rented on {entry.provider}"
-            raise Rejected(cause, f"Choose another name, or run `gpufleet down {entry.target}` first.")
 
 
 def _nothing_launched(placement: Placement, limit: float, refusals: Sequence[str]) -> NoCapacity:
@@ -140,11 +142,12 @@ class _Attempt:
         self._deadline = deadline
         self._id = new_launch_id()
 
-    def run(self, bundle: Path | None, rent_limit: float) -> Result:
+    def run(self, bundle: Path | None) -> Result:
         plan = plan_launch(self._fleet, self._candidate.task, self._candidate.offer, self._id)
         self._deadline.check()
         self._progress(f"Launching {plan.task.name}: {describe_candidate(self._candidate)}")
-        self._fleet.journal.add(self._intent(plan))  # If this fails, nothing is sent.
+        check = partial(refuse_a_double, self._fleet, plan.task.name)
+        self._fleet.journal.begin_launch(self._intent(plan), check)  # If this fails, nothing is sent.
         try:
             launched = self._submit(plan)
             target_id = (node_id if launched.kind == "node" else job_id)(self._source.name, launched.key)
@@ -156,7 +159,7 @@ class _Attempt:
             self._amend(process=None)
             self._fleet.pollers[self._source.name].hurry_rows()
         if launched.kind == "node" and self._request.max_price is not None:
-            self._check_billed_rate(target_id, rent_limit)
+            self._check_billed_rate(target_id, self._request.max_price)
         return Result(launched.name, target_id, self._id, self._candidate)
 
     def _submit(self, plan: Plan) -> Launched:
@@ -185,8 +188,8 @@ class _Attempt:
             while not searching.ended:
                 with suppress(FleetError):
                     if found := self._source.list_now(searching).find_launch(self._id):
-                        kind = "node" if isinstance(found, Node) else "job"
-                        return Launched(kind=kind, key=found.key, name=found.name)  # type: ignore[arg-type]
+                        is_machine = isinstance(found, Node)
+                        return Launched(kind="node" if is_machine else "job", key=found.key, name=found.name)
                 searching.wait(pause := min(10, pause * 2))
         return None
 
@@ -205,7 +208,7 @@ class _Attempt:
                 raise ProviderError(
                     f"{launched.name} was created, but not started: {explain(error)}"
                 ) from error
-            cause = f"{launched.name} is rented, but its job was not started: {explain(error)}"
+            cause = f"{launched.name} is rented, but its job may not have started: {explain(error)}"
             fix = f"It bills {price_text(self._candidate.rent_per_hour)} until `gpufleet down {target_id}`."
             raise ProviderError(cause, fix) from error
         self._amend(handed_over=True, error=None)
@@ -235,6 +238,7 @@ class _Attempt:
             task_file=dump_request(self._request),
             lease_seconds=None if plan.enforces_own_lease else task.lease_seconds,
             down=task.down and not offer.owned,
+            secret_names=tuple(task.secrets),
         )
 
     def _amend(self, **changes: object) -> None:

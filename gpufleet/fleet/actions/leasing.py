@@ -1,14 +1,16 @@
 """Ordering a teardown for later."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Rejected
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, summarise
-from gpufleet.fleet.actions.teardown import teardown_notes
+from gpufleet.fleet.actions.teardown import refusal, teardown_notes
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.state.entries import Lease
-from gpufleet.model import Job, Node, Target
+from gpufleet.model import Job, Node, Snapshot, Target
 from gpufleet.providers.protocols import EnforcesLeases
 from gpufleet.units import exact_duration
 
@@ -46,26 +48,61 @@ def set_lease(fleet: Fleet, target: Target, seconds: int | None, deadline: Deadl
     elif expires_at is None:
         fleet.journal.remove_lease(target.id)
     else:
-        earlier = fleet.journal.reload().leases.get(target.id)
-        lease = Lease(
-            id=target.id,
-            provider=target.provider,
-            account=source.listing.account if source.listing else "",
-            name=target.name,
-            at=now,
-            expires_at=expires_at,
-            down=bool(earlier and earlier.down and earlier.covers(target)),
-            launch_id=target.launch_id,
-            target_created_at=target.created_at,
-        )
-        fleet.journal.set_lease(lease)
-    if seconds is None:
-        return f"{target.name} has no lease."
-    return f"The lease of {target.name} ends in {exact_duration(seconds)}."
+        fleet.journal.put(_new_lease(fleet, target, now, expires_at))
+    message = f"{target.name} has no lease."
+    if seconds is not None:
+        message = f"The lease of {target.name} ends in {exact_duration(seconds)}."
+    # A reaper journals its teardown and then rereads the lease, so one of us always sees the other.
+    if any(teardown.target == target.id for teardown in fleet.journal.ledger.teardowns):
+        message += " But its teardown has already begun, and may not be undone."
+    return message
+
+
+def unreachable_lease(fleet: Fleet, snapshot: Snapshot, target_id: str) -> Lease | None:
+    """A lease on something that is not listed here, such as a machine of an account that was given up."""
+    target = snapshot.find(target_id)
+    return None if target and target.actions else fleet.journal.ledger.leases.get(target_id)
+
+
+def confirm_forgetting(lease: Lease) -> Confirmation:
+    note = "If it still exists, it then runs until it is torn down by hand."
+    item = Item(lease.name, f"on {lease.provider}, which does not list it now", [note])
+    return Confirmation(f"Take the lease off {lease.name}?", [item])
+
+
+def forget_lease(fleet: Fleet, lease: Lease) -> str:
+    fleet.require_writable("change a lease")
+    fleet.journal.remove_lease(lease.id)
+    return f"{lease.name} has no lease."
 
 
 def enforcement_note(fleet: Fleet, provider: str) -> str | None:
-    return None if fleet.journal.ledger.is_enforced(provider, fleet.clock()) else UNENFORCED
+    enforced = fleet.journal.ledger.is_enforced(provider, _account(fleet, provider), fleet.clock())
+    return None if enforced else UNENFORCED
+
+
+def _new_lease(fleet: Fleet, target: Target, now: datetime, expires_at: datetime) -> Lease:
+    lease = Lease(
+        id=target.id,
+        provider=target.provider,
+        account=_account(fleet, target.provider),
+        name=target.name,
+        at=now,
+        rented=isinstance(target, Node),
+        expires_at=expires_at,
+        launch_id=target.launch_id,
+        target_created_at=target.created_at,
+        hosts=target.nodes if isinstance(target, Job) else (),
+    )
+    earlier = fleet.journal.reload().leases.get(target.id)
+    if earlier and earlier.down and earlier.covers(target):
+        return replace(lease, down=True, launch_id=earlier.launch_id, secret_names=earlier.secret_names)
+    return lease
+
+
+def _account(fleet: Fleet, provider: str) -> str:
+    listing = fleet.sources[provider].listing
+    return listing.account if listing else ""
 
 
 def _keeps_own_lease(target: Target) -> bool:
@@ -74,11 +111,7 @@ def _keeps_own_lease(target: Target) -> bool:
 
 def _require_leasable(fleet: Fleet, target: Target, seconds: int | None) -> None:
     fleet.require_writable("change a lease")
-    if isinstance(target, Node) and not target.rented:
-        raise Rejected(
-            f"{target.name} is an owned node, which gpufleet never tears down", "Name a job on it."
-        )
     if "lease" not in fleet.actions(target):
-        raise Rejected(f"{target.name} cannot be torn down from here, so it cannot have a lease")
+        raise refusal(fleet, target)
     if objection := fleet.policy.lease_objection(seconds):
         raise Rejected(objection)

@@ -9,11 +9,13 @@ from typing import Any
 import msgspec
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, NoCapacity, Rejected, explain
+from gpufleet.errors import FleetError, NoCapacity, Rejected, Uncertain, explain
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text
 from gpufleet.fleet.actions.leasing import enforcement_note
 from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.reconciling import REQUEST_LAG
 from gpufleet.fleet.source import Source
+from gpufleet.fleet.state.entries import Launch
 from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Offer, Plan, Snapshot, Task
 from gpufleet.providers.protocols import Launches, Sells
@@ -64,6 +66,12 @@ class Placement:
             return self.request.max_price
         return (self.expected.rent_per_hour or 0.0) if self.expected else 0.0
 
+    def allows(self, candidate: Candidate) -> bool:
+        """Whether confirming this placement covers it. An unknown price: only the offer that was shown."""
+        if candidate.rent_per_hour is None:
+            return self.expected is not None and candidate.offer.id == self.expected.offer.id
+        return candidate.within(self.rent_limit)
+
     def choosing(self, candidate: Candidate) -> "Placement":
         return replace(self, chosen=candidate)
 
@@ -87,15 +95,11 @@ def fetch_quotes(fleet: Fleet, request: LaunchRequest, deadline: Deadline) -> No
 def place(fleet: Fleet, request: LaunchRequest, snapshot: Snapshot, *, wait: bool = False) -> Placement:
     """Makes no request, so a form can call it on every key. Raises `Rejected` if the policy does."""
 
-    def objection(task: Task, offer: Offer) -> str | None:
-        try:
-            plan_launch(fleet, task, offer, new_launch_id())
-        except FleetError as error:
-            return explain(error)
-        return None
+    def plan(task: Task, offer: Offer) -> Plan:
+        return plan_launch(fleet, task, offer, new_launch_id())
 
     allowed = apply_policy(request, fleet.policy)
-    return Placement(allowed, rank(allowed, snapshot, fleet.policy, objection), wait)
+    return Placement(allowed, rank(allowed, snapshot, fleet.policy, plan), wait)
 
 
 def plan_launch(fleet: Fleet, task: Task, offer: Offer, launch_id: str) -> Plan:
@@ -159,10 +163,35 @@ def describe_candidate(candidate: Candidate) -> str:
     return f"{size} on {offer.provider}" + (f" ({where})" if where else "")
 
 
+def refuse_a_double(fleet: Fleet, name: str, open_launches: Sequence[Launch]) -> None:
+    """Running the same command again, after a failure or by habit, must not rent a second machine."""
+    for earlier in open_launches:
+        if earlier.name != name or not earlier.rented or _is_out_of_reach(fleet, earlier):
+            continue
+        if earlier.target:
+            cause = f"A machine named {name} is already rented on {earlier.provider}"
+            raise Rejected(cause, f"Choose another name, or run `gpufleet down {earlier.target}` first.")
+        if earlier.in_progress(fleet.clock()):
+            raise Rejected(f"{name} is already being launched on {earlier.provider}", "Choose another name.")
+        cause = f"An earlier launch of {name} on {earlier.provider} has an unknown outcome"
+        wait = exact_duration(REQUEST_LAG.total_seconds())
+        fix = f"Choose another name, or wait: it is given up if still unlisted {wait} after it was sent."
+        raise Uncertain(cause, fix)
+
+
+def _is_out_of_reach(fleet: Fleet, launch: Launch) -> bool:
+    """No listing here can settle it, so it would hold its name for ever."""
+    source = fleet.sources.get(launch.provider)
+    if source is None:
+        return not fleet.limited
+    return source.listing is not None and source.listing.account != launch.account
+
+
 def confirm_launch(fleet: Fleet, placement: Placement) -> Confirmation:
     fleet.require_writable("launch")
     plan, candidate = preview(fleet, placement), placement.expected
     assert candidate is not None  # `preview` has raised otherwise
+    refuse_a_double(fleet, plan.task.name, fleet.journal.ledger.launches)
     price = price_text(candidate.price_per_hour)
     if candidate.offer.owned:
         price = "your own GPUs" + ("" if candidate.price_per_hour is None else f", at your rate of {price}")
@@ -174,9 +203,8 @@ def _terms(placement: Placement, candidate: Candidate) -> list[str]:
     task, limit = candidate.task, f"{dollars(placement.rent_limit)}/h"
     terms = [f"Policy: {change}" for change in placement.request.changes]
     if not placement.candidates:
-        terms.append(
-            "Waits for room" + (f", at up to {limit}." if placement.rent_limit else " on your own GPUs.")
-        )
+        where = " on your own GPUs" if candidate.offer.owned else ""
+        terms.append("Waits for room" + (f", at up to {limit}." if placement.rent_limit else f"{where}."))
     elif any(not one.offer.owned and one.within(placement.rent_limit) for one in placement.candidates[1:]):
         terms.append(f"If there is no room, rents the next best at up to {limit}.")
     if candidate.outlook == "queue" and not placement.wait:

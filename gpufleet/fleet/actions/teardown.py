@@ -10,6 +10,7 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, Rejected, explain
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text, summarise
 from gpufleet.fleet.fleet import Fleet, Notice
+from gpufleet.fleet.reconciling import doubt_about_absence
 from gpufleet.fleet.source import Listing
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Process, Teardown, TeardownCause, is_same
@@ -55,7 +56,7 @@ def tear_down(
     _require_removable(fleet, targets)
     with deadline.within(CONFIRM_SECONDS) as limit:
         return in_parallel(
-            lambda target: _Removal(fleet, target, progress, limit).run(cause, still_wanted), targets
+            lambda target: _Removal(fleet, target, cause, progress, limit).run(still_wanted), targets
         )
 
 
@@ -70,11 +71,17 @@ def teardown_notes(fleet: Fleet, target: Target) -> list[str]:
 def _require_removable(fleet: Fleet, targets: Sequence[Target]) -> None:
     fleet.require_writable("tear down")
     for target in targets:
-        if "terminate" not in fleet.actions(target):
-            raise _refusal(fleet, target)
+        if "terminate" not in fleet.actions(target) and not _is_on_its_way_out(target):
+            raise refusal(fleet, target)
 
 
-def _refusal(fleet: Fleet, target: Target) -> Rejected:
+def _is_on_its_way_out(target: Target) -> bool:
+    """Then a teardown sends nothing, and only waits for it to be gone."""
+    return target.status == "terminating" and (isinstance(target, Job) or target.rented)
+
+
+def refusal(fleet: Fleet, target: Target) -> Rejected:
+    """Why a target that lacks the action cannot be torn down, now or by a lease."""
     if isinstance(target, Node) and not target.rented:
         return Rejected(
             f"{target.name} is an owned node, which gpufleet never tears down", "Name a job on it."
@@ -82,6 +89,9 @@ def _refusal(fleet: Fleet, target: Target) -> Rejected:
     if target.status == "terminating":
         return Rejected(f"{target.name} is already terminating")
     cause = f"{target.name} cannot be torn down from here" + (f" ({target.reason})" if target.reason else "")
+    listing = fleet.sources[target.provider].listing
+    if listing is None or listing.find(target.id) is None:
+        return Rejected(cause, f"Try again once {target.provider} lists it, or use its own console.")
     machines = _rented_machines(fleet, target) if isinstance(target, Job) else []
     return Rejected(cause, f"Tear down its machine, {machines[0].id}." if machines else "")
 
@@ -101,26 +111,28 @@ def _machines_still_billing(fleet: Fleet, job: Job) -> list[str]:
 
 
 class _Removal:
-    def __init__(self, fleet: Fleet, target: Target, progress: Progress, deadline: Deadline) -> None:
+    def __init__(
+        self, fleet: Fleet, target: Target, cause: TeardownCause, progress: Progress, deadline: Deadline
+    ) -> None:
         self._fleet = fleet
         self._source = fleet.sources[target.provider]
         self._target = target
         self._progress = progress
         self._deadline = deadline
         self._notes = _machines_still_billing(fleet, target) if isinstance(target, Job) else []
-        self._account = self._source.listing.account if self._source.listing else ""
-        self._accepted = False  # the provider has taken a request
-        self._may_have_arrived = False
+        self._entry = self._new_entry(cause)
+        self._accepted = "terminate" not in target.actions  # the provider has taken a request
+        self._may_have_arrived = self._accepted
         self._obstacle = "no answer"
 
-    def run(self, cause: TeardownCause, still_wanted: Callable[[], bool]) -> Outcome:
-        entry, journal = self._entry(cause), self._fleet.journal
+    def run(self, still_wanted: Callable[[], bool]) -> Outcome:
+        entry, journal = self._entry, self._fleet.journal
         with self._journal_optional():
-            journal.add(entry)
+            journal.put(entry)
         outcome = self._pursue(still_wanted)
         with self._journal_optional():
             if outcome.state == "gone":
-                journal.record_gone(self._target.id, self._account, self._fleet.clock())
+                journal.record_gone(entry, self._fleet.clock())
             else:
                 journal.amend(Teardown, entry.id, state=outcome.state, error=self._obstacle, process=None)
         self._fleet.pollers[self._source.name].hurry_rows()
@@ -140,7 +152,7 @@ class _Removal:
             self._progress(f"Waiting for {name} to go: {self._obstacle}")
             checks += 1
             if checks % RESEND_AFTER_CHECKS == 0 and not self._is_terminating():
-                self._accepted = False
+                self._accepted = "terminate" not in self._target.actions
             if not self._deadline.wait(min(LONGEST_PAUSE_SECONDS, 0.25 * 1.5**checks)):
                 return self._unconfirmed()
 
@@ -178,18 +190,10 @@ class _Removal:
         return left is None
 
     def _remains_in(self, listing: Listing) -> str | None:
-        target = self._target
-        if listing.account != self._account:
-            return f"{target.provider} now uses another account"
-        found = listing.find(target.id)
-        if found and is_same(found, target.created_at):
+        found = listing.find(self._target.id) if listing.account == self._entry.account else None
+        if found and is_same(found, self._target.created_at):
             return f"it is still listed, as {found.raw_status or found.status}"
-        if not listing.is_complete(for_machines=isinstance(target, Node)):
-            return f"the listing is incomplete: {listing.inventory.partial}"
-        hosts = [listing.find(node) for node in target.nodes] if isinstance(target, Job) else []
-        return (
-            "its machine does not answer" if any(host and host.status == "down" for host in hosts) else None
-        )
+        return doubt_about_absence(self._entry, listing)
 
     def _is_terminating(self) -> bool:
         found = self._source.listing.find(self._target.id) if self._source.listing else None
@@ -209,23 +213,23 @@ class _Removal:
             target, "unconfirmed", f"{message} Check it, or run `gpufleet down {target.id}` again."
         )
 
-    def _entry(self, cause: TeardownCause) -> Teardown:
-        target = self._target
-        machine = target if isinstance(target, Node) else None
+    def _new_entry(self, cause: TeardownCause) -> Teardown:
+        target, listing = self._target, self._source.listing
+        if isinstance(target, Job):
+            gpus, region, hosts = target.gpus, None, target.nodes
+        else:
+            gpus, region, hosts = None if target.cards is None else len(target.cards), target.region, ()
         return Teardown(
             id=secrets.token_hex(6),
             provider=target.provider,
-            account=self._account,
+            account=listing.account if listing else "",
             name=target.name,
             at=self._fleet.clock(),
-            rented=machine is not None,
+            rented=isinstance(target, Node),
             gpu_model=target.gpu_model,
-            gpus=target.gpus
-            if isinstance(target, Job)
-            else None
-            if target.cards is None
-            else len(target.cards),
-            region=machine.region if machine else None,
+            gpus=gpus,
+            region=region,
+            hosts=hosts,
             price_per_hour=target.cost_per_hour,
             target=target.id,
             key=target.key,

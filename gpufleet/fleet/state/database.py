@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,8 +23,11 @@ class StateError(FleetError):
 class Database:
     """Step N of `migrations` takes the file from format version N to N + 1. A released step never changes."""
 
-    def __init__(self, path: Path, migrations: Sequence[Sequence[str]], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, migrations: Sequence[Sequence[str]], warn: Callable[[str], None], if_lost: str = ""
+    ) -> None:
         self.path = path
+        self._if_lost = if_lost
         self._migrations = migrations
         self._warn = warn
 
@@ -40,23 +43,32 @@ class Database:
 
     def _transact(self, work: Callable[[sqlite3.Connection], R], mode: str) -> R:
         try:
+            opened = self._create()
             try:
                 return self._attempt(work, mode)
             except sqlite3.DatabaseError as error:
                 if not getattr(error, "sqlite_errorname", "").startswith(_DAMAGED):
                     raise
-                self._warn(
-                    f"{self.path} was damaged. It is kept as {set_aside(self.path).name}; a new one starts."
-                )
-                return self._attempt(work, mode)
+            self._set_aside(opened)
+            self._create()
+            return self._attempt(work, mode)
         except (sqlite3.Error, OSError) as error:
-            fix = "Free some space, or point XDG_STATE_HOME at a folder that you can write to."
-            raise StateError(f"Cannot use {self.path}: {error}", fix) from error
+            raise StateError(f"Cannot use {self.path}: {error}", _fix_for(error)) from error
 
-    def _attempt(self, work: Callable[[sqlite3.Connection], R], mode: str) -> R:
+    def _create(self) -> os.stat_result:
+        """SQLite would make the file readable by all."""
         if not self.path.exists():
             make_private_folder(self.path.parent)
             self.path.touch(mode=0o600)
+        return self.path.stat()
+
+    def _set_aside(self, damaged: os.stat_result) -> None:
+        with suppress(FileNotFoundError):  # Another copy may have been quicker, and be using the new file.
+            if os.path.samestat(damaged, self.path.stat()):
+                kept = set_aside(self.path).name
+                self._warn(f"{self.path} was damaged, and is kept as {kept}. {self._if_lost}".strip())
+
+    def _attempt(self, work: Callable[[sqlite3.Connection], R], mode: str) -> R:
         # The default rollback journal, since write-ahead logging needs shared memory and fails on NFS.
         with closing(sqlite3.connect(self.path, timeout=LOCK_WAIT_SECONDS, isolation_level=None)) as database:
             if self._version(database) < len(self._migrations):
@@ -79,3 +91,12 @@ class Database:
                 database.execute(statement)
         database.execute(f"PRAGMA user_version = {len(self._migrations)}")
         database.execute("COMMIT")
+
+
+def _fix_for(error: Exception) -> str:
+    match getattr(error, "sqlite_errorname", ""):
+        case "SQLITE_BUSY":
+            return "Another copy of gpufleet holds it: resume or end that one."
+        case "SQLITE_ERROR":
+            return "It is not as gpufleet left it: move it away, and a new one starts."
+    return "Free some space, or point XDG_STATE_HOME at a folder that you can write to."

@@ -4,14 +4,12 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
-from gpufleet.model import Job, Target
+from gpufleet.model import Job, Node, Target
 
-# Longer than any launch or teardown takes, for work begun on another host that shares this home folder.
-LONGEST_WORK = timedelta(hours=1)
 TeardownCause = Literal["user", "lease", "down"]
 
 
@@ -36,6 +34,9 @@ class Process(msgspec.Struct, frozen=True):
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    # After this its process counts as dead, though it be on another host or its number be taken again.
+    longest_work: ClassVar[timedelta]
+
     id: str
     provider: str
     account: str
@@ -53,17 +54,21 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     process: Process | None = None  # cleared when that process has done what it could
 
     def in_progress(self, now: datetime) -> bool:
-        return self.process is not None and now - self.at < LONGEST_WORK and self.process.may_be_running()
+        recent = now - self.at < self.longest_work
+        return recent and self.process is not None and self.process.may_be_running()
 
 
 class Launch(Entry, frozen=True, kw_only=True):
     """Written before the paid call. `sending` means that its outcome is not known."""
+
+    longest_work = timedelta(hours=1)
 
     state: Literal["sending", "created", "refused", "absent", "ended"] = "sending"
     handed_over: bool = False
     task_file: str = ""  # holds no secret
     lease_seconds: int | None = None  # only a lease that gpufleet must enforce
     down: bool = False
+    secret_names: tuple[str, ...] = ()
 
     @property
     def open(self) -> bool:
@@ -73,9 +78,12 @@ class Launch(Entry, frozen=True, kw_only=True):
 class Teardown(Entry, frozen=True, kw_only=True):
     """Written before the request. It stays `unconfirmed` until the provider says that the target is gone."""
 
+    longest_work = timedelta(minutes=3)
+
     state: Literal["unconfirmed", "done", "refused"] = "unconfirmed"
     cause: TeardownCause = "user"
     target_created_at: datetime | None = None
+    hosts: tuple[str, ...] = ()  # ids of the nodes that a job was on
 
     @property
     def open(self) -> bool:
@@ -90,16 +98,30 @@ class Lease(msgspec.Struct, frozen=True, kw_only=True):
     account: str
     name: str
     at: datetime
+    rented: bool
     expires_at: datetime | None = None
     down: bool = False
     launch_id: str | None = None
+    secret_names: tuple[str, ...] = ()  # of its launch, to mask in the saved log
     target_created_at: datetime | None = None
-    claimed_until: datetime | None = None  # a reaper is acting on it
+    hosts: tuple[str, ...] = ()  # ids of the nodes that a job was on
+    missing_since: datetime | None = None  # since when its provider has not listed the target
+    claimed_by: Process | None = None  # the reaper that is acting on it
+    claimed_until: datetime | None = None
 
     def covers(self, target: Target) -> bool:
-        if self.launch_id is not None:
-            return self.launch_id == target.launch_id
-        return is_same(target, self.target_created_at)
+        if isinstance(target, Node):  # Renaming a machine in the vendor's console can cost it its launch id.
+            return target.launch_id in (None, self.launch_id)
+        return self.launch_id == target.launch_id and is_same(target, self.target_created_at)
+
+    def is_unchanged_in(self, stored: "Lease | None") -> bool:
+        """Whether the user's order still stands, whatever has been noted on it since."""
+        terms = ("account", "at", "expires_at", "down")
+        return stored is not None and all(getattr(stored, term) == getattr(self, term) for term in terms)
+
+    def is_claimed(self, now: datetime) -> bool:
+        lasts = self.claimed_until is not None and self.claimed_until > now
+        return lasts and self.claimed_by is not None and self.claimed_by.may_be_running()
 
     def expired(self, now: datetime) -> bool:
         return self.expires_at is not None and self.expires_at <= now
@@ -112,10 +134,10 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     teardowns: Sequence[Teardown] = ()
     leases: Mapping[str, Lease] = {}
     snoozed_until: Mapping[str, datetime] = {}  # by problem key
-    enforced_until: Mapping[str, datetime] = {}  # by provider: how long its leases can be counted on
+    enforced_until: Mapping[tuple[str, str], datetime] = {}  # by provider and account
 
-    def is_enforced(self, provider: str, now: datetime) -> bool:
-        return provider in self.enforced_until and self.enforced_until[provider] > now
+    def is_enforced(self, provider: str, account: str, now: datetime) -> bool:
+        return self.enforced_until.get((provider, account), now) > now
 
 
 def is_same(target: Target, created_at: datetime | None) -> bool:

@@ -19,7 +19,7 @@ from gpufleet.providers.http.renting import (
 from gpufleet.providers.runpod import RunPodSettings, is_login, registry
 from gpufleet.providers.runpod.api import RUNPOD
 from gpufleet.providers.runpod.catalog import TIERS
-from gpufleet.providers.runpod.pods import LAUNCH_VARIABLE, SSH_USER_VARIABLE
+from gpufleet.providers.runpod.pods import LAUNCH_VARIABLE, SECRETS_VARIABLE, SSH_USER_VARIABLE
 from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE, STATE_VARIABLE, wrap
 from gpufleet.providers.script import job_command, job_environment
 
@@ -114,6 +114,7 @@ def _environment(
     return {
         **job_environment(task, launch_id=launch_id, provider=offer.provider, region=offer.region),
         **task.secrets,
+        **({SECRETS_VARIABLE: " ".join(task.secrets)} if task.secrets else {}),
         LAUNCH_VARIABLE: launch_id,
         **({STATE_VARIABLE: state} if wrapped else {}),
         **({BUNDLE_VARIABLE: f"{state}/bundle.tar.gz"} if wrapped and task.uploads else {}),

@@ -23,6 +23,7 @@ END_SECONDS = 5  # of silence, after which the end mark of a finished command is
 LARGEST_CLOCK_ERROR = timedelta(seconds=2)
 RECONNECT_SECONDS = 2
 MOST_FAILURES_IN_A_ROW = 8
+MAY_BE_CUT = b"gpufleet: RunPod sent just as many lines as its limit; earlier ones may be missing\n"
 
 _LINES_SEARCHED_FOR_END = 200
 
@@ -42,6 +43,9 @@ class PodLog:
 
     def read(self, deadline: Deadline, priority: Priority = Priority.USER) -> Iterator[bytes]:
         """What has been logged so far."""
+        if self._finished and self._tail is None and self._query["source"] == "container":
+            yield from self._up_to_end_mark(deadline, priority)
+            return
         lines = self._until_now(deadline, priority)
         yield from deque(lines, self._tail) if self._tail and "since" in self._query else lines
 
@@ -62,6 +66,19 @@ class PodLog:
                 if isinstance(error, Refused) or failures >= MOST_FAILURES_IN_A_ROW:
                     raise
             deadline.sleep(RECONNECT_SECONDS * (1 + failures), "the log")
+
+    def _up_to_end_mark(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
+        """All of a finished command's log, or an error: --down tears the machine down on its word."""
+        count = 0
+        while self.exit_code is None:
+            before = count
+            for output, _ in self._lines(deadline, END_SECONDS, priority):
+                count += 1
+                yield output
+            if count == before and self.exit_code is None:
+                raise ProviderError("RunPod's log stops short of the command's end", "Try again.")
+        if count in (LONGEST_TAIL - 1, LONGEST_TAIL):  # The mark may have had a line to itself.
+            yield MAY_BE_CUT
 
     def _until_now(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
         asked_at = datetime.now(UTC)

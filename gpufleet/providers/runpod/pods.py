@@ -11,8 +11,10 @@ from gpufleet.providers.http.fields import Fields
 from gpufleet.providers.http.renting import split_name
 from gpufleet.providers.runpod.catalog import stopped_volume_per_hour
 from gpufleet.providers.runpod.wrapper import STATE_VARIABLE, Stage
+from gpufleet.secret import Secret
 
 LAUNCH_VARIABLE = "GPUFLEET_LAUNCH_ID"
+SECRETS_VARIABLE = "GPUFLEET_SECRET_NAMES"
 SSH_USER_VARIABLE = "SKYPILOT_RUNPOD_DOCKER_USERNAME"
 LOG_SOURCES = ("container", "system")
 
@@ -54,6 +56,8 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
     def read(cls, key: str, record: Fields) -> "Pod":
         gpu, mounts, env = record["gpu"], record["mounts"], record["env"]
         name, launch_id = split_name(record["name"].text or key)
+        for secret_name in (env[SECRETS_VARIABLE].text or "").split():
+            Secret(env[secret_name].text or "")  # From now on it is masked, also in the pod's log.
         has_only_cpus = record["cpu"].present and not gpu.present
         return cls(
             id=key,

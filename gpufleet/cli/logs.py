@@ -32,7 +32,8 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
         for chunk in stream_logs(fleet, target, options, deadline, arguments.rank):
             printer.write(chunk)
             if chunk.error:
-                say(f"gpufleet: {chunk.replica.name}: {chunk.error}")
+                named = chunk.replica.name in chunk.error
+                say(f"gpufleet: {chunk.error}" if named else f"gpufleet: {chunk.replica.name}: {chunk.error}")
                 code = exit_codes.FAILED
     printer.finish()
     return exit_codes.INTERRUPTED if deadline.cancelled else code

@@ -34,7 +34,9 @@ from gpufleet.model.snapshot import (
     Remedy,
     Snapshot,
     Totals,
+    Waste,
     shown_by_default,
+    total_waste,
 )
 from gpufleet.model.work import (
     FINISHED,
@@ -45,6 +47,7 @@ from gpufleet.model.work import (
     Job,
     JobStatus,
     Replica,
+    Supply,
     Target,
 )
 
@@ -89,13 +92,16 @@ __all__ = [
     "Room",
     "Slice",
     "Snapshot",
+    "Supply",
     "Target",
     "Task",
     "Totals",
     "Trace",
     "Volume",
+    "Waste",
     "cards",
     "job_id",
     "node_id",
     "shown_by_default",
+    "total_waste",
 ]

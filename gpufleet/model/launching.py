@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from gpufleet.model.record import Record
+from gpufleet.model.work import Demand
 from gpufleet.secret import Secret
 
 OfferSource = Literal["live", "cache", "bundled"]
@@ -107,6 +108,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()  # each field of the task that is ignored, and why
     changes: tuple[str, ...] = ()  # what the provider's overlays added or overrode
     enforces_own_lease: bool = False  # the request carries the task's lease
+    demand: Demand | None = None  # what a scheduler would be asked for, where one places the job
     handle: Any = None
 
 

@@ -19,6 +19,8 @@ ProblemKind = Literal[
     "idle", "pending", "unhealthy", "stuck", "finished", "stopped", "lease", "unconfirmed", "budget"
 ]
 Remedy = Literal["terminate", "launch", "lease", "logs", "describe"]
+# Dollars an hour by what is paid for. A longer key is part of a shorter one: node, card, a job's share of it.
+Waste = Mapping[tuple[str | int, ...], float]
 
 
 class ProviderState(Record, frozen=True, kw_only=True):
@@ -51,6 +53,7 @@ class Problem(Record, frozen=True, kw_only=True):
     details: tuple[str, ...] = ()  # reasons per node and ways out, a line each
     owner: str | None = None
     cost_per_hour: float | None = None  # what it wastes
+    waste: Waste = msgspec.field(default_factory=dict)  # its known part, itemised, since problems overlap
     cost_so_far: float | None = None
     since: datetime | None = None
     remedy: Remedy = "describe"
@@ -156,6 +159,16 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
                     return None
                 cost += replica.gpus * node.cost_per_gpu_hour
         return None if job.gpus is None and not job.gpus_held and not job.finished else cost
+
+
+def total_waste(problems: Iterable[Problem]) -> float:
+    """Dollars an hour, each counted once however many problems name it."""
+    items: dict[tuple[str | int, ...], float] = {}
+    for problem in problems:
+        for item, cost in problem.waste.items():
+            items[item] = max(cost, items.get(item, 0))
+    outermost = (item for item in items if not any(item[:end] in items for end in range(1, len(item))))
+    return round(sum((items[item] for item in outermost), 0.0), 4)
 
 
 def shown_by_default(target: Target) -> bool:

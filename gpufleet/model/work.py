@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from gpufleet.model.hardware import Action, Node
 from gpufleet.model.record import Record, job_id
@@ -31,11 +31,25 @@ class Replica(Record, frozen=True, kw_only=True):
     handle: Any = None
 
 
+class Supply(NamedTuple):
+    """What a node has of the cards, slices or shares that a demand counts in."""
+
+    total: int | None
+    free: int  # negative where more are held than are left on offer
+    unknown: int = 0  # these may be free too
+
+
 class Constraints(Protocol):
     """A job's rules for where it may run. Equal rules compare and hash equal."""
 
     def objection(self, node: Node) -> str | None:
         """Why the job may not use this node however empty it is, as a phrase: `taint team=vision`."""
+
+    def supply(self, node: Node) -> Supply:
+        """As the job's scheduler counts it, whether or not the job may use the node."""
+
+    def units_held(self, replica: Replica) -> int:
+        """How much of that supply another job's replica would give back."""
 
 
 class Demand(Record, frozen=True, kw_only=True):

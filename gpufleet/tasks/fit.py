@@ -1,14 +1,14 @@
 """Whether work fits on the user's own nodes right now, as a scheduler would see it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from gpufleet.catalogs.gpus import matches
-from gpufleet.model import Demand, Node, Room
+from gpufleet.model import Demand, Node, Room, Supply
 
 # In the order that they are tested: a later one is nearer to fitting.
 Obstacle = Literal["model", "status", "rules", "size", "unknown", "gpus", "cpus", "memory", "replicas"]
-_ROUNDING = 1e-6
+ROUNDING = 1e-10  # less than a byte, in GiB
 
 
 class Shortfall(NamedTuple):
@@ -18,19 +18,16 @@ class Shortfall(NamedTuple):
 
 def shortfall(node: Node, demand: Demand) -> Shortfall | None:
     """Why one replica does not fit on this node, or None if it does."""
-    size = units_installed(node, demand)
-    if demand.gpus and (size == 0 or not matches(demand.gpu_model, node.gpu_model)):
-        return Shortfall("model", f"has {node.gpu_model or 'no GPUs'}")
-    if node.status != "ready":
-        return Shortfall("status", f"is {node.status}")
-    if demand.constraints and (objection := demand.constraints.objection(node)):
-        return Shortfall("rules", objection)
-    if size is not None and size < demand.gpus:
-        return Shortfall("size", f"has only {size}")
-    if (free := units_open(node, demand)) < demand.gpus:
-        if size is None or (node.counts.unknown and free + node.counts.unknown >= demand.gpus):
+    units = supply(node, demand)
+    if barrier := _barrier(node, demand, units):
+        return barrier
+    if units.total is not None and units.total < demand.gpus:
+        return Shortfall("size", f"offers only {units.total}")
+    if demand.gpus and units.free < demand.gpus:
+        if units.total is None or units.free + units.unknown >= demand.gpus:
             return Shortfall("unknown", "cannot tell what is free")
-        return Shortfall("gpus", f"{free} of {size} free")
+        at_most = "at most " if units.unknown else ""
+        return Shortfall("gpus", f"{at_most}{max(0, units.free + units.unknown)} of {units.total} free")
     return _lack_of_room(node.room or Room(), demand)
 
 
@@ -39,12 +36,12 @@ def replicas_that_fit(node: Node, demand: Demand) -> int:
         return 0
     room = node.room or Room()
     supplies = (
-        (units_open(node, demand), demand.gpus),
+        (supply(node, demand).free, demand.gpus),
         (room.cpus, demand.cpus),
         (room.memory_gib, demand.memory_gib),
         (room.replicas, 1),
     )
-    limits = [int(have / need + _ROUNDING) for have, need in supplies if have is not None and need]
+    limits = [int((have + ROUNDING) / need) for have, need in supplies if have is not None and need]
     return min(limits, default=demand.replicas)
 
 
@@ -68,28 +65,45 @@ def largest_fit(nodes: Iterable[Node]) -> dict[str | None, int]:
     return largest
 
 
-def units_installed(node: Node, demand: Demand) -> int | None:
-    """Cards, or the slices that the demand counts in."""
-    if demand.slice:
-        return sum(kind.total for kind in node.slices if kind.name == demand.slice)
-    return None if node.cards is None else len(node.cards)
-
-
-def units_open(node: Node, demand: Demand) -> int:
-    """How many of them this demand could take."""
+def supply(node: Node, demand: Demand) -> Supply:
+    if demand.constraints:
+        return demand.constraints.supply(node)
     if demand.slice:
         kinds = [kind for kind in node.slices if kind.name == demand.slice]
-        return sum(kind.total - kind.used for kind in kinds if kind.used is not None)
-    if demand.constraints and node.counts.unavailable:
-        # Cards reserved by a taint are open to a job whose rules have let it onto the node.
-        return sum(card.state in ("free", "unavailable") and not card.fault for card in node.cards or ())
-    return node.counts.free
+        return Supply(
+            total=sum(kind.total for kind in kinds),
+            free=sum(kind.total - kind.used for kind in kinds if kind.used is not None),
+            unknown=sum(kind.total for kind in kinds if kind.used is None),
+        )
+    return Supply(None if node.cards is None else len(node.cards), node.counts.free, node.counts.unknown)
+
+
+def free_units(nodes: Iterable[Node], demand: Demand) -> Iterator[int]:
+    """For each node that the demand may use, how many of its cards, slices or shares are free."""
+    for node in nodes:
+        units = supply(node, demand)
+        if not _barrier(node, demand, units):
+            yield max(0, units.free)
+
+
+def _barrier(node: Node, demand: Demand, units: Supply) -> Shortfall | None:
+    """What keeps the demand off this node however empty it is."""
+    if demand.gpus and units.total == 0:
+        return Shortfall("model", "offers no such GPU")
+    objection = demand.constraints.objection(node) if demand.constraints else None
+    # A job's own rules have the last word: its model is only read from them, and they may waive a cordon.
+    welcome = demand.constraints is not None and objection is None
+    if demand.gpus and not welcome and not matches(demand.gpu_model, node.gpu_model):
+        return Shortfall("model", "offers no such GPU")
+    if node.status != "ready" and not (welcome and node.status == "cordoned"):
+        return Shortfall("status", f"is {node.status}")
+    return Shortfall("rules", objection) if objection else None
 
 
 def _lack_of_room(room: Room, demand: Demand) -> Shortfall | None:
-    if demand.cpus and room.cpus is not None and room.cpus + _ROUNDING < demand.cpus:
+    if demand.cpus and room.cpus is not None and room.cpus + ROUNDING < demand.cpus:
         return Shortfall("cpus", f"only {max(0, room.cpus):.4g} CPUs free")
-    if demand.memory_gib and room.memory_gib is not None and room.memory_gib + _ROUNDING < demand.memory_gib:
+    if demand.memory_gib and room.memory_gib is not None and room.memory_gib + ROUNDING < demand.memory_gib:
         return Shortfall("memory", f"only {max(0, room.memory_gib):.4g} GiB of memory free")
     if room.replicas is not None and room.replicas < 1:
         return Shortfall("replicas", "runs as many pods as it may")

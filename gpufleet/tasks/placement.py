@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Literal
 
 import msgspec
 
 from gpufleet.catalogs.gpus import matches, spec
-from gpufleet.model import OWNED_TIER, Demand, Node, Offer, ProviderState, Snapshot, Task
-from gpufleet.tasks.fit import fits_now, units_open
+from gpufleet.errors import FleetError, explain
+from gpufleet.model import OWNED_TIER, Demand, Node, Offer, Plan, ProviderState, Snapshot, Task
+from gpufleet.tasks.fit import fits_now, free_units
 from gpufleet.tasks.policy import Policy
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, plain
@@ -16,7 +18,7 @@ from gpufleet.units import dollars
 
 # "maybe": own nodes that the user may not see. "queue": own nodes that are full, on a provider that queues.
 Outlook = Literal["now", "maybe", "queue", "sold out"]
-Objection = Callable[[Task, Offer], str | None]
+Planner = Callable[[Task, Offer], Plan]
 
 CANDIDATES_PER_PROVIDER = 12
 _MEMORY_TOLERANCE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
@@ -52,15 +54,17 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
     ruled_out: Sequence[RuledOut]  # every provider that has no candidate
 
 
-def rank(request: LaunchRequest, snapshot: Snapshot, policy: Policy, objection: Objection) -> Ranking:
+def rank(
+    request: LaunchRequest, snapshot: Snapshot, policy: Policy, planner: Planner | None = None
+) -> Ranking:
     """Own free capacity first, then live stock by price, then own queues.
 
-    `objection` is the provider's own reason against a task and offer, if it has one.
+    `planner` gives the provider its say: it raises its reason against an offer, or tells what it would send.
     """
     found: list[Candidate] = []
     ruled_out = []
     for provider in snapshot.providers:
-        search = _Search(provider, snapshot, request.max_price, policy, objection)
+        search = _Search(provider, snapshot, request.max_price, policy, planner)
         here = [candidate for task in request.tasks for candidate in search.candidates(task)]
         found += here
         if all(candidate.outlook == "sold out" for candidate in here):
@@ -70,6 +74,7 @@ def rank(request: LaunchRequest, snapshot: Snapshot, policy: Policy, objection: 
         preference = request.tasks.index(candidate.task) if request.ordered else 0
         owned = candidate.offer.owned
         return (
+            candidate.outlook == "sold out",
             candidate.outlook == "queue",
             preference,
             not owned,
@@ -103,13 +108,13 @@ class _Search:
         snapshot: Snapshot,
         max_price: float | None,
         policy: Policy,
-        objection: Objection,
+        planner: Planner | None,
     ) -> None:
         self._provider = provider
         self._snapshot = snapshot
         self._max_price = max_price
         self._policy = policy
-        self._objection = objection
+        self._planner = planner
         self._reasons: list[str] = []
 
     def reasons(self) -> str:
@@ -126,16 +131,15 @@ class _Search:
             return []
         matching.sort(key=lambda one: (one.outlook == "sold out", _price(one)))
         accepted: list[Candidate] = []
-        first_objection = None
+        objections = []
         for candidate in matching:
-            if reason := self._candidate_objection(candidate):
-                first_objection = first_objection or reason
-            elif len(accepted) < CANDIDATES_PER_PROVIDER:
-                accepted.append(candidate)
-            else:
+            try:
+                accepted.append(self._examined(candidate))
+            except FleetError as error:
+                objections.append(explain(error))
+            if len(accepted) == CANDIDATES_PER_PROVIDER:
                 break
-        if first_objection:
-            self._reasons.append(first_objection)
+        self._reasons += objections[:1]
         return accepted
 
     def _provider_objection(self, task: Task) -> str | None:
@@ -158,10 +162,18 @@ class _Search:
         names = (self._provider.name, self._provider.type, *self._provider.aliases)
         return infra.lower() in (name.lower() for name in names)
 
-    def _candidate_objection(self, candidate: Candidate) -> str | None:
-        task, offer = candidate.task, candidate.offer
-        if reason := self._policy.objection(task, offer, self._provider) or self._objection(task, offer):
-            return reason
+    def _examined(self, candidate: Candidate) -> Candidate:
+        """Raises the reason against it."""
+        if reason := self._policy.objection(candidate.task, candidate.offer, self._provider):
+            raise FleetError(reason)
+        plan = self._planner(candidate.task, candidate.offer) if self._planner else None
+        if reason := self._price_objection(candidate):
+            raise FleetError(reason)
+        if plan and plan.demand and not self._provider.nodes_hidden:
+            return self._fitted(candidate.task, candidate.offer, self._own_nodes, plan.demand)
+        return candidate
+
+    def _price_objection(self, candidate: Candidate) -> str | None:
         if self._max_price is None or candidate.within(self._max_price):
             return None
         if candidate.rent_per_hour is None:
@@ -182,18 +194,27 @@ class _Search:
             yield Candidate(task=task, offer=self._own_offer(task, task.gpu_model, []), outlook="maybe")
             return
         groups: dict[str | None, list[Node]] = {}
-        for node in self._snapshot.nodes:
-            if node.provider == self._provider.name and not node.rented and _could_hold(node, task):
+        for node in self._own_nodes:
+            # Only a scheduler answers a request for GPUs with slices or shares.
+            if _could_hold(node, task, in_slices=self._provider.queues):
                 groups.setdefault(node.gpu_model if gpus else None, []).append(node)
         demand = Demand(replicas=task.nodes, gpus=gpus, cpus=task.cpus or 0, memory_gib=task.memory_gib or 0)
         for model, nodes in groups.items():
-            full: Outlook = "queue" if self._provider.queues else "sold out"
-            outlooks: dict[bool | None, Outlook] = {True: "now", None: "maybe", False: full}
-            fits = fits_now(nodes, demand)
-            free = sum(units_open(node, demand) for node in nodes)
-            stock = f"{free} free" if gpus and fits is not None else None
-            offer = msgspec.structs.replace(self._own_offer(task, model, nodes), available=fits, stock=stock)
-            yield Candidate(task=task, offer=offer, outlook=outlooks[fits])
+            yield self._fitted(task, self._own_offer(task, model, nodes), nodes, demand)
+
+    @cached_property
+    def _own_nodes(self) -> list[Node]:
+        return [
+            node for node in self._snapshot.nodes if node.provider == self._provider.name and not node.rented
+        ]
+
+    def _fitted(self, task: Task, offer: Offer, nodes: Sequence[Node], demand: Demand) -> Candidate:
+        full: Outlook = "queue" if self._provider.queues else "sold out"
+        outlooks: dict[bool | None, Outlook] = {True: "now", None: "maybe", False: full}
+        fits = fits_now(nodes, demand)
+        stock = f"{sum(free_units(nodes, demand))} free" if demand.gpus and fits is not None else None
+        offer = msgspec.structs.replace(offer, available=fits, stock=stock)
+        return Candidate(task=task, offer=offer, outlook=outlooks[fits])
 
     def _own_offer(self, task: Task, model: str | None, nodes: Sequence[Node]) -> Offer:
         gpus = math.ceil(task.gpus)
@@ -242,12 +263,13 @@ def _price(candidate: Candidate) -> float:
     return math.inf if candidate.price_per_hour is None else candidate.price_per_hour
 
 
-def _could_hold(node: Node, task: Task) -> bool:
-    if task.instance_type and node.instance_type != task.instance_type:
+def _could_hold(node: Node, task: Task, *, in_slices: bool) -> bool:
+    if task.instance_type and (node.instance_type or "").lower() != task.instance_type.lower():
         return False
     if not task.gpus:
         return True
-    has_enough = node.cards is None or len(node.cards) >= task.gpus
+    slices = (kind.total for kind in node.slices if in_slices)
+    has_enough = node.cards is None or max([len(node.cards), *slices]) >= task.gpus
     return has_enough and _is_right_card(task, node.gpu_model, _card_memory(node))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from gpufleet.model import Gpu, Job, Node, Offer, Problem, Snapshot, shown_by_default
+from gpufleet.model import Gpu, Job, Node, Offer, Problem, Snapshot, shown_by_default, total_waste
 from gpufleet.views.filter_terms import JOB_BY_NODE, NODE_BY_JOB, Term, parse_filter
 
 
@@ -126,9 +126,7 @@ class Selection:
 
     @cached_property
     def wasted_per_hour(self) -> float:
-        if not self.filtered:
-            return self.snapshot.wasted_per_hour
-        return min(self.snapshot.wasted_per_hour, sum(it.cost_per_hour or 0 for it in self.problems))
+        return total_waste(self.problems) if self.filtered else self.snapshot.wasted_per_hour
 
 
 class _Narrowed(Snapshot, frozen=True, kw_only=True, dict=True):

@@ -50,6 +50,7 @@ def offer(model, price, gpus=1, provider="cloud", **more):
 
 def problem(subject, kind="idle", **more):
     usual = {"message": f"It is {kind}.", "summary": kind, "provider": subject.provider}
+    usual["waste"] = {(subject.id,): more["cost_per_hour"]} if more.get("cost_per_hour") else {}
     return Problem(
         kind=kind, key=f"{kind}/{subject.id}", subject=subject.id, name=subject.name, **{**usual, **more}
     )

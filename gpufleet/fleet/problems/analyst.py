@@ -12,7 +12,7 @@ from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
 from gpufleet.fleet.problems.waiting import find_waiting_jobs
 from gpufleet.fleet.state.entries import Ledger
-from gpufleet.model import Job, Problem, Snapshot
+from gpufleet.model import Job, Problem, Snapshot, total_waste
 from gpufleet.tasks.policy import Policy
 
 
@@ -25,26 +25,27 @@ class Analyst:
         self._explained: dict[str, tuple[Job, Job]] = {}
 
     def analyse(self, rows: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Snapshot:
-        findings = [
+        found = [
             *find_open_promises(rows, ledger, accounts),
-            *find_machine_problems(rows),
+            *find_machine_problems(rows, self._config.idle),
             *find_stuck_jobs(rows),
             *find_waiting_jobs(rows, self._policy),
             *find_overspending(rows, self._config.budget),
         ]
         # Idleness is no news where its cause is already named.
-        explained = {one.problem.subject for one in findings if one.problem.kind in ("finished", "stuck")}
-        findings += [
-            one for one in find_idle(rows, self._config.idle) if one.problem.subject not in explained
+        causes = {problem.subject: problem for problem in found if problem.kind in ("finished", "stuck")}
+        found += [
+            idle
+            for idle in find_idle(rows, self._config.idle)
+            if not _explains(causes.get(idle.subject), idle)
         ]
-        waste = {item: cost for finding in findings for item, cost in finding.waste.items()}
-        distinct = {finding.problem.key: finding.problem for finding in reversed(findings)}
+        distinct = {problem.key: problem for problem in reversed(found)}
         problems = [_with_snooze(problem, rows, ledger) for problem in distinct.values()]
         return replace(
             rows,
             jobs=self._with_reasons(rows.jobs, problems),
             problems=sorted(problems, key=_urgency),
-            wasted_per_hour=round(sum(waste.values(), 0.0), 4),
+            wasted_per_hour=total_waste(problems),
         )
 
     def _with_reasons(self, jobs: Sequence[Job], problems: Sequence[Problem]) -> Sequence[Job]:
@@ -59,6 +60,10 @@ class Analyst:
             return known[1]
 
         return [explained(job) if job.id in reasons else job for job in jobs] if reasons else jobs
+
+
+def _explains(cause: Problem | None, idle: Problem) -> bool:
+    return cause is not None and total_waste([cause, idle]) == total_waste([cause])
 
 
 def _with_snooze(problem: Problem, rows: Snapshot, ledger: Ledger) -> Problem:

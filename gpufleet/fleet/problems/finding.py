@@ -1,45 +1,103 @@
-"""A problem together with the money that it wastes, itemised so that no dollar is counted twice."""
+"""What the finders share: building a problem, itemising the money that it wastes, and wording."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import datetime
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
-from gpufleet.model import Gpu, Job, Node, Problem, ProblemKind, Target, Volume
+from gpufleet.model import (
+    Gpu,
+    Job,
+    Node,
+    Problem,
+    ProblemKind,
+    Remedy,
+    Replica,
+    Snapshot,
+    Target,
+    Volume,
+    Waste,
+)
 from gpufleet.units import dollars
-
-# Dollars an hour by what is paid for: a node's card, or with no index a whole node or volume.
-Waste = Mapping[tuple[str, int | None], float]
-
-
-class Finding(NamedTuple):
-    problem: Problem
-    waste: Waste = MappingProxyType({})
 
 
 def about(subject: Target | Volume, kind: ProblemKind, *, aspect: str = "", **fields: Any) -> Problem:
+    """`aspect` makes it another problem than one of the same kind, which may have been snoozed."""
     return Problem(
         kind=kind,
         key=f"{kind}{aspect and '-' + aspect}:{subject.id}",
         subject=subject.id,
         name=subject.name,
         provider=subject.provider,
-        **{"owner": subject.owner if isinstance(subject, Node | Job) else None, **fields},
+        owner=None if isinstance(subject, Volume) else subject.owner,
+        **fields,
     )
 
 
-def waste_of_node(node: Node) -> Waste:
-    if node.cards:
-        return waste_of_cards((node, card) for card in node.cards)
-    return {} if node.cost_per_hour is None else {(node.id, None): node.cost_per_hour}
+def wholly_wasted(
+    snapshot: Snapshot, target: Target, kind: ProblemKind, since: datetime | None, **fields: Any
+) -> Problem:
+    """A problem that wastes all that its subject costs."""
+    if isinstance(target, Node):
+        cost, waste = target.cost_per_hour, waste_of_whole(target)
+    else:
+        cost, waste = snapshot.cost_of(target), waste_of_replicas(snapshot, target, target.replicas)
+    return about(
+        target,
+        kind,
+        cost_per_hour=cost,
+        waste=waste,
+        cost_so_far=cost_since(cost, since, snapshot.taken_at),
+        since=since,
+        remedy=ending(target),
+        **fields,
+    )
 
 
-def waste_of_cards(cards: Iterable[tuple[Node, Gpu]]) -> Waste:
-    return {
-        (node.id, card.index): node.cost_per_gpu_hour
-        for node, card in cards
-        if node.cost_per_gpu_hour is not None
-    }
+def ending(target: Target) -> Remedy:
+    owned_node = isinstance(target, Node) and not target.rented
+    return "terminate" if "terminate" in target.actions and not owned_node else "describe"
+
+
+def waste_of_whole(subject: Target | Volume) -> Waste:
+    return {(subject.id,): subject.cost_per_hour} if subject.cost_per_hour else {}
+
+
+def waste_of_cards(node: Node, cards: Iterable[Gpu]) -> Waste:
+    rate = node.cost_per_gpu_hour
+    return {(node.id, card.index): rate for card in cards} if rate else {}
+
+
+def waste_of_replicas(snapshot: Snapshot, job: Job, replicas: Iterable[Replica]) -> Waste:
+    """No source tells which of a job's cards a replica has, so it counts as a part of each on its node."""
+    if job.cost_per_hour is not None:
+        return waste_of_whole(job)
+    held: dict[str | None, float] = {}
+    for replica in replicas:
+        held[replica.node] = held.get(replica.node, 0) + replica.gpus
+    waste: dict[tuple[str | int, ...], float] = {}
+    for node in snapshot.nodes_of(job):
+        if held.get(node.id) and (rate := node.cost_per_gpu_hour):
+            part = held[node.id] / _held_on(node, job)
+            for card in _cards_on(node, job):
+                waste[node.id, card.index, job.id] = rate * part * share_of_card(snapshot, job, node, card)
+    return waste
+
+
+def share_of_card(snapshot: Snapshot, job: Job, node: Node, card: Gpu) -> float:
+    """A slice is a fraction of its card. Processes that each claim all of one card split it evenly."""
+
+    def claim(holder: Job | None) -> float:
+        return _held_on(node, holder) / len(_cards_on(node, holder)) if holder else 0
+
+    return claim(job) / max(1, sum(claim(snapshot.jobs_by_id.get(holder)) for holder in card.jobs))
+
+
+def _held_on(node: Node, job: Job) -> float:
+    return sum(replica.gpus for replica in job.replicas if replica.node == node.id)
+
+
+def _cards_on(node: Node, job: Job) -> list[Gpu]:
+    return [card for card in node.cards or () if job.id in card.jobs]
 
 
 def cost_since(per_hour: float | None, since: datetime | None, now: datetime) -> float | None:
@@ -49,8 +107,8 @@ def cost_since(per_hour: float | None, since: datetime | None, now: datetime) ->
 
 
 def lost(amount: float | None) -> str:
-    """`, $330 lost`, or nothing where it is not known."""
-    if not amount:
+    """`, $330 lost`, or nothing where it is not known or under a cent."""
+    if amount is None or amount < 0.01:
         return ""
     return f", ${amount:,.0f} lost" if amount >= 10 else f", {dollars(amount)} lost"
 

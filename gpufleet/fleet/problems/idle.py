@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from gpufleet.config import Idle
-from gpufleet.fleet.problems.finding import Finding, about, cost_since, lost, waste_of_cards
-from gpufleet.model import Gpu, Node, Snapshot, Target, Trace
+from gpufleet.fleet.problems.finding import about, cost_since, ending, lost, share_of_card
+from gpufleet.model import Gpu, Node, Problem, Snapshot, Target, Trace
 from gpufleet.units import brief_duration
 
 _IdleCard = tuple[Node, Gpu, datetime]
 
 
-def find_idle(snapshot: Snapshot, idle: Idle) -> Iterator[Finding]:
+def find_idle(snapshot: Snapshot, idle: Idle) -> Iterator[Problem]:
     current = {provider.name for provider in snapshot.providers if provider.status in ("ok", "partial")}
     by_subject: dict[str, list[_IdleCard]] = {}
     for node in snapshot.nodes:
@@ -23,8 +23,8 @@ def find_idle(snapshot: Snapshot, idle: Idle) -> Iterator[Finding]:
                 for subject in (node.id,) if node.rented else card.jobs:
                     by_subject.setdefault(subject, []).append((node, card, since))
     for subject, cards in by_subject.items():
-        if (target := snapshot.find(subject)) and (finding := _finding(snapshot, target, cards, idle)):
-            yield finding
+        if (target := snapshot.find(subject)) and (problem := _problem(snapshot, target, cards, idle)):
+            yield problem
 
 
 def quiet_since(trace: Trace, threshold: float, now: datetime) -> datetime | None:
@@ -48,7 +48,7 @@ def _idle_since(snapshot: Snapshot, node: Node, card: Gpu, idle: Idle) -> dateti
     return min(filter(None, starts), default=None)
 
 
-def _finding(snapshot: Snapshot, target: Target, cards: Sequence[_IdleCard], idle: Idle) -> Finding | None:
+def _problem(snapshot: Snapshot, target: Target, cards: Sequence[_IdleCard], idle: Idle) -> Problem | None:
     now = snapshot.taken_at
     # A job does not answer for the time before it had the card.
     held_since = target.created_at if isinstance(target, Node) else target.started_at or target.created_at
@@ -57,35 +57,34 @@ def _finding(snapshot: Snapshot, target: Target, cards: Sequence[_IdleCard], idl
     if not cards:
         return None
     since = max(since for _, _, since in cards)
-    rates = [_share(target, node, card) for node, card, _ in cards]
-    per_hour = None if None in rates else sum(filter(None, rates), 0.0)
-    so_far = None
-    if per_hour is not None:
-        so_far = sum(cost_since(rate, one[2], now) or 0.0 for rate, one in zip(rates, cards, strict=True))
+    waste: dict[tuple[str | int, ...], float] = {}
+    so_far = 0.0
+    for node, card, idle_since in cards:
+        if (rate := node.cost_per_gpu_hour) is not None:
+            if isinstance(target, Node):
+                waste[node.id, card.index] = rate
+            else:
+                rate = waste[node.id, card.index, target.id] = rate * share_of_card(
+                    snapshot, target, node, card
+                )
+            so_far += cost_since(rate, idle_since, now) or 0
+    priced = len(waste) == len(cards)
     held = len(target.cards or ()) if isinstance(target, Node) else len(snapshot.cards_of(target))
-    duration = brief_duration((now - since).total_seconds())
-    everything = len(cards) == held
-    which = (
-        f"{len(cards)} of its {held} GPUs have"
-        if not everything
-        else "Its GPU has"
-        if held == 1
-        else f"All {held} GPUs have"
-    )
-    problem = about(
+    duration, part = brief_duration((now - since).total_seconds()), len(cards) < held
+    return about(
         target,
         "idle",
-        message=f"{which} been under {idle.load_percent:g}% load for {duration}.",
-        summary=f"{'' if everything else f'{len(cards)}/{held} '}idle {duration}{lost(so_far)}",
-        cost_per_hour=per_hour,
-        cost_so_far=so_far,
+        message=f"{_which(len(cards), held)} been under {idle.load_percent:g}% load for {duration}.",
+        summary=f"{f'{len(cards)}/{held} ' if part else ''}idle {duration}{lost(so_far) if priced else ''}",
+        cost_per_hour=sum(waste.values()) if priced else None,
+        waste=waste,
+        cost_so_far=so_far if priced else None,
         since=since,
-        remedy="terminate" if everything and "terminate" in target.actions else "describe",
+        remedy="describe" if part else ending(target),
     )
-    return Finding(problem, waste_of_cards((node, card) for node, card, _ in cards))
 
 
-def _share(target: Target, node: Node, card: Gpu) -> float | None:
-    if node.cost_per_gpu_hour is None:
-        return None
-    return node.cost_per_gpu_hour if isinstance(target, Node) else node.cost_per_gpu_hour / len(card.jobs)
+def _which(idle: int, held: int) -> str:
+    if idle < held:
+        return f"{idle} of its {held} GPUs {'has' if idle == 1 else 'have'}"
+    return {1: "Its GPU has", 2: "Both GPUs have"}.get(held, f"All {held} GPUs have")

@@ -3,59 +3,60 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from gpufleet.config import Idle
 from gpufleet.fleet.problems.finding import (
-    Finding,
     about,
     cost_since,
     lost,
     sentence,
     waste_of_cards,
-    waste_of_node,
+    waste_of_whole,
+    wholly_wasted,
 )
-from gpufleet.model import Node, ProblemKind, Remedy, Snapshot, Volume, shown_by_default
+from gpufleet.model import Node, Problem, ProblemKind, Snapshot, Volume, shown_by_default
 from gpufleet.text import counted
 from gpufleet.units import brief_duration
 
 BOOTS_WITHIN = timedelta(minutes=15)
 
 
-def find_machine_problems(snapshot: Snapshot) -> Iterator[Finding]:
+def find_machine_problems(snapshot: Snapshot, idle: Idle) -> Iterator[Problem]:
     for node in snapshot.nodes:
         if node.status == "ready" and not (node.rented or node.fault or node.counts.unavailable):
             continue  # Most of any fleet.
         if shown_by_default(node) or node.rented:
-            yield from filter(None, (_health(snapshot, node), _rent(snapshot, node) if node.rented else None))
+            rent = _rent(snapshot, node, idle) if node.rented else None
+            yield from filter(None, (_health(snapshot, node), rent))
     for volume in snapshot.volumes:
         if volume.attached is False and volume.cost_per_hour != 0:
             yield _unattached(volume)
 
 
-def _health(snapshot: Snapshot, node: Node) -> Finding | None:
+def _health(snapshot: Snapshot, node: Node) -> Problem | None:
     if node.status == "down":
-        cause = node.fault or node.reason or node.raw_status
-        message = (
-            f"It has been down{_for(node.status_since, snapshot)}" if node.status_since else "It is down"
-        ) + (f": {cause}" if cause else "")
-        return _whole(snapshot, node, "unhealthy", message, "down", node.status_since)
+        since, cause = node.status_since, node.fault or node.reason or node.raw_status
+        message = f"It has been down for {_age(since, snapshot)}" if since else "It is down"
+        message += f": {cause}" if cause else ""
+        return _whole(snapshot, node, "unhealthy", message, "down", since)
     if faulty := [card for card in node.cards or () if card.fault]:
         rate, cards = node.cost_per_gpu_hour, counted(len(faulty), "faulty GPU")
-        problem = about(
+        return about(
             node,
             "unhealthy",
             message=sentence(f"It has {cards}: {node.fault or faulty[0].fault}"),
             summary=cards,
             details=tuple(f"GPU {card.index}: {card.fault}" for card in faulty),
             cost_per_hour=None if rate is None else rate * len(faulty),
+            waste=waste_of_cards(node, faulty),
         )
-        return Finding(problem, waste_of_cards((node, card) for card in faulty))
     if node.fault:
         if node.rented:
             return _whole(snapshot, node, "unhealthy", node.fault, node.fault, node.status_since)
-        return Finding(about(node, "unhealthy", message=sentence(node.fault), summary=node.fault))
+        return about(node, "unhealthy", message=sentence(node.fault), summary=node.fault)
     return None
 
 
-def _rent(snapshot: Snapshot, node: Node) -> Finding | None:
+def _rent(snapshot: Snapshot, node: Node, idle: Idle) -> Problem | None:
     if node.status == "stopped":
         if node.cost_per_hour == 0:
             return None
@@ -64,11 +65,12 @@ def _rent(snapshot: Snapshot, node: Node) -> Finding | None:
     if node.status == "starting":
         since = node.status_since or node.created_at
         if since and snapshot.taken_at - since > BOOTS_WITHIN:
-            return _whole(
-                snapshot, node, "stuck", f"It has been starting{_for(since, snapshot)}", "booting", since
-            )
+            message = f"It has been starting for {_age(since, snapshot)}"
+            return _whole(snapshot, node, "stuck", message, "booting", since)
     jobs = snapshot.jobs_on(node)
-    if node.status == "ready" and jobs and all(job.finished for job in jobs):
+    # Someone can be working on it by hand, in processes that its provider does not list.
+    busy = any(card.load is not None and card.load >= idle.load_percent for card in node.cards or ())
+    if node.status == "ready" and jobs and not busy and all(job.finished for job in jobs):
         last = max(jobs, key=lambda job: job.finished_at or snapshot.taken_at)
         code = f" with exit code {last.exit_code}" if last.exit_code else ""
         ago = f" {_age(last.finished_at, snapshot)} ago" if last.finished_at else ""
@@ -79,38 +81,24 @@ def _rent(snapshot: Snapshot, node: Node) -> Finding | None:
 
 def _whole(
     snapshot: Snapshot, node: Node, kind: ProblemKind, message: str, summary: str, since: datetime | None
-) -> Finding:
+) -> Problem:
     so_far = cost_since(node.cost_per_hour, since, snapshot.taken_at)
-    remedy: Remedy = "terminate" if node.rented and "terminate" in node.actions else "describe"
-    problem = about(
-        node,
-        kind,
-        message=sentence(message),
-        summary=f"{summary}{f' {_age(since, snapshot)}' if since else ''}{lost(so_far)}",
-        cost_per_hour=node.cost_per_hour,
-        cost_so_far=so_far,
-        since=since,
-        remedy=remedy,
-    )
-    return Finding(problem, waste_of_node(node))
+    summary += f"{f' {_age(since, snapshot)}' if since else ''}{lost(so_far)}"
+    return wholly_wasted(snapshot, node, kind, since, message=sentence(message), summary=summary)
 
 
-def _unattached(volume: Volume) -> Finding:
+def _unattached(volume: Volume) -> Problem:
     size = f" of {volume.size_gb:,.0f} GB" if volume.size_gb else ""
-    problem = about(
+    return about(
         volume,
         "stopped",
         message=f"This volume{size} is attached to nothing, and still bills.",
         summary="unattached",
         details=("gpufleet deletes no volumes: use the provider's console.",),
         cost_per_hour=volume.cost_per_hour,
+        waste=waste_of_whole(volume),
     )
-    return Finding(problem, {(volume.id, None): volume.cost_per_hour} if volume.cost_per_hour else {})
 
 
 def _age(since: datetime, snapshot: Snapshot) -> str:
     return brief_duration((snapshot.taken_at - since).total_seconds())
-
-
-def _for(since: datetime | None, snapshot: Snapshot) -> str:
-    return f" for {_age(since, snapshot)}" if since else ""

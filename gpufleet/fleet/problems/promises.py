@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
-from gpufleet.fleet.problems.finding import Finding, about, cost_since, sentence, waste_of_node
+from gpufleet.fleet.problems.finding import about, ending, sentence, wholly_wasted
 from gpufleet.fleet.state.entries import Entry, Launch, Lease, Ledger, Teardown
 from gpufleet.model import Job, Node, Problem, Snapshot, Target
 from gpufleet.units import brief_duration
@@ -11,7 +11,7 @@ from gpufleet.units import brief_duration
 ENDING_SOON = timedelta(minutes=30)
 
 
-def find_open_promises(snapshot: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Iterator[Finding]:
+def find_open_promises(snapshot: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Iterator[Problem]:
     now, in_use = snapshot.taken_at, {provider.name for provider in snapshot.providers}
     entries: list[Launch | Teardown] = [*ledger.launches, *ledger.teardowns]
     torn_down = {teardown.target for teardown in ledger.teardowns}
@@ -33,12 +33,16 @@ def find_open_promises(snapshot: Snapshot, ledger: Ledger, accounts: Mapping[str
             yield from _never_started(snapshot, entry)
     targets: list[Target] = [*snapshot.nodes, *snapshot.jobs]
     for target in targets:
-        if target.lease_expires_at or target.id in ledger.leases:
-            yield from _lease(snapshot, target, ledger.leases.get(target.id), ledger)
+        lease = ledger.leases.get(target.id)
+        if lease and lease.rented and accounts.get(lease.provider, lease.account) != lease.account:
+            message = "Its lease was set under another API key, and no longer holds. Set it again."
+            yield about(target, "lease", message=message, summary="lease void", remedy="lease")
+        elif target.lease_expires_at or lease:
+            yield from _lease(snapshot, target, lease, ledger)
 
 
-def _unconfirmed(entry: Entry, message: str) -> Finding:
-    problem = Problem(
+def _unconfirmed(entry: Entry, message: str) -> Problem:
+    return Problem(
         kind="unconfirmed",
         key=f"unconfirmed:{entry.target or entry.id}",
         subject=entry.target or entry.provider,
@@ -50,51 +54,49 @@ def _unconfirmed(entry: Entry, message: str) -> Finding:
         cost_per_hour=entry.price_per_hour if entry.rented else None,
         since=entry.at,
     )
-    return Finding(problem)
 
 
-def _unconfirmed_teardown(snapshot: Snapshot, teardown: Teardown) -> Finding:
+def _unconfirmed_teardown(snapshot: Snapshot, teardown: Teardown) -> Problem:
     message = f"Its teardown is unconfirmed: {teardown.error or 'gpufleet was cut off'}"
     target = snapshot.find(teardown.target or "")
     if target is None:
         return _unconfirmed(teardown, message)
-    cost = target.cost_per_hour if isinstance(target, Node) else snapshot.cost_of(target)
-    problem = about(
+    return wholly_wasted(
+        snapshot,
         target,
         "unconfirmed",
+        teardown.at,
         message=sentence(message),
         summary="teardown unconfirmed",
-        cost_per_hour=cost,
-        cost_so_far=cost_since(cost, teardown.at, snapshot.taken_at),
-        since=teardown.at,
-        remedy="terminate" if "terminate" in target.actions else "describe",
     )
-    return Finding(problem, waste_of_node(target) if isinstance(target, Node) else {})
 
 
-def _never_started(snapshot: Snapshot, launch: Launch) -> Iterator[Finding]:
-    node = snapshot.nodes_by_id.get(launch.target or "")
-    if node and node.status not in ("terminating", "stopped") and not snapshot.jobs_on(node):
-        problem = about(
-            node,
-            "stuck",
-            message=sentence(
-                f"It is rented, but its job was never started: {launch.error or 'gpufleet was cut off'}"
-            ),
-            summary="job never started",
-            cost_per_hour=node.cost_per_hour,
-            cost_so_far=cost_since(node.cost_per_hour, launch.at, snapshot.taken_at),
-            since=launch.at,
-            remedy="terminate" if "terminate" in node.actions else "describe",
+def _never_started(snapshot: Snapshot, launch: Launch) -> Iterator[Problem]:
+    target, why = snapshot.find(launch.target or ""), launch.error or "gpufleet was cut off"
+    if target is None or target.status in ("terminating", "stopped"):
+        return
+    if isinstance(target, Node) and not snapshot.jobs_on(target):
+        message = sentence(f"It is rented, but its job was never started: {why}")
+        yield wholly_wasted(
+            snapshot, target, "stuck", launch.at, message=message, summary="job never started"
         )
-        yield Finding(problem, waste_of_node(node))
+    elif isinstance(target, Job) and target.launch_id == launch.id and target.status != "succeeded":
+        yield about(
+            target,
+            "unconfirmed",
+            message=sentence(f"Its launch was not completed, so it may lack its files or secrets: {why}"),
+            summary="launch not completed",
+            details=("Nothing will send them now. Tear it down, and launch it again.",),
+            since=launch.at,
+            remedy=ending(target),
+        )
 
 
-def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledger) -> Iterator[Finding]:
+def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledger) -> Iterator[Problem]:
     now, ends = snapshot.taken_at, target.lease_expires_at
     if target.status == "terminating" or (isinstance(target, Job) and target.finished):
         return
-    unenforced = lease is not None and lease.covers(target) and not ledger.is_enforced(target.provider, now)
+    unenforced = lease and lease.covers(target) and not ledger.is_enforced(lease.provider, lease.account, now)
     fix = (
         " Nothing is enforcing it: keep a dashboard open, or run `gpufleet reap` from cron."
         if unenforced
@@ -102,25 +104,16 @@ def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledg
     )
     if ends and ends <= now:
         ago = brief_duration((now - ends).total_seconds())
-        cost = target.cost_per_hour if isinstance(target, Node) else snapshot.cost_of(target)
-        problem = about(
-            target,
-            "lease",
-            aspect="expired",
-            message=f"Its lease ended {ago} ago.{fix}",
-            summary=f"lease ended {ago} ago",
-            cost_per_hour=cost,
-            cost_so_far=cost_since(cost, ends, now),
-            since=ends,
-            remedy="terminate",
+        message, summary = f"Its lease ended {ago} ago.{fix}", f"lease ended {ago} ago"
+        yield wholly_wasted(
+            snapshot, target, "lease", ends, aspect="expired", message=message, summary=summary
         )
-        yield Finding(problem, waste_of_node(target) if isinstance(target, Node) else {})
     elif ends and (unenforced or ends - now < ENDING_SOON):
         left = brief_duration((ends - now).total_seconds())
         summary = "lease not enforced" if unenforced else f"lease ends in {left}"
-        yield Finding(
-            about(target, "lease", message=f"Its lease ends in {left}.{fix}", summary=summary, remedy="lease")
+        yield about(
+            target, "lease", message=f"Its lease ends in {left}.{fix}", summary=summary, remedy="lease"
         )
     elif unenforced and lease and lease.down:
         message = f"It is to be torn down once its job has succeeded.{fix}"
-        yield Finding(about(target, "lease", message=message, summary="--down not enforced", remedy="lease"))
+        yield about(target, "lease", message=message, summary="--down not enforced", remedy="lease")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from gpufleet.config import Budget
-from gpufleet.fleet.problems.finding import Finding
 from gpufleet.model import Problem, Snapshot
 from gpufleet.text import counted
 from gpufleet.units import HOURS_PER_MONTH, brief_duration, dollars
@@ -11,7 +10,7 @@ from gpufleet.units import HOURS_PER_MONTH, brief_duration, dollars
 CREDIT_WARNING_HOURS = 24
 
 
-def find_overspending(snapshot: Snapshot, budget: Budget) -> Iterator[Finding]:
+def find_overspending(snapshot: Snapshot, budget: Budget) -> Iterator[Problem]:
     periods = (
         ("hour", 1, budget.per_hour),
         ("day", 24, budget.per_day),
@@ -24,7 +23,7 @@ def find_overspending(snapshot: Snapshot, budget: Budget) -> Iterator[Finding]:
             f", not counting {counted(totals.gpus_unpriced, 'unpriced GPU')}" if totals.gpus_unpriced else ""
         )
         spend = f"{dollars(totals.cost_per_hour * hours)} per {period}{unpriced}"
-        problem = Problem(
+        yield Problem(
             kind="budget",
             key="budget:fleet",
             subject="fleet",
@@ -33,12 +32,11 @@ def find_overspending(snapshot: Snapshot, budget: Budget) -> Iterator[Finding]:
             summary="over budget",
             cost_per_hour=totals.cost_per_hour - limit,
         )
-        yield Finding(problem)
     for provider in snapshot.providers:
         credit = provider.credit
         if credit and credit.hours_left is not None and credit.hours_left < CREDIT_WARNING_HOURS:
             left = brief_duration(credit.hours_left * 3600)
-            problem = Problem(
+            yield Problem(
                 kind="budget",
                 key=f"budget:{provider.name}",
                 subject=provider.name,
@@ -47,4 +45,3 @@ def find_overspending(snapshot: Snapshot, budget: Budget) -> Iterator[Finding]:
                 message=f"{dollars(credit.balance)} of credit is left, which lasts {left}. Top it up.",
                 summary=f"{left} of credit left",
             )
-            yield Finding(problem)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
-from gpufleet.fleet.problems.finding import Finding, about, cost_since, lost, sentence, waste_of_cards
-from gpufleet.model import HindranceKind, Job, Snapshot
+from gpufleet.fleet.problems.finding import about, cost_since, ending, lost, sentence, waste_of_replicas
+from gpufleet.model import HindranceKind, Job, Problem, Replica, Snapshot
 from gpufleet.text import counted
 from gpufleet.units import brief_duration
 
@@ -18,14 +18,15 @@ _CAUSES: dict[HindranceKind, str] = {
 }
 
 
-def find_stuck_jobs(snapshot: Snapshot) -> Iterator[Finding]:
+def find_stuck_jobs(snapshot: Snapshot) -> Iterator[Problem]:
     for job in snapshot.jobs:
-        if (job.hindrance or job.status in ("queued", "starting")) and (finding := _stuck(snapshot, job)):
-            yield finding
+        if (job.hindrance or job.status in ("queued", "starting")) and (problem := _stuck(snapshot, job)):
+            yield problem
 
 
-def _stuck(snapshot: Snapshot, job: Job) -> Finding | None:
-    if job.finished or not job.gpus_held:
+def _stuck(snapshot: Snapshot, job: Job) -> Problem | None:
+    troubled = [replica for replica in job.replicas if replica.gpus and _is_troubled(replica, job)]
+    if job.finished or not troubled:
         return None
     now, since = snapshot.taken_at, job.started_at or job.created_at
     if job.hindrance and job.hindrance.kind in _CAUSES:
@@ -37,16 +38,30 @@ def _stuck(snapshot: Snapshot, job: Job) -> Finding | None:
         cause, detail = f"has been starting for {brief_duration((now - since).total_seconds())}", ""
     else:
         return None
+    held, waste = sum(replica.gpus for replica in troubled), waste_of_replicas(snapshot, job, troubled)
     cost = snapshot.cost_of(job)
+    if cost is not None:
+        cost = sum(waste.values()) or cost * held / job.gpus_held
     so_far = cost_since(cost, since, now)
-    problem = about(
+    if held == job.gpus_held:
+        message = f"It holds {counted(round(held, 2), 'GPU')}, and {cause}"
+    else:
+        message = f"On {held:.3g} of its {counted(round(job.gpus_held, 2), 'GPU')}, it {cause}"
+    return about(
         job,
         "stuck",
-        message=sentence(f"It holds {counted(round(job.gpus_held, 2), 'GPU')}, and {cause}{detail}"),
+        message=sentence(message + detail),
         summary=f"{cause}{lost(so_far)}",
         cost_per_hour=cost,
+        waste=waste,
         cost_so_far=so_far,
         since=since,
-        remedy="terminate" if "terminate" in job.actions else "describe",
+        remedy=ending(job) if held == job.gpus_held else "describe",
     )
-    return Finding(problem, waste_of_cards(snapshot.cards_of(job)))
+
+
+def _is_troubled(replica: Replica, job: Job) -> bool:
+    """One bad replica of a server does not make a waste of the others."""
+    if replica.status == "running":
+        return replica.restarts > 0 and job.hindrance is not None and job.hindrance.kind in _CAUSES
+    return replica.status != "terminating"

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from gpufleet.fleet.problems.finding import Finding, about, sentence
+from gpufleet.fleet.problems.finding import about, sentence
 from gpufleet.fleet.problems.making_room import jobs_to_end
-from gpufleet.model import Demand, HindranceKind, Job, Node, Offer, Snapshot, Task, shown_by_default
-from gpufleet.tasks.fit import Obstacle, Shortfall, replicas_that_fit, shortfall, units_installed, units_open
+from gpufleet.model import Demand, HindranceKind, Job, Node, Offer, Problem, Snapshot, Task, shown_by_default
+from gpufleet.tasks.fit import Obstacle, Shortfall, free_units, replicas_that_fit, shortfall, supply
 from gpufleet.tasks.placement import describe_gpus, rank
 from gpufleet.tasks.policy import Policy
 from gpufleet.tasks.request import LaunchRequest
@@ -17,6 +18,7 @@ from gpufleet.text import counted
 from gpufleet.units import dollars
 
 MOST_NODES_LISTED = 40
+PLACED_WITHIN = timedelta(minutes=1)
 
 _HELD_BACK: dict[HindranceKind, str] = {
     "quota": "over quota",
@@ -31,25 +33,32 @@ class _Explanation(NamedTuple):
     why: str | None  # None where the nodes show no reason
     details: tuple[str, ...]
     offer: Offer | None
+    fits: bool = False
 
 
-def find_waiting_jobs(snapshot: Snapshot, policy: Policy) -> Iterator[Finding]:
-    # A sweep queues hundreds of jobs that ask for the same.
+def find_waiting_jobs(snapshot: Snapshot, policy: Policy) -> Iterator[Problem]:
+    # A sweep queues hundreds of jobs that ask for the same. One that is partly placed is a case of its own.
     explanations: dict[tuple[str, Demand | None], _Explanation] = {}
-    for job in snapshot.jobs:
-        if _is_waiting(job):
-            if (job.provider, job.demand) not in explanations:
-                explanations[job.provider, job.demand] = _explain(snapshot, job, policy)
-            yield _finding(job, explanations[job.provider, job.demand])
+    for job in filter(_is_waiting, snapshot.jobs):
+        case = job.id if job.gpus_held else job.provider, job.demand
+        if case not in explanations:
+            explanations[case] = _explain(snapshot, job, policy)
+        if not (explanations[case].fits and _is_about_to_be_placed(job, snapshot)):
+            yield _problem(job, explanations[case])
 
 
 def _is_waiting(job: Job) -> bool:
-    if job.demand is None and (job.status != "queued" or job.gpus_held):
+    if job.demand is None and (job.status != "queued" or job.gpus_held or (job.nodes and not job.hindrance)):
         return False
     return not job.finished and job.status != "terminating" and shown_by_default(job)
 
 
-def _finding(job: Job, explanation: _Explanation) -> Finding:
+def _is_about_to_be_placed(job: Job, snapshot: Snapshot) -> bool:
+    held_back = job.hindrance is not None and job.hindrance.kind in _HELD_BACK
+    return not held_back and job.created_at is not None and snapshot.taken_at - job.created_at < PLACED_WITHIN
+
+
+def _problem(job: Job, explanation: _Explanation) -> Problem:
     hindrance, details = job.hindrance, explanation.details
     if hindrance and hindrance.kind in _HELD_BACK:
         why = f"{_HELD_BACK[hindrance.kind]}: {hindrance.message}"
@@ -60,7 +69,7 @@ def _finding(job: Job, explanation: _Explanation) -> Finding:
         details += (f"The scheduler says: {hindrance.message}",) if hindrance else ()
     else:
         why = hindrance.message if hindrance else job.reason or "waits to be scheduled"
-    problem = about(
+    return about(
         job,
         "pending",
         message=sentence(why[:1].upper() + why[1:]),
@@ -70,7 +79,6 @@ def _finding(job: Job, explanation: _Explanation) -> Finding:
         remedy="launch" if explanation.offer else "describe",
         offer=explanation.offer,
     )
-    return Finding(problem)
 
 
 def _explain(snapshot: Snapshot, job: Job, policy: Policy) -> _Explanation:
@@ -92,7 +100,7 @@ def _explain(snapshot: Snapshot, job: Job, policy: Policy) -> _Explanation:
         details.insert(
             0, f"It fits now on {offer.provider}: {describe_gpus(offer.gpus, offer.gpu_model)}, {price}."
         )
-    return _Explanation(why, tuple(details), offer)
+    return _Explanation(why, tuple(details), offer, fits=fitting >= demand.replicas)
 
 
 def _why(
@@ -100,11 +108,13 @@ def _why(
 ) -> str | None:
     """One phrase, from the nodes that come nearest to fitting."""
     unit = demand.slice or demand.gpu_model or ("GPU" if demand.gpus == 1 else "GPUs")
-    gpus = f"{demand.gpus} {unit}"
+    gpus = f"{demand.gpus} {unit}" if demand.gpus else "a node"
+    able = f"nodes with {gpus} free" if demand.gpus else "the nodes"
     if any(lack.obstacle == "unknown" for _, lack in lacks):
         return None
     if fitting:
-        return f"needs {demand.replicas} x {gpus}; there is room for {fitting}"
+        each = f" of {gpus}" if demand.gpus else ""
+        return f"needs {demand.replicas} replicas{each}; there is room for {fitting}"
     if not lacks:
         return "has no node to run on"
     obstacle = max((lack.obstacle for _, lack in lacks), key=get_args(Obstacle).index)
@@ -112,7 +122,7 @@ def _why(
     those = "the only such node" if len(nearest) == 1 else f"all {len(nearest)} such nodes"
     match obstacle:
         case "model":
-            return f"needs {gpus}; no node has {'any' if unit.startswith('GPU') else 'that GPU'}"
+            return f"needs {gpus}; no node offers {'any' if unit.startswith('GPU') else 'that GPU'}"
         case "status":
             states = " or ".join(sorted({node.status for node, _ in nearest}))
             return f"needs {gpus}; {those} {'is' if len(nearest) == 1 else 'are'} {states}"
@@ -120,10 +130,12 @@ def _why(
             ((rule, _),) = Counter(detail for _, detail in nearest).most_common(1)
             return f"needs {gpus}; kept off {those}: {rule}"
         case "size":
-            largest = max(units_installed(node, demand) or 0 for node, _ in nearest)
-            return f"needs {gpus} on one node; the largest has {largest}"
+            largest = max(supply(node, demand).total or 0 for node, _ in nearest)
+            return f"needs {gpus} on one node; the largest offers {largest}"
         case "gpus":
-            free = [units_open(node, demand) for node, lack in lacks if lack.obstacle in ("gpus", "size")]
+            free = list(free_units(nodes, demand))
+            if any(supply(node, demand).unknown for node, _ in nearest):
+                return f"needs {gpus} on one node; no node has that many free"
             if not any(free):
                 return f"needs {gpus}; none are free"
             spread = f"{sum(free)} are free, at most {max(free)} together"
@@ -132,13 +144,13 @@ def _why(
             )
         case "cpus":
             most = max((node.room.cpus or 0 for node, _ in nearest if node.room), default=0)
-            return f"needs {demand.cpus:g} CPUs; nodes with {gpus} free have at most {max(0, most):.4g}"
+            return f"needs {counted(demand.cpus, 'CPU')}; {able} have at most {most:.4g} left"
         case "memory":
             most = max((node.room.memory_gib or 0 for node, _ in nearest if node.room), default=0)
             need = f"{demand.memory_gib:.4g} GiB of memory"
-            return f"needs {need}; nodes with {gpus} free have at most {max(0, most):.4g} GiB"
+            return f"needs {need}; {able} have at most {most:.4g} GiB left"
         case _:
-            return f"needs {gpus}; the nodes that have them free run as many pods as they may"
+            return f"needs room for a pod; {able} run as many as they may"
 
 
 def _per_node(lacks: Sequence[tuple[Node, Shortfall]]) -> list[str]:
@@ -150,12 +162,14 @@ def _per_node(lacks: Sequence[tuple[Node, Shortfall]]) -> list[str]:
     if len(relevant) > len(lines):
         lines.append(f"{counted(len(relevant) - len(lines), 'more node')}: no nearer to fitting")
     if others := len(lacks) - len(relevant):
-        lines.append(f"{counted(others, 'other node')}: no such GPU")
+        lines.append(f"{counted(others, 'other node')}: no such GPU on offer")
     return lines
 
 
 def _names(jobs: Sequence[Job]) -> str:
-    return ", ".join(f"{job.name} ({job.owner})" if job.owner else job.name for job in jobs)
+    return ", ".join(
+        f"{job.name} ({whose})" if (whose := job.owner or job.namespace) else job.name for job in jobs
+    )
 
 
 def _cheapest_elsewhere(snapshot: Snapshot, job: Job, demand: Demand, policy: Policy) -> Offer | None:
@@ -167,5 +181,5 @@ def _cheapest_elsewhere(snapshot: Snapshot, job: Job, demand: Demand, policy: Po
         one for one in snapshot.providers if one.name != job.provider and (one.queues or task.nodes == 1)
     ]
     elsewhere = replace(snapshot, providers=providers)
-    ranking = rank(LaunchRequest(tasks=(task,)), elsewhere, policy, lambda task, offer: None)
+    ranking = rank(LaunchRequest(tasks=(task,)), elsewhere, policy)
     return next((one.offer for one in ranking.candidates if one.outlook == "now"), None)

@@ -51,9 +51,7 @@ class Ability(NamedTuple):
 CLUSTER_ABILITIES = (
     Ability("see nodes", "list nodes", "capacity is unknown"),
     Ability("see all jobs", "list pods, list jobs.batch", "free GPUs are unknown"),
-    Ability(
-        "reach pods' metrics", "get pods/proxy", "load needs that where dcgm-exporter runs, or Prometheus"
-    ),
+    Ability("read GPU load", "get pods/proxy", "it takes a Role beside dcgm-exporter, or `prometheus_url`"),
 )
 NAMESPACE_ABILITIES = (
     Ability("see jobs", "list pods", severity="failed"),

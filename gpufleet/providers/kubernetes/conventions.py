@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 import msgspec
 
+from gpufleet.model import Supply
+
 LAUNCH_ID_LABEL = "gpufleet.dev/launch-id"
 OWNER_LABEL = "gpufleet.dev/owner"
+CLAIMED_CARDS = "claims"  # stands for a resource's name where cards are asked for through DRA
 
 # These only keep pods without GPUs away, so a node that has one is still free, and a launch tolerates it.
 # A value of None stands for any value.
@@ -49,3 +52,4 @@ class NodeHandle(msgspec.Struct, frozen=True, kw_only=True):
     model_label: tuple[str, str] | None = None  # the key and raw value that tell its model
     taints: tuple[Taint, ...] = ()
     allocatable: Mapping[str, float] = {}  # cpu in cores, memory in bytes
+    supplies: Mapping[str, Supply] = {}  # by accelerator resource

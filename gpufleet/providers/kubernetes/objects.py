@@ -35,6 +35,7 @@ class Metadata(Fields, frozen=True):
     owner_references: tuple[Reference, ...] = ()
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
 
     @property
     def controller(self) -> Reference | None:

@@ -64,7 +64,9 @@ class Teardown:
         if running := [pod for pod in pods if pod.status.phase not in ("Succeeded", "Failed")]:
             nodes = ", ".join(sorted({pod.spec.node_name for pod in running} - {""}))
             state = "terminating" if all(pod.metadata.deletion_timestamp for pod in running) else "there"
-            return f"{counted(len(running), 'pod')} still {state}" + (f" on {nodes}" if nodes else "")
+            left = f"{counted(len(running), 'pod')} still {state}" + (f" on {nodes}" if nodes else "")
+            grace = max(pod.metadata.deletion_grace_period_seconds or 0 for pod in running)
+            return f"{left}, with a grace period of {grace}s" if grace else left
         if ended := [pod for pod in pods if not pod.metadata.deletion_timestamp]:
             return f"{counted(len(ended), 'finished pod')} not deleted yet"
         found = self._find_top()

@@ -1,11 +1,12 @@
 """From a task to the objects that would be created, with no request made."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from gpufleet.errors import Rejected
-from gpufleet.model import Node, Offer, Plan, Task
+from gpufleet.model import Demand, Node, Offer, Plan, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.launch import checks, objects, pod, pod_config, selection
 from gpufleet.providers.kubernetes.launch.layers import Layer, Layers, combine
@@ -19,6 +20,9 @@ from gpufleet.providers.kubernetes.launch.suitability import (
     suitable_nodes,
 )
 from gpufleet.providers.kubernetes.launch.task_options import read_options
+from gpufleet.providers.kubernetes.objects import PodSpec
+from gpufleet.providers.kubernetes.resources import pod_requests
+from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.script import job_environment
 from gpufleet.text import plain
 
@@ -75,8 +79,19 @@ def make_plan(task: Task, offer: Offer, launch_id: str, to: Destination) -> Plan
         warnings=tuple(plain(warning) for warning in warnings if warning),
         changes=tuple(changes),
         enforces_own_lease=task.lease_seconds is not None,
+        demand=_demand(task, template),
         handle=names,
     )
+
+
+def _demand(task: Task, template: Json) -> Demand | None:
+    """Read from the finished pod, so that every overlay's selectors, tolerations and requests count."""
+    try:
+        spec = msgspec.convert(template["spec"], PodSpec)
+    except msgspec.ValidationError:
+        return None  # A faulty pod_config, of which the API server gives the better account.
+    demand = read_demand(spec, pod_requests(spec))
+    return msgspec.structs.replace(demand, replicas=task.nodes, gpus=demand.gpus or math.ceil(task.gpus))
 
 
 def _region(task: Task, to: Destination) -> str | None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.model import Gpu, Node, Room, Slice
-from gpufleet.providers.kubernetes.conventions import NodeHandle
+from gpufleet.model import Gpu, Node, Room, Slice, Supply
+from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, NodeHandle
 from gpufleet.providers.kubernetes.nodes import labels as read
 from gpufleet.providers.kubernetes.nodes.cards import Holder, Layout, Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceCard, Devices
@@ -84,6 +84,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
             model_label=hardware.model_label,
             taints=item.spec.taints,
             allocatable=machine.allocatable,
+            supplies=dict(_supplies(machine, occupancy, doubt)),
             hardware=hardware,
             holders=occupancy.holders,
             exporter=next((pod.exporter for pod in occupancy.pods if pod.exporter), None),
@@ -142,6 +143,18 @@ def _slices(hardware: Hardware, holders: Sequence[Holder], *, known: bool) -> It
         # One device can serve several pods.
         used = sum(holder.units for holder in held if not holder.repeated)
         yield Slice(name=name, total=total, used=used if known else None)
+
+
+def _supplies(machine: Machine, occupancy: Occupancy, doubt: str | None) -> Iterator[tuple[str, Supply]]:
+    """What is left for a pod that the node's taints let in."""
+    for resource in machine.hardware.units:
+        total = int(machine.allocatable.get(resource, 0))
+        held = sum(count for pod in occupancy.pods for name, count in pod.accelerators if name == resource)
+        yield resource, Supply(total, 0, max(0, total - held)) if doubt else Supply(total, total - held)
+    if machine.hardware.device_class or (machine.hardware.unadvertised and doubt):
+        cards = _cards(machine, occupancy, Health("ready", "free"), doubt)
+        states = [card.state for card in cards or ()]
+        yield CLAIMED_CARDS, Supply(machine.hardware.count, states.count("free"), states.count("unknown"))
 
 
 def _room(allocatable: Mapping[str, float], pods: Sequence[Pod]) -> Room:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from gpufleet.catalogs.gpus import matches
-from gpufleet.model import Demand, Node
-from gpufleet.providers.kubernetes.conventions import NodeHandle, Taint
+from gpufleet.model import Demand, Node, Replica, Supply
+from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, NodeHandle, Taint
 from gpufleet.providers.kubernetes.nodes.health import CORDON_TAINT
 from gpufleet.providers.kubernetes.nodes.labels import MODEL_KEYS, model_named
 from gpufleet.providers.kubernetes.objects import PodSpec, Requirement, SelectorTerm, Toleration
@@ -15,6 +15,7 @@ from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators, nominal_unit
 
 _OPERATOR_WORDS = {"In": "in", "NotIn": "not in", "Gt": ">", "Lt": "<"}
+_NOTHING = Supply(0, 0)
 
 
 class PodConstraints(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,9 +23,19 @@ class PodConstraints(msgspec.Struct, frozen=True, kw_only=True):
     terms: tuple[SelectorTerm, ...] | None = None  # of the required node affinity; any one will do
     tolerations: tuple[Toleration, ...] = ()
     resources: tuple[str, ...] = ()  # the extended resources that a node must offer
+    accelerator: str = CLAIMED_CARDS  # the resource that the demand's `gpus` counts
 
     def objection(self, node: Node) -> str | None:
         return next(self._objections(node), None)
+
+    def supply(self, node: Node) -> Supply:
+        handle: NodeHandle = node.handle
+        return handle.supplies.get(self.accelerator, _NOTHING)
+
+    def units_held(self, replica: Replica) -> int:
+        if self.accelerator == CLAIMED_CARDS:
+            return int(replica.gpus)
+        return sum(count for resource, count in replica.handle.accelerators if resource == self.accelerator)
 
     def _objections(self, node: Node) -> Iterator[str]:
         handle: NodeHandle = node.handle
@@ -66,13 +77,14 @@ class PodConstraints(msgspec.Struct, frozen=True, kw_only=True):
 def read_demand(spec: PodSpec, requests: Mapping[str, float]) -> Demand:
     """What one pod with this spec needs."""
     required = spec.affinity.node_affinity.required_during_scheduling_ignored_during_execution
+    resource, count = next(iter(accelerators(requests)), (CLAIMED_CARDS, 0))
     constraints = PodConstraints(
         selector=tuple(sorted((spec.node_selector or {}).items())),
         terms=None if required is None else required.node_selector_terms or (),
         tolerations=spec.tolerations,
         resources=tuple(sorted(name for name, amount in requests.items() if "/" in name and amount)),
+        accelerator=resource,
     )
-    resource, count = next(iter(accelerators(requests)), ("", 0))
     unit = nominal_unit(resource)
     return Demand(
         gpus=count,

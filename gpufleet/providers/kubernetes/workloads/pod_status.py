@@ -1,10 +1,14 @@
 """A pod's STATUS as kubectl shows it, and what keeps the pod from running."""
 
+import re
+
 from gpufleet.model import Hindrance, HindranceKind, JobStatus
 from gpufleet.providers.kubernetes.objects import ContainerStatus, PodObject, Terminated
 
 KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
+# After its verdict, the scheduler lists the remedies that did not help.
+_AFTERTHOUGHTS = re.compile(r" (?:preemption: |no new claims to deallocate|still not schedulable)")
 _STATUSES: dict[str, JobStatus] = {"Running": "running", "Succeeded": "succeeded", "Failed": "failed"}
 _WAITING_KINDS: dict[str, HindranceKind] = {
     "ErrImagePull": "image",
@@ -105,8 +109,7 @@ def _scheduling_hindrance(pod: PodObject) -> Hindrance:
     verdict = pod.status.condition("PodScheduled", "False")
     if verdict is None:
         return Hindrance(kind="placement", message="the scheduler has not looked at it yet", since=created)
-    # What follows is the scheduler's account of a preemption that did not help.
-    message = verdict.message.partition(" preemption: ")[0] or verdict.reason
+    message = _AFTERTHOUGHTS.split(verdict.message)[0] or verdict.reason
     kind: HindranceKind = "volume" if "persistentvolume" in message.lower().replace(" ", "") else "placement"
     return Hindrance(kind=kind, message=message, since=verdict.last_transition_time or created)
 

@@ -1,13 +1,14 @@
 """The latest load readings, and their way into the history."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from datetime import datetime, timedelta
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, FleetError, explain
+from gpufleet.errors import FleetError, explain
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.load_history import LoadHistory
+from gpufleet.fleet.vetting import vet_reading
 from gpufleet.model import Node, Reading
 from gpufleet.providers.protocols import ReadsLoad
 
@@ -38,17 +39,20 @@ class LoadMonitor:
 
         def gather(step: Deadline) -> None:
             for reading in source.able_to(ReadsLoad, "measure load").readings(nodes, step):
-                read.append(reading)  # One by one: what came before a failure still counts.
+                read.append(vet_reading(reading))  # One by one: what came before a failure still counts.
 
+        earlier_error = source.load_error
         try:
             if nodes:
                 source.call(gather, deadline)
             source.load_error = None
-        except Cancelled:
-            raise
         except FleetError as error:
+            if deadline.cancelled:
+                raise
             source.load_error = explain(error)
         self._keep(nodes, list(read))
+        if read or source.load_error != earlier_error:
+            self._on_change()
 
     def sample_cards(self, nodes: Sequence[Node]) -> None:
         """Some providers' cards come with their load on them."""
@@ -71,6 +75,13 @@ class LoadMonitor:
                 for card in node.cards or ()
             ]
         self._history.add(readings, now)
+
+    def forget_all_but(self, node_ids: Container[str]) -> None:
+        """Nodes come and go for as long as a dashboard is open."""
+        for memory in (self._latest, self._probed_at, self._sampled):
+            for node_id in [*memory]:
+                if node_id not in node_ids:
+                    memory.pop(node_id, None)
 
     def _due(self, source: Source, focus: Sequence[str] | None) -> list[Node]:
         listed = source.listing.inventory.nodes if source.listing else ()
@@ -95,4 +106,3 @@ class LoadMonitor:
             self._probed_at[node.id] = now.timestamp()
         self._latest.update({node: (now, cards) for node, cards in by_node.items()})
         self._history.add(readings, now)
-        self._on_change()

@@ -8,16 +8,21 @@ from contextlib import suppress
 from datetime import datetime
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, FleetError, TimedOut
+from gpufleet.errors import FleetError, TimedOut
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.load import LoadMonitor
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.threads import spawn
+from gpufleet.model import Inventory
 from gpufleet.providers.protocols import ReadsLoad, Sells, Watches
+from gpufleet.units import brief_duration
 
 OFFERS_EVERY_SECONDS = 180
 LOAD_EVERY_SECONDS = 25  # just under a step of the sparklines, so that none is skipped
 LONGEST_BACKOFF_SECONDS = 30
+STARTING_SECONDS = 30  # to import a plugin
+LATE_SECONDS = 2  # Lets a provider that honours its deadline say in its own words what timed out.
+REWATCH_SECONDS = 1
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +36,8 @@ class Poller:
         self._alarms: list[threading.Event] = []
         self._threads: dict[str, threading.Thread] = {}
         self._rows_alarm = self._new_alarm()
-        self._asked_at: datetime | None = None
-        self._patience_seconds = 60.0
+        self._attempt = Deadline()  # the present call or watch
+        self._expected: tuple[datetime, float] | None = None  # since when, and within how many seconds
 
     def keep_rows_current(self) -> None:
         self._once("rows", self._follow_rows)
@@ -50,55 +55,65 @@ class Poller:
             alarm.set()
 
     def notice_silence(self) -> None:
-        """Mark the source stale if it has gone quiet without failing: a hung plugin, a laptop that slept."""
-        source = self._source
-        if self._asked_at is None or source.error:
+        """Start again if the source has gone quiet without failing: a hung plugin, a laptop that slept."""
+        if self._expected is None:
             return
-        heard_at = max(self._asked_at, source.listing.as_of) if source.listing else self._asked_at
-        silence = (self._clock() - heard_at).total_seconds()
-        if silence > self._patience_seconds:
-            source.fail(
-                TimedOut(f"No answer for {silence:.0f}s", "Check the connection; it is being retried.")
-            )
-            self.hurry()
+        since, patience = self._expected
+        if (silence := (self._clock() - since).total_seconds()) > patience + LATE_SECONDS:
+            if not self._source.error:
+                fix = "Check the connection; it is being retried."
+                self._source.fail(TimedOut(f"No answer for {brief_duration(silence)}", fix))
+            if not self._attempt.cancelled:
+                self._attempt.cancel()
+                self.hurry()
 
     def _follow_rows(self) -> None:
         failures = 0
         while not self._running.cancelled:
-            self._asked_at = started = self._clock()
-            try:
-                pause = self._fetch_rows()
-                failures = 0
-            except Cancelled:
-                return
-            except (Exception, SystemExit) as error:
-                if self._running.cancelled:
-                    return
-                _log.debug("%s failed", self._source.name, exc_info=error)
-                self._source.fail(error)
-                listing = self._source.listing
-                failures = (
-                    1
-                    if listing and listing.as_of > started and not listing.inventory.loading
-                    else failures + 1
-                )
-                pause = min(LONGEST_BACKOFF_SECONDS, 2 ** min(failures - 1, 5)) * random.uniform(0.8, 1.2)
+            started = self._expect_within(STARTING_SECONDS)
+            with self._running.within() as attempt:
+                self._attempt = attempt
+                try:
+                    pause, failures = self._fetch_rows(attempt), 0
+                except (Exception, SystemExit) as error:
+                    if not attempt.cancelled:
+                        _log.debug("%s failed", self._source.name, exc_info=error)
+                        self._source.fail(error)
+                    failures = 1 if self._was_listed_since(started) else failures + 1
+                    pause = min(LONGEST_BACKOFF_SECONDS, 2 ** min(failures - 1, 5)) * random.uniform(0.8, 1.2)
+            self._expect_within(pause)
             self._pause(self._rows_alarm, pause)
 
-    def _fetch_rows(self) -> float:
-        """Returns how long to pause before the next call."""
+    def _fetch_rows(self, attempt: Deadline) -> float:
+        """Returns how long to pause. A plugin that hangs keeps this thread, so it is never called twice."""
         provider = self._source.provider
-        self._patience_seconds = provider.timeout_seconds + 2 * provider.refresh_seconds
         if isinstance(provider, Watches):
-            with self._running.within() as watching:
-                for inventory in provider.watch(watching):
-                    self._source.record(inventory, self._clock())
-            return 1
-        # Called on this thread, so that a plugin that hangs is never called on top of itself.
-        asked_at = self._clock()
-        with self._running.within(provider.timeout_seconds) as step:
-            self._source.record(provider.inventory(step), asked_at)
+            patience = provider.timeout_seconds + 2 * provider.refresh_seconds
+            self._expect_within(patience)
+            for inventory in provider.watch(attempt):
+                self._record(inventory, self._clock(), attempt)
+                self._expect_within(patience)
+            return REWATCH_SECONDS
+        asked_at = self._expect_within(provider.timeout_seconds)
+        with attempt.within(provider.timeout_seconds) as step:
+            self._record(provider.inventory(step), asked_at, attempt)
         return provider.refresh_seconds
+
+    def _record(self, inventory: Inventory, asked_at: datetime, attempt: Deadline) -> None:
+        """What comes first after a sleep is from before it: a watch has yet to find its connection dead."""
+        self.notice_silence()
+        attempt.check()
+        self._source.record(inventory, asked_at)
+
+    def _expect_within(self, seconds: float) -> datetime:
+        """Returns the time. Silence is told by the wall clock, which runs on while a laptop sleeps."""
+        now = self._clock()
+        self._expected = now, seconds
+        return now
+
+    def _was_listed_since(self, moment: datetime) -> bool:
+        listing = self._source.listing
+        return bool(listing and listing.as_of > moment and not listing.inventory.loading)
 
     def _follow_offers(self) -> None:
         alarm = self._new_alarm()

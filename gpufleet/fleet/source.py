@@ -12,10 +12,11 @@ import msgspec
 
 from gpufleet.catalogs.offer_cache import OfferCache
 from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, FleetError, ProviderError, Rejected, explain
+from gpufleet.errors import FleetError, ProviderError, Rejected, explain
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.threads import GRACE_SECONDS, bounded
-from gpufleet.model import Inventory, Job, Node, Offer, ProviderState, ProviderStatus, Target
+from gpufleet.fleet.vetting import vet_inventory, vet_offers
+from gpufleet.model import Inventory, Offer, ProviderState, ProviderStatus, Target
 from gpufleet.providers.loader import Chosen
 from gpufleet.providers.protocols import Launches, Provider, Sells
 from gpufleet.storage import Folders
@@ -120,14 +121,13 @@ class Source:
             return self.call(
                 lambda step: self.record(self.provider.inventory(step), asked_at), deadline, seconds
             )
-        except Cancelled:
-            raise
         except FleetError as error:
-            self.fail(error)
+            if not deadline.cancelled:
+                self.fail(error)
             raise
 
     def record(self, inventory: Inventory, asked_at: datetime) -> Listing:
-        _check_shape(inventory, self.name)
+        vet_inventory(inventory, self.name, self.listing.inventory if self.listing else None)
         listing = Listing(inventory, self.provider.account(), asked_at, self._clock())
         with self._recording:
             known = self.listing
@@ -147,10 +147,12 @@ class Source:
     def quote(self, deadline: Deadline, gpus: int | None = None) -> None:
         """Fetch live offers. On failure the last ones stay, marked as cached."""
         try:
-            fetched = self.call(lambda step: self.able_to(Sells, "list prices").offers(step, gpus), deadline)
-        except Cancelled:
-            raise
+            fetched = self.call(
+                lambda step: vet_offers(self.able_to(Sells, "list prices").offers(step, gpus)), deadline
+            )
         except FleetError as error:
+            if deadline.cancelled:
+                raise
             last = self.offers or self._offer_cache.load()
             self.offers = [msgspec.structs.replace(offer, source="cache") for offer in last]
             self.offers_error = explain(error)
@@ -197,18 +199,6 @@ class Source:
         )
 
     def close(self) -> None:
-        if self._provider:
+        if self._provider is not None:
             with suppress(Exception):  # Nothing is left to do about it, and the others must close too.
                 self._provider.close()
-
-
-def _check_shape(inventory: object, name: str) -> None:
-    """A plugin's slip must fail that provider here, not the screen later."""
-    fix = "This is a fault of its plugin."
-    if not isinstance(inventory, Inventory):
-        raise ProviderError(f"inventory() returned {type(inventory).__name__}, not an Inventory", fix)
-    for rows, kind in ((inventory.nodes, Node), (inventory.jobs, Job)):
-        if not isinstance(rows, Sequence) or not all(
-            type(row) is kind and row.provider == name for row in rows
-        ):
-            raise ProviderError(f"inventory() must list {kind.__name__} records with provider={name!r}", fix)

@@ -1,0 +1,119 @@
+"""Records do not check their own types. A plugin's slip must fail that provider, not the screen later."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from typing import Any, TypeVar, get_args
+
+from gpufleet.errors import ProviderError
+from gpufleet.model import CardState, Credit, Gpu, Inventory, Job, Node, Offer, Reading, Replica, Volume
+
+RecordT = TypeVar("RecordT")
+
+_FIX = "This is a fault of its plugin."
+_CARD_STATES = get_args(CardState)
+_NUMBER = (int, float, type(None))
+_TEXT = (str, type(None))
+
+
+def vet_inventory(inventory: object, provider: str, earlier: Inventory | None) -> None:
+    """Rows that were in the `earlier` one have been looked at already."""
+    if not isinstance(inventory, Inventory):
+        raise ProviderError(f"inventory() returned {type(inventory).__name__}, not an Inventory", _FIX)
+    earlier = earlier or Inventory()
+    lists: Sequence[tuple[Sequence[Any], Sequence[Any], type, Callable[[Any], bool]]] = (
+        (inventory.nodes, earlier.nodes, Node, _is_sound_node),
+        (inventory.jobs, earlier.jobs, Job, _is_sound_job),
+        (inventory.volumes, earlier.volumes, Volume, _is_sound_volume),
+    )
+    for rows, known, kind, is_sound in lists:
+        if not isinstance(rows, Sequence):
+            raise ProviderError(f"inventory() must hold a list of {kind.__name__} records", _FIX)
+        for row in _new_among(rows, known):
+            if _vetted(row, kind, is_sound, "inventory").provider != provider:
+                raise ProviderError(f"inventory() must list records with provider={provider!r}", _FIX)
+    if inventory.credit is not None:
+        _vetted(inventory.credit, Credit, lambda it: isinstance(it.balance, int | float), "inventory")
+
+
+def vet_offers(offers: Iterable[object]) -> list[Offer]:
+    return [_vetted(offer, Offer, _is_sound_offer, "offers") for offer in offers]
+
+
+def vet_reading(reading: object) -> Reading:
+    return _vetted(reading, Reading, _is_sound_reading, "readings")
+
+
+def _new_among(rows: Sequence[RecordT], known: Sequence[RecordT]) -> Sequence[RecordT]:
+    if rows is known and isinstance(rows, tuple):
+        return ()
+    seen = set(map(id, known))
+    return [row for row in rows if id(row) not in seen]
+
+
+def _vetted(record: object, kind: type[RecordT], is_sound: Callable[[RecordT], bool], method: str) -> RecordT:
+    if not isinstance(record, kind):
+        raise ProviderError(f"{method}() gave {type(record).__name__} in place of {kind.__name__}", _FIX)
+    if not is_sound(record):
+        which = f"{kind.__name__} {getattr(record, 'key', '')}".rstrip()
+        raise ProviderError(
+            f"{method}() gave a value of the wrong type, or a time without a zone, in {which}", _FIX
+        )
+    return record
+
+
+def _is_sound_node(node: Node) -> bool:
+    cards = () if node.cards is None else node.cards
+    return (
+        _is_sound_row(node)
+        and _are_moments(node.status_since)
+        and isinstance(cards, tuple | list)
+        and all(type(it) is Gpu and it.state in _CARD_STATES and _is_measured(it) for it in cards)
+    )
+
+
+def _is_sound_job(job: Job) -> bool:
+    return (
+        _is_sound_row(job)
+        and _are_moments(job.started_at, job.finished_at)
+        and isinstance(job.gpus, _NUMBER)
+        and isinstance(job.replicas, tuple | list)
+        and all(type(it) is Replica and isinstance(it.gpus, (int, float)) for it in job.replicas)
+    )
+
+
+def _is_sound_row(row: Node | Job) -> bool:
+    return (
+        type(row.key) is type(row.name) is type(row.status) is str
+        and isinstance(row.gpu_model, _TEXT)
+        and isinstance(row.owner, _TEXT)
+        and isinstance(row.cost_per_hour, _NUMBER)
+        and _are_moments(row.created_at, row.lease_expires_at)
+    )
+
+
+def _is_sound_volume(volume: Volume) -> bool:
+    return type(volume.key) is type(volume.name) is str and isinstance(volume.cost_per_hour, _NUMBER)
+
+
+def _is_sound_offer(offer: Offer) -> bool:
+    return type(offer.gpus) is int and isinstance(offer.price_per_hour, _NUMBER) and _are_moments(offer.as_of)
+
+
+def _is_sound_reading(reading: Reading) -> bool:
+    return type(reading.node) is str and _is_measured(reading) and _are_moments(reading.at)
+
+
+def _is_measured(card: Gpu | Reading) -> bool:
+    return (
+        type(card.index) is int
+        and isinstance(card.load, _NUMBER)
+        and isinstance(card.memory_gib, _NUMBER)
+        and isinstance(card.memory_used_gib, _NUMBER)
+    )
+
+
+def _are_moments(*values: object) -> bool:
+    for value in values:  # `all` takes twice as long, and this runs for every row.
+        if value is not None and not (isinstance(value, datetime) and value.tzinfo):
+            return False
+    return True

@@ -1,0 +1,127 @@
+import threading
+from datetime import datetime, timedelta
+
+import pytest
+
+from gpufleet.errors import Cancelled, ProviderError
+from gpufleet.fleet import fleet as fleet_module
+from gpufleet.fleet import polling
+from gpufleet.model import Gpu, Inventory
+from tests.support.rows import job, node, offer
+from tests.support.sources import JumpingClock, Polled, Watched, fleet_over, hang, once_it_is, started
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(polling, "LONGEST_BACKOFF_SECONDS", 0.05)
+    monkeypatch.setattr(fleet_module, "SILENCE_TICK_SECONDS", 0.02)
+
+
+def bad_node(**fields):
+    return Inventory(nodes=[node("n", provider="bad", **fields)])
+
+
+def names(snapshot):
+    return [row.name for row in snapshot.nodes]
+
+
+FAULTS = {
+    "says why": (ProviderError("No key", "Set one."), "No key. Set one."),
+    "raises": (KeyError("gpus"), "KeyError: 'gpus'"),
+    "exits": (SystemExit(3), "SystemExit: 3"),
+    "claims to be cancelled": (Cancelled(), "Cancelled"),
+    "returns nothing": (None, "NoneType, not an Inventory"),
+    "lists no list": (Inventory(nodes=iter([])), "a list of Node"),
+    "lists dicts": (Inventory(jobs=[{"name": "j"}]), "dict in place of Job"),
+    "lists another's rows": (Inventory(nodes=[node("n", provider="good")]), "provider='bad'"),
+    "prices in text": (bad_node(cost_per_hour="2.10"), "wrong type"),
+    "counts in place of cards": (bad_node(cards=8), "wrong type"),
+    "invents a state": (bad_node(cards=(Gpu(index=0, state="busy"),)), "in Node n"),
+    "has no time zone": (bad_node(created_at=datetime.fromisoformat("2026-01-01")), "without a zone"),
+    "counts in text": (Inventory(jobs=[job("j", provider="bad", gpus="8")]), "in Job j"),
+}
+
+
+@pytest.mark.parametrize(("answer", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_faulty_plugin_fails_alone_when_asked_once(folders, answer, message):
+    with fleet_over(folders, Polled("bad", inventory=answer), Polled("good")) as fleet:
+        snapshot = fleet.collect(90, offers=True, load=True)
+    assert [it.status for it in snapshot.providers] == ["error", "ok"]
+    assert message in snapshot.provider("bad").error
+    assert names(snapshot) == ["good-1"]
+
+
+@pytest.mark.parametrize(("answer", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_failing_provider_keeps_its_rows_and_their_age_until_it_recovers(folders, answer, message):
+    bad = Polled("bad")
+    with started(fleet_over(folders, bad)) as fleet:
+        once_it_is("ok", fleet, "bad")
+        bad.answers["inventory"] = answer
+        as_of = once_it_is("stale", fleet, "bad").provider("bad").as_of
+        tries = bad.calls.count("inventory")
+        wait_for(lambda: bad.calls.count("inventory") > tries + 1)
+        snapshot = fleet.snapshot()
+        assert (names(snapshot), snapshot.provider("bad").as_of) == (["bad-1"], as_of)
+        assert message in snapshot.provider("bad").error
+
+        bad.answers["inventory"] = bad_node()
+        snapshot = once_it_is("ok", fleet, "bad")
+        assert (names(snapshot), snapshot.provider("bad").error) == (["n"], None)
+
+
+@pytest.mark.parametrize("method", ["inventory", "offers", "readings"])
+def test_collecting_ends_though_a_plugin_ignores_its_deadline(folders, method):
+    with fleet_over(folders, Polled("bad", **{method: hang}), Polled("good")) as fleet:
+        bad, good = fleet.collect(1, offers=True, load=True).providers
+    errors = {"inventory": bad.error, "offers": bad.offers_error, "readings": bad.load_error}
+    assert "Timed out" in errors.pop(method)
+    assert [*errors.values(), good.status] == [None, None, "ok"]
+
+
+@pytest.mark.parametrize("kind", [Polled, Watched])
+def test_a_hung_plugin_is_marked_and_not_called_again_while_the_others_go_on(folders, kind):
+    clock, bad, good = JumpingClock(), kind("bad", inventory=hang), Polled("good")
+    with started(fleet_over(folders, bad, good, clock=clock)) as fleet:
+        wait_for(lambda: "inventory" in bad.calls)
+        assert once_it_is("ok", fleet, "good").provider("bad").status == "loading"
+        clock.jump(minutes=11)
+        assert "No answer for 11m" in once_it_is("error", fleet, "bad").provider("bad").error
+        good.answers["inventory"] = Inventory(nodes=[node("new", provider="good")])
+        wait_for(lambda: names(fleet.snapshot()) == ["new"])
+        assert bad.calls.count("inventory") == 1
+
+
+@pytest.mark.parametrize("kind", [Polled, Watched])
+def test_after_a_sleep_the_rows_are_stale_until_they_are_listed_anew(folders, kind):
+    clock, provider, network = JumpingClock(), kind("prod"), threading.Event()
+    provider.refresh_seconds = 600 if kind is Polled else 0.05
+    with started(fleet_over(folders, provider, clock=clock)) as fleet:
+        once_it_is("ok", fleet, "prod")
+        provider.answers["inventory"] = lambda _: network.wait() and Inventory(nodes=[node("new")])
+        clock.jump(hours=1)
+        snapshot = once_it_is("stale", fleet, "prod")
+        assert snapshot.taken_at - snapshot.provider("prod").as_of >= timedelta(hours=1)
+        assert names(snapshot) == ["prod-1"]
+        network.set()
+        assert names(once_it_is("ok", fleet, "prod")) == ["new"]
+
+
+@pytest.mark.parametrize("answer", [None, ["H100"], [offer("H100", "2.10")], RuntimeError("down")])
+def test_bad_prices_leave_the_rows_and_the_last_prices(folders, answer):
+    cloud = Polled("cloud", offers=[offer("L4", 0.5)])
+    with fleet_over(folders, cloud) as fleet:
+        fleet.collect(90, offers=True)
+        cloud.answers["offers"] = answer
+        snapshot = fleet.collect(90, offers=True)
+    assert [(it.gpu_model, it.source) for it in snapshot.offers if not it.owned] == [("L4", "cache")]
+    assert snapshot.provider("cloud").status == "ok"
+    assert snapshot.provider("cloud").offers_error
+
+
+def test_closing_ends_though_a_plugin_does_not(folders, monkeypatch):
+    monkeypatch.setattr(fleet_module, "CLOSE_SECONDS", 0.1)
+    good = Polled("good", close=None)
+    with fleet_over(folders, Polled("bad", close=hang), good) as fleet:
+        fleet.collect(90)
+    wait_for(lambda: "close" in good.calls)

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from gpufleet.secret import redact
 from gpufleet.text import plain
 
 
@@ -9,7 +10,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """A frozen value made of outside data. Its text fields are made safe to show when it is built."""
 
     def __post_init__(self) -> None:
-        for name, value in zip(self.__struct_fields__, msgspec.structs.astuple(self), strict=True):
+        values = msgspec.structs.astuple(self)
+        text = "".join([value for value in values if type(value) is str])
+        if text.isprintable() and redact(text) == text:
+            return  # As nearly always, and much quicker to tell of all fields at once.
+        for name, value in zip(self.__struct_fields__, values, strict=True):
             # A key goes back to its source as it came, and is only shown as part of an id.
             if type(value) is str and name != "key" and (safe := plain(value)) != value:
                 msgspec.structs.force_setattr(self, name, safe)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpufleet.catalogs.gpus import matches
+from gpufleet.catalogs.rates import rate_for
 from gpufleet.model import CardState, Details, Fact, Job, Node, NodeStatus, Room
 from gpufleet.providers.machine import records
 from gpufleet.providers.machine.report import Report
@@ -112,19 +112,10 @@ def _rows(provider: str, host: str, report: Report, rates: Mapping[str, float]) 
     )
     held = records.jobs_of(report, node)
     cards = None if report.cards is None else records.gpus_of(report, node, held)
-    prices = [_rate(node.model_of(card), rates) for card in cards or ()]
+    prices = [rate_for(node.model_of(card), rates) for card in cards or ()]
     if prices and None not in prices:
         node = replace(node, cost_per_hour=round(sum(filter(None, prices), 0.0), 4), cost_source="rate")
     return Rows(replace(node, cards=cards), [job for job, _ in held])
-
-
-def _rate(model: str | None, rates: Mapping[str, float]) -> float | None:
-    """The narrowest name that fits: `A100-80GB` before `A100`."""
-    best = None
-    for name in rates:
-        if matches(name, model) and matches(best, name):
-            best = name
-    return None if best is None else rates[best]
 
 
 def _notes(report: Report) -> list[str]:

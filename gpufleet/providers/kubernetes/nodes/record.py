@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from gpufleet.catalogs.rates import rate_for
 from gpufleet.model import Gpu, Node, Room, Slice, Supply
 from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, NodeHandle
 from gpufleet.providers.kubernetes.nodes import labels as read
@@ -12,7 +13,6 @@ from gpufleet.providers.kubernetes.nodes.cards import Holder, Layout, Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceCard, Devices
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
 from gpufleet.providers.kubernetes.nodes.health import Health, kubectl_status, pressures, read_health
-from gpufleet.providers.kubernetes.nodes.rates import rate_for
 from gpufleet.providers.kubernetes.objects import NodeObject
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.workloads.pods import Exporter, Pod

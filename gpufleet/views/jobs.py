@@ -62,6 +62,8 @@ def _note(job: Job, scene: Scene) -> Cell:
         return alert
     exit_code = cell(f"exit {job.exit_code}", "bad") if job.exit_code else ()
     reason = job.hindrance.message if job.hindrance else job.reason
+    if exit_code and reason == f"exit code {job.exit_code}":
+        reason = None
     return joined((alert, exit_code, cell(reason), _places(job, scene)), " · ")
 
 

@@ -187,7 +187,7 @@ class Source:
             as_of=listing.as_of if listing else None,
             simulated=bool(plugin and plugin.simulated),
             experimental=bool(plugin and plugin.experimental),
-            aliases=plugin.aliases if plugin else (),
+            aliases=(*(plugin.aliases if plugin else ()), *getattr(self._provider, "aliases", ())),
             can_launch=self.can(Launches),
             sells=self.can(Sells),
             queues=bool(getattr(self._provider, "queues", False)),

@@ -169,6 +169,7 @@ class DemoProvider(Provider[DemoSettings]):
 
 class Cluster(DemoProvider):
     queues = True
+    aliases = ("kubernetes", "k8s")  # so that a task whose `infra` asks for a cluster can be tried here
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
         return launches.plan_on_cluster(task, offer, launch_id)

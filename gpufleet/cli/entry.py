@@ -1,5 +1,7 @@
 """Picks the command, and turns whatever ends it into a message and an exit code."""
 
+import atexit
+import gc
 import importlib
 import sys
 from argparse import Namespace
@@ -26,9 +28,13 @@ _FLEET_COMMANDS = {
 }
 # These take only the arguments, and work whatever state the config is in.
 _PLAIN_COMMANDS = {"init": "init:init", "completion": "completion:completion"}
+# With Python's 700, a listing of 10,000 pods sets off one full collection after another, and a key can too.
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)  # Taking a large fleet apart, object by object, would only delay the exit.
     prepare_streams()
     try:
         return _flushed(_parse_and_run(sys.argv[1:] if argv is None else argv))

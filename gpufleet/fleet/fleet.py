@@ -155,6 +155,7 @@ class Fleet:
                 jobs=jobs,
                 volumes=[volume for listing in listings.values() for volume in listing.inventory.volumes],
                 offers=all_offers(sources, states, nodes, bundled=not (self.simulated or self.limited)),
+                idle_below=self.config.idle.load_percent,
                 history=self._history.cards,
             )
             for error in self._prices.errors:

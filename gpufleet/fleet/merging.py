@@ -34,12 +34,15 @@ class RowMerger:
                 for node in listing.inventory.nodes:
                     changes = _journal_notes(node, listing, ledger, now) if node.id in noted else {}
                     nodes.append(self._remembered(earlier, node, self._load.readings(node.id, now), changes))
-                jobs += [
-                    self._remembered(earlier, job, None, _journal_notes(job, listing, ledger, now))
-                    if job.id in noted
-                    else job
-                    for job in listing.inventory.jobs
-                ]
+                listed = listing.inventory.jobs
+                if noted:
+                    listed = [
+                        self._remembered(earlier, job, None, _journal_notes(job, listing, ledger, now))
+                        if job.id in noted
+                        else job
+                        for job in listed
+                    ]
+                jobs += listed
             nodes += _unlisted_machines(source.name, listing, ledger)
         return nodes, jobs
 

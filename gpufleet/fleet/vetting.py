@@ -1,6 +1,6 @@
 """Records do not check their own types. A plugin's slip must fail that provider, not the screen later."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar, get_args
 
@@ -43,11 +43,18 @@ def vet_reading(reading: object) -> Reading:
     return _vetted(reading, Reading, _is_sound_reading, "readings")
 
 
-def _new_among(rows: Sequence[RecordT], known: Sequence[RecordT]) -> Sequence[RecordT]:
-    if rows is known and isinstance(rows, tuple):
-        return ()
-    seen = set(map(id, known))
-    return [row for row in rows if id(row) not in seen]
+def _new_among(rows: Sequence[object], known: Sequence[Node | Job | Volume]) -> Iterator[object]:
+    """One walk along both, since rows keep their order. Where they do not, more are looked at again."""
+    earlier = iter(known)
+    for row in rows:
+        for old in earlier:
+            if old is row:
+                break
+            if old.key == getattr(row, "key", None):
+                yield row
+                break
+        else:
+            yield row
 
 
 def _vetted(record: object, kind: type[RecordT], is_sound: Callable[[RecordT], bool], method: str) -> RecordT:

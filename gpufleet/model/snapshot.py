@@ -101,11 +101,17 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     offers: Sequence[Offer] = ()
     problems: Sequence[Problem] = ()  # costliest first, snoozed ones last
     wasted_per_hour: float = 0  # no dollar is counted twice
+    idle_below: float = 5  # percent of load
     history: Mapping[tuple[str, int], CardHistory] = {}  # by node id and card index
 
     @cached_property
     def totals(self) -> Totals:
         return Totals.of(node for node in self.nodes if shown_by_default(node))
+
+    @cached_property
+    def shown_jobs(self) -> Sequence[Job]:
+        """Those that are `shown_by_default`: on most clusters, a small part."""
+        return [job for job in self.jobs if job.gpus != 0 or job.launch_id is not None]
 
     @cached_property
     def nodes_by_id(self) -> Mapping[str, Node]:
@@ -117,11 +123,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def _jobs_by_node(self) -> Mapping[str, list[Job]]:
-        jobs: dict[str, list[Job]] = {}
-        for job in self.jobs:
-            for node in job.nodes:
-                jobs.setdefault(node, []).append(job)
-        return jobs
+        return by_node(self.jobs)
 
     def find(self, target_id: str) -> Target | None:
         return self.nodes_by_id.get(target_id) or self.jobs_by_id.get(target_id)
@@ -159,6 +161,14 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
                     return None
                 cost += replica.gpus * node.cost_per_gpu_hour
         return None if job.gpus is None and not job.gpus_held and not job.finished else cost
+
+
+def by_node(jobs: Iterable[Job]) -> dict[str, list[Job]]:
+    placed: dict[str, list[Job]] = {}
+    for job in jobs:
+        for node in job.nodes:
+            placed.setdefault(node, []).append(job)
+    return placed
 
 
 def total_waste(problems: Iterable[Problem]) -> float:

@@ -19,15 +19,12 @@ def card_rows(node: Node) -> list[Row]:
 
 def _rows(scene: Scene) -> list[Row]:
     nodes = in_order(scene.snapshot.nodes, scene)
-    if not scene.filtered:
-        return [row for node in nodes for row in card_rows(node)]
-    kept = {(node.id, card.index) for node, card in scene.cards}
-    return [row for node in nodes for row in card_rows(node) if (node.id, row.record[1].index) in kept]
+    return [Row(f"{node.id}/{card.index}", (node, card)) for node in nodes for card in scene.cards_in(node)]
 
 
 def _state(pair: Card, scene: Scene) -> Cell:
     card = pair[1]
-    mark = figures.card_mark(card)
+    mark = figures.card_mark(card, scene)
     return (mark, Span(f" {card.state}", "text" if card.state == "used" else mark.tone))
 
 
@@ -82,7 +79,7 @@ _COLUMNS: list[Column[Card]] = [
     ),
     Column(
         "LOAD",
-        lambda it, _: figures.load(it[1].load, held=it[1].state == "used"),
+        lambda it, scene: figures.load(it[1].load, scene, held=it[1].state == "used"),
         lambda it, _: it[1].load,
         priority=1,
         align="right",

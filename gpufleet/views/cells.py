@@ -29,8 +29,9 @@ def cell(text: str | None, tone: Tone = "text") -> Cell:
 def joined(cells: Iterable[Cell], separator: str = " ") -> Cell:
     """The cells that are not empty, one after another."""
     spans: list[Span] = []
+    between = cell(separator, "faint")
     for part in filter(None, cells):
-        spans += (Span(separator, "faint"), *part) if spans and separator else part
+        spans += between + part if spans else part
     return tuple(spans)
 
 
@@ -52,11 +53,19 @@ def character_width(character: str) -> int:
 
 
 def text_width(text: str) -> int:
-    return len(text) if text.isascii() else sum(map(character_width, text))
+    return len(text) if text.isascii() else _measured_width(text)
+
+
+@lru_cache(maxsize=1024)
+def _measured_width(text: str) -> int:
+    return sum(map(character_width, text))
 
 
 def width_of(spans: Cell) -> int:
-    return sum(text_width(span.text) for span in spans)
+    width = 0
+    for text, _ in spans:  # Spelled out: nothing runs more often while a table is drawn.
+        width += len(text) if text.isascii() else _measured_width(text)
+    return width
 
 
 def _head(text: str, width: int) -> str:
@@ -99,8 +108,12 @@ def fit(spans: Cell, width: int, align: Align = "left") -> Cell:
     if spare < 0:
         spans = cut(spans, width)
         spare = width - width_of(spans)
-    padding = cell(" " * spare)
-    return spans + padding if align == "left" else padding + spans
+    return spans + _blank(spare) if align == "left" else _blank(spare) + spans
+
+
+@lru_cache(maxsize=512)
+def _blank(width: int) -> Cell:
+    return cell(" " * width)
 
 
 def spread(left: Cell, right: Cell, width: int) -> Cell:

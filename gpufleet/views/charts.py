@@ -1,6 +1,6 @@
 """Load and memory over time, as area charts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from gpufleet.model import CardHistory
@@ -25,18 +25,16 @@ def _resampled(series: Series, width: int) -> Series:
     return [sum(samples) / len(samples) if samples else None for samples in readings]
 
 
-def _slice(percent: float | None, level: int, height: int, tone: Tone | None) -> Span:
+def _slice(percent: float | None, level: int, height: int, tone: Callable[[float], Tone]) -> Span:
     """A column's character at one level. A reading of zero is a line, and no reading is a gap."""
     if percent is None:
         return Span(" ")
     eighths = max(1, round(percent * height * 8 / 100)) - 8 * level
-    return Span(
-        glyphs.LEVELS[min(8, eighths) - 1] if eighths > 0 else " ", tone or figures.load_tone(percent)
-    )
+    return Span(glyphs.LEVELS[min(8, eighths) - 1] if eighths > 0 else " ", tone(percent))
 
 
 def _chart(
-    title: str, series: Series, seconds: int, width: int, height: int, tone: Tone | None
+    title: str, series: Series, seconds: int, width: int, height: int, tone: Callable[[float], Tone]
 ) -> list[Cell]:
     readings = [sample for sample in series if sample is not None]
     figure = f"mean {sum(readings) / len(readings):.0f}%  peak {max(readings):.0f}%" if readings else "?"
@@ -64,6 +62,6 @@ def history_charts(
     seconds, each = steps * traces[0].step_seconds, (width - GAP) // 2
     load = figures.mean_series([trace.loads(steps, scene.now) for trace in traces])
     memory = figures.mean_series([trace.memory_use(steps, scene.now) for trace in traces])
-    left = _chart(f"Load{scope}", load, seconds, each, height, None)
-    right = _chart("Memory", memory, seconds, each, height, "working")
+    left = _chart(f"Load{scope}", load, seconds, each, height, lambda it: figures.load_tone(it, scene))
+    right = _chart("Memory", memory, seconds, each, height, lambda _: "working")
     return [joined((fit(one, each), other), " " * GAP) for one, other in zip(left, right, strict=True)]

@@ -54,7 +54,7 @@ def node_facts(node: Node, scene: Scene) -> Facts:
     yield "GPUs", _card_counts(node)
     for kind in node.slices:
         yield "Slices", cell(f"{'?' if kind.used is None else kind.used} of {kind.total} {kind.name} used")
-    yield "Load", figures.load(node.load, node.counts.used > 0)
+    yield "Load", figures.load(node.load, scene, node.counts.used > 0)
     yield "Cost", _cost(node.cost_per_hour, _COST_SOURCES[node.cost_source])
     yield "Lease", figures.lease(node.lease_expires_at, scene)
     yield "Owner", cell(node.owner)
@@ -75,7 +75,7 @@ def job_facts(job: Job, scene: Scene) -> Facts:
     yield "Exit code", cell(None if job.exit_code is None else str(job.exit_code))
     model = model_of(job, scene)
     yield "GPUs", figures.number(job.gpus) + cell(f" × {model}" if model else None)
-    yield "Load", figures.load(scene.snapshot.load_of(job)) if job.gpus_held else ()
+    yield "Load", figures.load(scene.snapshot.load_of(job), scene) if job.gpus_held else ()
     cost = scene.snapshot.cost_of(job)
     yield "Cost", () if cost == 0 else _cost(cost)
     yield "Lease", () if job.finished else figures.lease(job.lease_expires_at, scene)

@@ -12,7 +12,7 @@ from gpufleet.views.scene import Scene
 
 UNKNOWN = cell("?", "muted")
 NOTHING = cell("-", "faint")
-IDLE_BELOW, BUSY_FROM = 5, 60  # percent of load
+BUSY_FROM = 60  # percent of load
 SPARKLINE_STEPS = 10
 SPARKLINE_CARDS = 16  # a larger job is sampled
 LEASE_WARNING_SECONDS = 30 * 60
@@ -83,26 +83,28 @@ def lease(expires_at: datetime | None, scene: Scene) -> Cell:
     return cell(f"{countdown(left)} left", "warning" if left < LEASE_WARNING_SECONDS else "text")
 
 
-def load_tone(load: float, held: bool = True) -> Tone:
-    if load < IDLE_BELOW:
+def load_tone(load: float, scene: Scene, held: bool = True) -> Tone:
+    if load < scene.snapshot.idle_below:
         return "warning" if held else "faint"
     return "busy" if load >= BUSY_FROM else "working"
 
 
-def load(percent: float | None, held: bool = True) -> Cell:
+def load(percent: float | None, scene: Scene, held: bool = True) -> Cell:
     """No load is only worth a warning where someone holds the card."""
     if percent is None:
         return UNKNOWN
-    return cell(f"{percent:.0f}%", "text" if percent >= IDLE_BELOW else load_tone(percent, held))
+    return cell(
+        f"{percent:.0f}%", "text" if percent >= scene.snapshot.idle_below else load_tone(percent, scene, held)
+    )
 
 
-def card_mark(card: Gpu) -> Span:
+def card_mark(card: Gpu, scene: Scene) -> Span:
     """One character for a card: its state and, where it is used, how hard."""
     if card.state != "used":
         return CARD_STATES[card.state]
     if card.load is None:
         return UNMEASURED
-    return IDLE if card.load < IDLE_BELOW else BUSY if card.load >= BUSY_FROM else LIGHT
+    return IDLE if card.load < scene.snapshot.idle_below else BUSY if card.load >= BUSY_FROM else LIGHT
 
 
 def shares(counts: Sequence[float], width: int) -> list[int]:
@@ -136,7 +138,7 @@ def _quiet(tone: Tone) -> Tone:
     return "working" if tone == "busy" else tone
 
 
-def sparkline(samples: Sequence[float | None], held: bool = True) -> Cell:
+def sparkline(samples: Sequence[float | None], scene: Scene, held: bool = True) -> Cell:
     """Percentages. A step with no reading is a gap, never a zero."""
     if all(sample is None for sample in samples):
         return ()
@@ -144,7 +146,7 @@ def sparkline(samples: Sequence[float | None], held: bool = True) -> Cell:
     return merged(
         Span(" ")
         if sample is None
-        else Span(glyphs.LEVELS[min(top, round(sample * top / 100))], _quiet(load_tone(sample, held)))
+        else Span(glyphs.LEVELS[min(top, round(sample * top / 100))], _quiet(load_tone(sample, scene, held)))
         for sample in samples
     )
 
@@ -158,7 +160,7 @@ def trend(
     histories: Sequence[CardHistory], scene: Scene, held: bool = True, steps: int = SPARKLINE_STEPS
 ) -> Cell:
     sample = sampled(histories, SPARKLINE_CARDS)
-    return sparkline(mean_series([it.recent.loads(steps, scene.now) for it in sample]), held)
+    return sparkline(mean_series([it.recent.loads(steps, scene.now) for it in sample]), scene, held)
 
 
 def has_history(scene: Scene) -> bool:

@@ -10,8 +10,17 @@ from gpufleet.views.filter_terms import JOB_BY_NODE, NODE_BY_JOB, Term, parse_fi
 class _Hits:
     """What one term finds in a snapshot, directly or through a related record."""
 
-    def __init__(self, term: Term, snapshot: Snapshot) -> None:
-        self.term, self._snapshot = term, snapshot
+    def __init__(self, term: Term, snapshot: Snapshot, show_all: bool) -> None:
+        self.term, self._snapshot, self._show_all = term, snapshot, show_all
+
+    @cached_property
+    def _candidates(self) -> Sequence[Job]:
+        """A job that is hidden matters only if it has a problem."""
+        snapshot = self._snapshot
+        if self._show_all:
+            return snapshot.jobs
+        subjects = filter(None, (snapshot.jobs_by_id.get(it.subject) for it in snapshot.problems))
+        return [*snapshot.shown_jobs, *(job for job in subjects if not shown_by_default(job))]
 
     @cached_property
     def _troubled(self) -> set[str]:
@@ -25,7 +34,7 @@ class _Hits:
 
     @cached_property
     def _own_jobs(self) -> list[Job]:
-        return self.term.finds_jobs(self._snapshot.jobs)
+        return self.term.finds_jobs(self._candidates)
 
     @cached_property
     def _holders(self) -> list[Job]:
@@ -40,7 +49,7 @@ class _Hits:
     def jobs(self) -> set[str]:
         found = {job.id for job in self._own_jobs} | self._troubled
         if self.term.key in JOB_BY_NODE and (nodes := self._own_nodes):
-            found.update(job.id for job in self._snapshot.jobs if not nodes.isdisjoint(job.nodes))
+            found.update(job.id for job in self._candidates if not nodes.isdisjoint(job.nodes))
         return found
 
     @cached_property
@@ -69,7 +78,12 @@ class Selection:
 
     def __init__(self, snapshot: Snapshot, filter_text: str = "", show_all: bool = False) -> None:
         self.snapshot, self.filter_text, self.show_all = snapshot, filter_text, show_all
-        self._hits = [_Hits(term, snapshot) for term in parse_filter(filter_text)]
+        self._hits = [_Hits(term, snapshot, show_all) for term in parse_filter(filter_text)]
+
+    @property
+    def whole(self) -> Snapshot:
+        """With the rows that `narrow` has left out of the snapshot, if it has."""
+        return self.snapshot.whole if isinstance(self.snapshot, _Narrowed) else self.snapshot
 
     @property
     def filtered(self) -> bool:
@@ -96,7 +110,7 @@ class Selection:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        jobs = [job for job in self.snapshot.jobs if self.show_all or job.gpus or shown_by_default(job)]
+        jobs = list(self.snapshot.jobs if self.show_all else self.snapshot.shown_jobs)
         for hits in self._hits:
             found, negated = hits.jobs, hits.term.negated
             jobs = [job for job in jobs if (job.id in found) != negated]
@@ -104,9 +118,12 @@ class Selection:
 
     @cached_property
     def cards(self) -> list[tuple[Node, Gpu]]:
-        cards = [(node, card) for node in self._visible_nodes for card in node.cards or ()]
+        return [(node, card) for node in self._visible_nodes for card in self.cards_in(node)]
+
+    def cards_in(self, node: Node) -> Sequence[Gpu]:
+        cards: Sequence[Gpu] = node.cards or ()
         for hits in self._hits:
-            cards = [pair for pair in cards if hits.has_card(*pair) != hits.term.negated]
+            cards = [card for card in cards if hits.has_card(node, card) != hits.term.negated]
         return cards
 
     @cached_property

@@ -27,7 +27,16 @@ _MEANINGS = {
     figures.CARD_STATES["unknown"]: "unknown",
 }
 
-Sites = Sequence[tuple[Cell, Sequence[Node]]]  # each provider's label and nodes
+
+class _Marked(NamedTuple):
+    """A node, as the map shows it."""
+
+    provider: str
+    name: str
+    marks: Cell  # one for each card
+
+
+Sites = Sequence[tuple[Cell, Sequence[_Marked]]]  # each provider's label and nodes
 
 
 class FleetMap(NamedTuple):
@@ -37,14 +46,23 @@ class FleetMap(NamedTuple):
 
 
 @per_record
-def _marks(node: Node) -> tuple[Span, ...]:
-    return tuple(map(figures.card_mark, node.cards or ()))
+def _drawn(node: Node) -> dict[float, _Marked]:
+    """By the load below which a card is idle."""
+    return {}
 
 
-def _rows_of_cards(nodes: Iterable[Node]) -> Iterator[tuple[str, Cell]]:
-    for node in nodes:
-        for start in range(0, len(_marks(node)), TILE_CARDS):
-            yield "" if start else node.name, _marks(node)[start : start + TILE_CARDS]
+def _marked(node: Node, scene: Scene) -> _Marked:
+    drawn, idle_below = _drawn(node), scene.snapshot.idle_below
+    if idle_below not in drawn:
+        marks = tuple([figures.card_mark(card, scene) for card in node.cards or ()])
+        drawn[idle_below] = _Marked(node.provider, node.name, marks)
+    return drawn[idle_below]
+
+
+def _rows_of_cards(nodes: Iterable[_Marked]) -> Iterator[tuple[str, Cell]]:
+    for _, name, marks in nodes:
+        for start in range(0, len(marks), TILE_CARDS):
+            yield "" if start else name, marks[start : start + TILE_CARDS]
 
 
 def _named(sites: Sites, width: int, *, spacing: str, blank_lines: bool = False) -> Iterator[Cell]:
@@ -95,7 +113,7 @@ _DRAWINGS: Sequence[Callable[[Sites, int], Iterator[Cell]]] = (  # the roomiest 
 )
 
 
-def _sites(nodes: Sequence[Node], scene: Scene) -> Sites:
+def _sites(nodes: Sequence[_Marked], scene: Scene) -> Sites:
     def label(name: str) -> Cell:
         return cell(f"{glyphs.HALF} {name}", "warning") if name in scene.stale else cell(name, "strong")
 
@@ -118,8 +136,8 @@ def legend(marks: Container[Span] = _MEANINGS) -> Cell:
 
 
 def fleet_map(scene: Scene, width: int, height: int) -> FleetMap:
-    nodes = in_order((node for node in scene.nodes if node.cards), scene)
-    marks = [mark for node in nodes for mark in _marks(node)]
+    nodes = [_marked(node, scene) for node in in_order(scene.nodes, scene) if node.cards]
+    marks = [mark for node in nodes for mark in node.marks]
     if not marks or width < 1 or height < 1:
         return FleetMap([], ())
     key = legend(set(marks))

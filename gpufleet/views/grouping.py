@@ -9,6 +9,7 @@ from gpufleet.model import Job, Node, Snapshot
 from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell
+from gpufleet.views.census import kinds_of_card
 from gpufleet.views.jobs import model_of
 from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, View, natural
@@ -73,10 +74,10 @@ def job_group(job: Job, key: str, scene: Scene) -> str:
 
 def _add_hardware(groups: _Groups, node: Node) -> None:
     price = node.cost_per_gpu_hour
-    for card in node.cards or ():
-        group = groups[node.provider if groups.key == "provider" else node.model_of(card) or UNREADABLE]
-        group.add_cards(1, price, used=card.state == "used")
-        group.add_load(card.load, 1)
+    for kind in kinds_of_card(node):
+        group = groups[node.provider if groups.key == "provider" else kind.model or UNREADABLE]
+        group.add_cards(kind.cards, price, used=kind.state == "used")
+        group.add_load(kind.load, kind.measured)
     if not node.cards and node.cost_per_hour:
         name = node.provider if groups.key == "provider" else node.gpu_model or UNREADABLE
         groups[name].add_cost(node.cost_per_hour)
@@ -85,7 +86,7 @@ def _add_hardware(groups: _Groups, node: Node) -> None:
 def _add_holdings(groups: _Groups, scene: Scene) -> None:
     """Each job's share of its nodes, and then what is left of each node, so that the costs add up."""
     held: dict[str | None, float] = {}
-    for job in scene.snapshot.jobs_by_id.values():  # Filtered out or not, a job holds its cards.
+    for job in scene.whole.shown_jobs:  # Filtered out or not, a job holds its cards.
         for replica in job.replicas:
             held[replica.node] = held.get(replica.node, 0) + replica.gpus
     nodes = scene.snapshot.nodes_by_id
@@ -191,7 +192,7 @@ def _columns(key: str) -> Iterator[Column[Group]]:
     yield _count("JOBS", lambda group: group.jobs, 5)
     yield Column(
         "LOAD",
-        lambda group, _: figures.load(group.load) if group.gpus_used else figures.NOTHING,
+        lambda group, scene: figures.load(group.load, scene) if group.gpus_used else figures.NOTHING,
         lambda group, _: group.load,
         priority=1,
         align="right",

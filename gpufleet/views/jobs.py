@@ -41,7 +41,7 @@ def _holds_nothing(job: Job) -> bool:
 
 
 def _load(job: Job, scene: Scene) -> Cell:
-    return figures.NOTHING if _holds_nothing(job) else figures.load(scene.snapshot.load_of(job))
+    return figures.NOTHING if _holds_nothing(job) else figures.load(scene.snapshot.load_of(job), scene)
 
 
 def _cost(job: Job, scene: Scene) -> Cell:

@@ -18,29 +18,35 @@ def name_key(node: Node) -> str:
     return natural(node.name)
 
 
+@per_record
+def _order(node: Node) -> str:
+    return f"{node.provider}\0{name_key(node)}\0{node.key}"
+
+
 def in_order(nodes: Iterable[Node], scene: Scene) -> list[Node]:
     """By provider, as the config lists them, and then by name."""
     places = {provider.name: place for place, provider in enumerate(scene.snapshot.providers)}
-    return sorted(
-        nodes, key=lambda node: (places.get(node.provider, 0), node.provider, name_key(node), node.key)
-    )
+    return sorted(sorted(nodes, key=_order), key=lambda node: places.get(node.provider, 0))
 
 
-@per_record
-def _cards(node: Node) -> Cell:
+def _cards(node: Node, scene: Scene) -> Cell:
     if not node.cards:
         return figures.UNKNOWN if node.cards is None else figures.NOTHING
     counts = node.counts
     if counts.total > STRIP_WIDTH:
         strip = figures.state_bar(counts[1:], STRIP_WIDTH)
     else:
-        strip = merged(figures.card_mark(card) for card in node.cards)
+        strip = merged(figures.card_mark(card, scene) for card in node.cards)
     used = "?" if counts.unknown else counts.used
     return fit(strip, STRIP_WIDTH) + cell(f" {used}", "text") + cell(f"/{counts.total}", "muted")
 
 
 def _free(node: Node) -> int | None:
     return None if node.cards is None or (node.counts.unknown and not node.counts.free) else node.counts.free
+
+
+def _load(node: Node, scene: Scene) -> Cell:
+    return figures.load(node.load, scene, node.counts.used > 0) if node.has_gpus else figures.NOTHING
 
 
 def _trend(node: Node, scene: Scene) -> Cell:
@@ -73,7 +79,7 @@ _COLUMNS: list[Column[Node]] = [
         "PROVIDER", lambda node, _: cell(node.provider, "muted"), lambda node, _: node.provider, 5, least=10
     ),
     Column("GPU", _model, lambda node, _: word_key(node.gpu_model), 1, least=9),
-    Column("CARDS", lambda node, _: _cards(node), lambda node, _: node.counts.used, largest_first=True),
+    Column("CARDS", _cards, lambda node, _: node.counts.used, largest_first=True),
     Column(
         "FREE",
         lambda node, _: figures.number(_free(node), "good"),
@@ -85,7 +91,7 @@ _COLUMNS: list[Column[Node]] = [
     Column("TREND", _trend, priority=7, wanted=figures.has_history),
     Column(
         "LOAD",
-        lambda node, _: figures.load(node.load, node.counts.used > 0) if node.has_gpus else figures.NOTHING,
+        _load,
         lambda node, _: node.load,
         priority=4,
         align="right",

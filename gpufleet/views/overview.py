@@ -10,6 +10,7 @@ from gpufleet.text import counted
 from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of, wrap
+from gpufleet.views.census import kinds_of_card
 from gpufleet.views.grouping import Group, group_name, groups_of
 from gpufleet.views.layout import arrange, measure
 from gpufleet.views.scene import Scene
@@ -37,11 +38,10 @@ def capacities(scene: Scene) -> list[Capacity]:
     found: dict[str | None, Capacity] = {}
     fits = largest_fit(scene.nodes)
     for node in scene.nodes:
-        for card in node.cards or ():
-            model = card.model or node.gpu_model
+        for model, state, count, _, _ in kinds_of_card(node):
             if model not in found:
                 found[model] = Capacity(model, fits=fits.get(model))
-            found[model].cards[card.state] += 1
+            found[model].cards[state] += count
     return sorted(found.values(), key=lambda it: (-it.total, natural(it.model or "")))
 
 

@@ -78,7 +78,7 @@ _COLUMNS: list[Column[Rank]] = [
     ),
     Column(
         "LOAD",
-        lambda rank, _: figures.load(rank.load) if rank.replica.gpus else figures.NOTHING,
+        lambda rank, scene: figures.load(rank.load, scene) if rank.replica.gpus else figures.NOTHING,
         lambda rank, _: rank.load,
         priority=1,
         align="right",

@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import cached_property
 
 from gpufleet.model import CardHistory, Gpu, Job, Node, Problem, ProviderState, Target, Totals
+from gpufleet.model.snapshot import by_node
 from gpufleet.views.filtering import Selection
 
 
@@ -38,7 +39,7 @@ class Scene(Selection):
         """Every job's load in one pass, for sorting and grouping."""
         loads: dict[str, list[float]] = {}
         for node in self.snapshot.nodes:
-            for card in node.cards or ():
+            for card in (node.cards or ()) if node.load is not None else ():
                 if card.load is not None:
                     for job in card.jobs:
                         loads.setdefault(job, []).append(card.load)
@@ -51,14 +52,17 @@ class Scene(Selection):
         dearest_first = sorted(priced, key=lambda it: (it.price_per_gpu_hour, it.gpus, it.id), reverse=True)
         return set({offer.gpu_model: offer.id for offer in dearest_first}.values())
 
+    @cached_property
+    def _shown_by_node(self) -> Mapping[str, list[Job]]:
+        return by_node(self.whole.shown_jobs)
+
     def seconds_since(self, moment: datetime | None) -> float | None:
         return None if moment is None else (self.now - moment).total_seconds()
 
     def tenants(self, node: Node) -> list[Job]:
         """The jobs that hold a node now, the largest first."""
-        jobs = (job for job in self.snapshot.jobs_on(node) if not job.finished)
-        shown = [job for job in jobs if self.show_all or job.gpus != 0 or job.launch_id]
-        return sorted(shown, key=lambda job: (-job.gpus_held, job.name))
+        jobs = self.snapshot.jobs_on(node) if self.show_all else self._shown_by_node.get(node.id, ())
+        return sorted((job for job in jobs if not job.finished), key=lambda job: (-job.gpus_held, job.name))
 
     def concerns(self, target: Target) -> list[str]:
         """Whose problems show on its row: its own, its jobs', or those of the rented machine under it."""

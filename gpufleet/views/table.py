@@ -12,6 +12,8 @@ from gpufleet.views.scene import Scene
 
 RecordT = TypeVar("RecordT")
 
+_DIGITS = re.compile(r"(\d+)")
+
 
 class Row(NamedTuple):
     id: str  # stable across snapshots
@@ -79,7 +81,9 @@ def name_column(title: str, name: Callable[[RecordT], str], key: Callable[[Recor
 
 def natural(text: str) -> str:
     """A sort key that puts `gpu-2` before `gpu-10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), text.casefold())
+    parts = _DIGITS.split(text.casefold())
+    parts[1::2] = [digits.zfill(12) for digits in parts[1::2]]
+    return "".join(parts)
 
 
 @lru_cache(maxsize=4096)

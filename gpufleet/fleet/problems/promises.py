@@ -32,7 +32,7 @@ def find_open_promises(snapshot: Snapshot, ledger: Ledger, accounts: Mapping[str
         elif not entry.handed_over and entry.target not in torn_down:
             yield from _never_started(snapshot, entry)
     targets: list[Target] = [*snapshot.nodes, *snapshot.jobs]
-    for target in targets:
+    for target in targets if ledger.leases else [it for it in targets if it.lease_expires_at]:
         lease = ledger.leases.get(target.id)
         if lease and lease.rented and accounts.get(lease.provider, lease.account) != lease.account:
             message = "Its lease was set under another API key, and no longer holds. Set it again."

@@ -19,7 +19,7 @@ _CAUSES: dict[HindranceKind, str] = {
 
 
 def find_stuck_jobs(snapshot: Snapshot) -> Iterator[Problem]:
-    for job in snapshot.jobs:
+    for job in snapshot.shown_jobs:
         if (job.hindrance or job.status in ("queued", "starting")) and (problem := _stuck(snapshot, job)):
             yield problem
 

@@ -70,7 +70,7 @@ class OverviewPage(TablePage):
     def _history(self, width: int, most: int) -> list[Line]:
         """Only on a screen with room to spare."""
         plot = min(TALLEST_PLOT, most - CHART_FRAME_HEIGHT)
-        if plot < SHORTEST_PLOT:
+        if plot < SHORTEST_PLOT or not self.scene.snapshot.history:
             return []
         histories = self.scene.histories(self.scene.cards)
         charts = history_charts(histories, self.scene, width - frames.FRAME_WIDTH, plot, recent=True)

@@ -21,11 +21,11 @@ MOST_NODES_LISTED = 40
 PLACED_WITHIN = timedelta(minutes=1)
 
 _HELD_BACK: dict[HindranceKind, str] = {
-    "quota": "over quota",
-    "admission": "not admitted",
-    "volume": "waits for a volume",
-    "image": "cannot pull its image",
-    "setup": "cannot start",
+    "quota": "over quota: ",
+    "admission": "",  # Its message names who holds the job back.
+    "volume": "waits for a volume: ",
+    "image": "cannot pull its image: ",
+    "setup": "cannot start: ",
 }
 
 
@@ -39,7 +39,7 @@ class _Explanation(NamedTuple):
 def find_waiting_jobs(snapshot: Snapshot, policy: Policy) -> Iterator[Problem]:
     # A sweep queues hundreds of jobs that ask for the same. One that is partly placed is a case of its own.
     explanations: dict[tuple[str, Demand | None], _Explanation] = {}
-    for job in filter(_is_waiting, snapshot.jobs):
+    for job in filter(_is_waiting, snapshot.shown_jobs):
         case = job.id if job.gpus_held else job.provider, job.demand
         if case not in explanations:
             explanations[case] = _explain(snapshot, job, policy)
@@ -61,7 +61,7 @@ def _is_about_to_be_placed(job: Job, snapshot: Snapshot) -> bool:
 def _problem(job: Job, explanation: _Explanation) -> Problem:
     hindrance, details = job.hindrance, explanation.details
     if hindrance and hindrance.kind in _HELD_BACK:
-        why = f"{_HELD_BACK[hindrance.kind]}: {hindrance.message}"
+        why = _HELD_BACK[hindrance.kind] + hindrance.message
         if explanation.why:
             details = (sentence(f"Besides that, it {explanation.why}"), *details)
     elif explanation.why:

@@ -9,6 +9,8 @@ KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 # After its verdict, the scheduler lists the remedies that did not help.
 _AFTERTHOUGHTS = re.compile(r" (?:preemption: |no new claims to deallocate|still not schedulable)")
+# A claim is checked before any node is, so the count of nodes in front of that verdict only misleads.
+_NO_NODE_COUNTED = re.compile(r"^0/\d+ nodes are available: (\D[^.]*(?:\.\S[^.]*)*).*")
 _STATUSES: dict[str, JobStatus] = {"Running": "running", "Succeeded": "succeeded", "Failed": "failed"}
 _WAITING_KINDS: dict[str, HindranceKind] = {
     "ErrImagePull": "image",
@@ -111,6 +113,8 @@ def _scheduling_hindrance(pod: PodObject) -> Hindrance:
         return Hindrance(kind="placement", message="the scheduler has not looked at it yet", since=created)
     message = _AFTERTHOUGHTS.split(verdict.message)[0] or verdict.reason
     kind: HindranceKind = "volume" if "persistentvolume" in message.lower().replace(" ", "") else "placement"
+    if kind == "volume":
+        message = _NO_NODE_COUNTED.sub(r"\1", message)
     return Hindrance(kind=kind, message=message, since=verdict.last_transition_time or created)
 
 

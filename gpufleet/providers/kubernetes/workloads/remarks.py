@@ -1,5 +1,6 @@
 """Reasons for waiting that neither a Job nor its pods carry: refused pods, and Kueue's verdict."""
 
+import re
 from collections import defaultdict
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from gpufleet.model import Hindrance
 from gpufleet.providers.kubernetes.objects import EventObject, KueueWorkloadObject
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
+_EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: (\S+), limited: (\S+)")
 
 
 class Remark(NamedTuple):
@@ -23,9 +25,20 @@ def read_refusal(event: EventObject) -> Remark:
     over_quota = "exceeded quota" in message or "failed quota" in message
     hindrance = Hindrance(
         kind="quota" if over_quota else "admission",
-        message=message if over_quota else f"its pods are refused: {message}",
+        message=_in_plain_words(message) if over_quota else f"its pods are refused: {message}",
     )
     return Remark((event.involved_object.uid,), hindrance, event.last_seen, from_kueue=False)
+
+
+def _in_plain_words(refusal: str) -> str:
+    if (found := _EXCEEDED.fullmatch(refusal)) is None:
+        return refusal
+    asked, used, limits = (dict(re.findall(r"([^,=]+)=([^,]+)", amounts)) for amounts in found.groups()[1:])
+    return "; ".join(
+        f"{found[1]} allows {limit} {name.removeprefix('requests.')}, "
+        f"has {used.get(name, '?')} in use, and is asked for {asked.get(name, '?')} more"
+        for name, limit in limits.items()
+    )
 
 
 def read_kueue_verdict(workload: KueueWorkloadObject) -> Remark | None:

@@ -1,0 +1,133 @@
+import pytest
+from msgspec.structs import replace
+
+from gpufleet.errors import Rejected
+from gpufleet.model import ProviderState, Task
+from gpufleet.providers.kubernetes import KubernetesSettings
+from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
+from gpufleet.tasks.placement import rank
+from gpufleet.tasks.policy import Policy
+from gpufleet.tasks.request import LaunchRequest
+from tests.support import manifests
+from tests.support.analysis import mapped_rows
+from tests.support.manifests import GPU, H100, PRODUCT, Mapped
+from tests.support.rows import node, offer, snapshot
+
+OWN = ProviderState(name="prod", type="cluster", status="ok", can_launch=True, queues=True)
+CLOUD = ProviderState(name="cloud", type="shop", status="ok", can_launch=True, sells=True)
+OFFERS = [
+    offer("H100-SXM", 30.0, 8),
+    offer("H100-PCIe", 24.0, 8),
+    offer("H100-NVL", 20.0, 8, available=False),
+    offer("H100-SXM", 9.0, 8, tier="spot"),
+    offer("H100-SXM", 1.0, 8, source="cache", region="old"),
+    offer("A100-80GB-SXM", 12.0, 8),
+]
+TEAM = {"key": "team", "value": "vision", "effect": "NoSchedule"}
+
+
+def task(gpus=8, model="H100", **more):
+    return Task(name="train", image="app", gpus=gpus, gpu_model=model, **more)
+
+
+def ranked(*tasks, free=8, providers=(OWN, CLOUD), policy=None, planner=None, **request):
+    fleet = snapshot(
+        [node("n", used=8 - free, free=free, cost_per_hour=80.0)], providers=providers, offers=OFFERS
+    )
+    return rank(LaunchRequest(tasks=tasks, **request), fleet, policy or Policy(), planner)
+
+
+def prices(candidates):
+    return [(one.price_per_hour, one.outlook) for one in candidates]
+
+
+def reasons(ranking):
+    return {one.provider: one.reason for one in ranking.ruled_out}
+
+
+def test_own_free_cards_come_first_then_live_stock_by_price_then_a_queue():
+    assert prices(ranked(task()).candidates) == [(80, "now"), (24, "now"), (30, "now")]
+    full = ranked(task(), free=5)
+    assert prices(full.candidates) == [(24, "now"), (30, "now"), (80, "queue")]
+    assert prices(full.sold_out) == [(20, "sold out")]
+
+
+def test_spot_is_a_candidate_only_when_asked_for():
+    assert ranked(task(spot=True), free=0).candidates[0].price_per_hour == 9
+
+
+def test_alternatives_go_by_price_unless_they_are_ordered():
+    either = task(), task(model="A100")
+    assert ranked(*either, free=0).candidates[0].price_per_hour == 12
+    assert ranked(*either, free=0, ordered=True).candidates[0].price_per_hour == 24
+
+
+def test_a_price_limit_caps_rent_and_lets_own_cards_pass():
+    ranking = ranked(task(), max_price=10)
+    assert prices(ranking.candidates) == [(80, "now")]
+    assert reasons(ranking) == {"cloud": "$24.00/h is over the limit of $10.00/h"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"status": "stale", "error": "timed out"}, "timed out"),
+        ({"status": "loading"}, "has not answered yet"),
+        ({"can_launch": False}, "cannot launch"),
+        ({"offers_error": "HTTP 500"}, "no live prices: HTTP 500"),
+    ],
+)
+def test_a_provider_that_cannot_be_counted_on_is_ruled_out(changes, reason):
+    assert reasons(ranked(task(), providers=[replace(CLOUD, **changes)])) == {"cloud": reason}
+
+
+def test_every_provider_without_a_candidate_says_why():
+    def refuse(task, offer):
+        raise Rejected("It runs one node only")
+
+    assert reasons(ranked(task(model="B200"))) == {
+        "prod": "no node has 8x B200",
+        "cloud": "sells no machine with 8x B200",
+    }
+    assert reasons(ranked(task(infra="shop"))) == {"prod": "the task asks for shop"}
+    assert "one node only" in reasons(ranked(task(), planner=refuse))["cloud"]
+    assert "allowed_providers" in reasons(ranked(task(), policy=Policy(allowed_providers=("prod",))))["cloud"]
+    no_queue = [replace(OWN, queues=False)]
+    assert reasons(ranked(task(), free=5, providers=no_queue)) == {
+        "prod": "no room for 8x H100-SXM now (5 free)"
+    }
+
+
+def test_hidden_nodes_are_a_maybe():
+    assert prices(ranked(task(), providers=[replace(OWN, nodes_hidden=True)]).candidates) == [(None, "maybe")]
+
+
+def outlooks_on(wanted, *objects, **settings):
+    fleet = snapshot(**mapped_rows(Mapped(*objects)))
+    settings = KubernetesSettings(**settings)
+    to = Destination(provider="k8s", settings=settings, context="lab", namespace="ml", nodes=fleet.nodes)
+    ranking = rank(LaunchRequest(tasks=(wanted,)), fleet, Policy(), lambda *on: make_plan(*on, "0" * 12, to))
+    return [candidate.outlook for candidate in ranking.candidates]
+
+
+def test_the_outlook_is_that_of_the_pod_that_would_be_sent():
+    reserved = manifests.node(taints=[TEAM])
+    assert outlooks_on(task(), reserved) == ["queue"]
+    assert outlooks_on(task(), reserved, pod_config={"spec": {"tolerations": [TEAM]}}) == ["now"]
+    assert outlooks_on(task(), manifests.node(), pod_config={"spec": {"nodeSelector": {"a": "b"}}}) == [
+        "queue"
+    ]
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pytest.param(H100 | {f"{GPU}.count": "2", f"{GPU}.replicas": "7"}, id="time-sliced"),
+        pytest.param(
+            {PRODUCT: f"{H100[PRODUCT]}-MIG-1g.10gb", "nvidia.com/mig.strategy": "single"}, id="MIG"
+        ),
+    ],
+)
+def test_a_launch_fits_where_the_scheduler_hands_out_parts_of_cards(labels):
+    fleet = manifests.node(resources={GPU: "14"}, labels=labels), manifests.pod("holder", 11)
+    assert [outlooks_on(task(gpus), *fleet) for gpus in (3, 4, 15)] == [["now"], ["queue"], []]

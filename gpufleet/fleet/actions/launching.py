@@ -27,7 +27,7 @@ from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Launch, Process
 from gpufleet.fleet.threads import in_parallel
-from gpufleet.model import Launched, Node, Plan, job_id, node_id
+from gpufleet.model import Launched, Node, Plan, Task, job_id, node_id
 from gpufleet.providers.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.bundle import pack
 from gpufleet.tasks.placement import Candidate
@@ -60,8 +60,7 @@ def launch(fleet: Fleet, placement: Placement, progress: Progress, deadline: Dea
     fleet.require_writable("launch")
     task = preview(fleet, placement).task
     refuse_a_double(fleet, task.name, fleet.journal.reload().launches)
-    with tempfile.TemporaryDirectory(prefix="gpufleet-") as scratch:
-        bundle = pack(task, Path(scratch), progress, deadline) if task.uploads else None
+    with _bundle_of(task, progress, deadline) as bundle:
         current = placement
         if _has_old_quotes(fleet, placement):
             progress("Checking the price")
@@ -89,6 +88,15 @@ def recent_launches(fleet: Fleet, limit: int = 20) -> list[Launch]:
     for entry in reversed(fleet.journal.entries(Launch)):
         distinct.setdefault(entry.task_file, entry)
     return list(distinct.values())[:limit]
+
+
+@contextmanager
+def _bundle_of(task: Task, progress: Progress, deadline: Deadline) -> Iterator[Path | None]:
+    if not task.uploads:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="gpufleet-") as scratch:
+        yield pack(task, Path(scratch), progress, deadline)
 
 
 def _has_old_quotes(fleet: Fleet, placement: Placement) -> bool:

@@ -4,12 +4,16 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import ClassVar, Literal
+from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from gpufleet.model import Job, Node, Target
 
+# After this long a process counts as dead, though it be on another host or its number be taken again.
+LONGEST_REQUEST = timedelta(minutes=3)  # a paid call or a teardown, with the search for its outcome
+LONGEST_HAND_OVER = timedelta(hours=1)
 TeardownCause = Literal["user", "lease", "down"]
 
 
@@ -30,13 +34,17 @@ class Process(msgspec.Struct, frozen=True):
             os.kill(self.pid, 0)
         except OSError:
             return False
-        return True
+        return not self._is_zombie()
+
+    def _is_zombie(self) -> bool:
+        """Dead, but not yet waited for: in a container with no init, that lasts. Only Linux tells."""
+        try:
+            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"Z"]
+        except OSError:
+            return False
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):
-    # After this its process counts as dead, though it be on another host or its number be taken again.
-    longest_work: ClassVar[timedelta]
-
     id: str
     provider: str
     account: str
@@ -53,6 +61,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     ended_at: datetime | None = None  # when the provider first said that it was gone
     process: Process | None = None  # cleared when that process has done what it could
 
+    @property
+    def longest_work(self) -> timedelta:
+        return LONGEST_REQUEST
+
     def in_progress(self, now: datetime) -> bool:
         recent = now - self.at < self.longest_work
         return recent and self.process is not None and self.process.may_be_running()
@@ -60,8 +72,6 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
 class Launch(Entry, frozen=True, kw_only=True):
     """Written before the paid call. `sending` means that its outcome is not known."""
-
-    longest_work = timedelta(hours=1)
 
     state: Literal["sending", "created", "refused", "absent", "ended"] = "sending"
     handed_over: bool = False
@@ -74,11 +84,13 @@ class Launch(Entry, frozen=True, kw_only=True):
     def open(self) -> bool:
         return self.state in ("sending", "created")
 
+    @property
+    def longest_work(self) -> timedelta:
+        return LONGEST_REQUEST if self.state == "sending" else LONGEST_HAND_OVER
+
 
 class Teardown(Entry, frozen=True, kw_only=True):
     """Written before the request. It stays `unconfirmed` until the provider says that the target is gone."""
-
-    longest_work = timedelta(minutes=3)
 
     state: Literal["unconfirmed", "done", "refused"] = "unconfirmed"
     cause: TeardownCause = "user"

@@ -97,8 +97,8 @@ class Connections:
         return [*_ssh_argv(route, "-T", (*_SCRIPT_OPTIONS, "ControlMaster=auto", *sharing)), "exec sh"]
 
     def _socket_folder(self) -> Path:
-        # A long-open dashboard may see its folder swept from /tmp.
-        if not self._sockets or not self._sockets[-1].is_dir():
+        # A long-open dashboard may see its folder swept from /tmp, and another login take the name.
+        if not self._sockets or not _is_own_folder(self._sockets[-1]):
             parent = tempfile.gettempdir()
             short = parent if len(parent) <= _LONGEST_SOCKET_FOLDER else "/tmp"
             self._sockets.append(Path(tempfile.mkdtemp(prefix="gpufleet-", dir=short)))
@@ -165,10 +165,17 @@ def _config_of_moved_home() -> Path | None:
     return config if os.access(config, os.R_OK) else None
 
 
+def _is_own_folder(path: Path) -> bool:
+    try:
+        return not path.is_symlink() and path.stat().st_uid == os.getuid()
+    except OSError:
+        return False
+
+
 def _release(sessions: set[Session], folders: list[Path]) -> None:
     for session in list(sessions):
         session.kill()
-    for folder in folders:
+    for folder in filter(_is_own_folder, folders):
         with suppress(OSError):
             for closing in [_ask_to_exit(socket) for socket in folder.iterdir()]:
                 with suppress(subprocess.TimeoutExpired):

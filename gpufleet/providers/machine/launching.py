@@ -47,6 +47,7 @@ class Order:
     launch_id: str
     environment: Mapping[str, str]
     runtimes: Sequence[str]  # to try in order: docker, podman, and sudo for docker through sudo
+    share_log: bool = False  # with every login on the machine
 
 
 def start_job(
@@ -127,6 +128,7 @@ def _start_script(order: Order, runtime: str, cards: Cards) -> str:
         id=order.launch_id,
         runtime=runtime,
         record=stored.encode(errors="replace").decode(),  # A lone surrogate would make it unreadable.
+        log_umask="022" if order.share_log else "077",
         supervisor=sealed(_supervisor_script(order, runtime, record, cards)),
     )
 

@@ -192,6 +192,7 @@ def _outside_job(processes: Sequence[Process], node: Node) -> Job:
         kind="container" if first.container else "process",
         status="running",
         raw_status="running",
+        reason="not launched by gpufleet",
         owner=first.user,
         gpus=len({uuid for process in processes for uuid in process.cards}),
         gpu_model=node.gpu_model,

@@ -4,6 +4,9 @@ import shlex
 from functools import cache
 from pathlib import Path
 
+_FOLDER = Path(__file__).with_name("shell")
+ASKPASS = _FOLDER / "askpass.sh"
+
 
 def script(*names: str, **variables: object) -> str:
     """These scripts in order, after `base` and an assignment for each variable."""
@@ -13,4 +16,4 @@ def script(*names: str, **variables: object) -> str:
 
 @cache
 def _read(name: str) -> str:
-    return (Path(__file__).with_name("shell") / f"{name}.sh").read_text(encoding="utf-8")
+    return (_FOLDER / f"{name}.sh").read_text(encoding="utf-8")

@@ -14,6 +14,7 @@ from contextlib import suppress
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.machine.failures import SSH_FAILED, connection_failure, script_failure
+from gpufleet.providers.machine.scripts import ASKPASS
 
 LARGEST_REPLY_BYTES = 32 * 2**20
 _STDERR_KEPT_BYTES = 16_384
@@ -43,7 +44,6 @@ class Session:
         # Not a pipe: a jump host's ssh would hold that open for as long as the connection is reused.
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            # A jump host's ssh gets no BatchMode, but with no terminal and no askpass it cannot prompt.
             self._process = subprocess.Popen(
                 argv,
                 bufsize=0,
@@ -51,7 +51,7 @@ class Session:
                 stdout=subprocess.PIPE,
                 stderr=self._stderr,
                 start_new_session=True,
-                env={**os.environ, "SSH_ASKPASS_REQUIRE": "never", "SSH_ASKPASS": "false"},
+                env={**os.environ, "SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": str(ASKPASS)},
             )
         except OSError:
             self._stderr.close()
@@ -111,11 +111,10 @@ class Session:
         return self._received.decode(errors="replace")
 
     def kill(self) -> None:
-        if self._process.poll() is not None:
-            return
         with suppress(OSError):
             # Once connected, the process group holds the jump host's ssh, which other sessions now share.
-            if self._connected and self._process.args != ["sh"]:
+            # Before that, it may hold a proxy command that has outlived an ssh which gave up.
+            if self._connected and (self._process.args != ["sh"] or self._process.poll() is not None):
                 self._process.kill()
             else:
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -15,6 +15,7 @@ class SshSettings(Settings, frozen=True, kw_only=True):
     ssh_config: Path | None = None  # None: ~/.ssh/config
     rates: Mapping[str, float] = {}  # USD per GPU-hour, by model
     runtime: Literal["docker", "podman"] | None = None  # None: docker where it works, else podman
+    share_logs: bool = False  # let every login on a host read the logs of the jobs that this user launches
 
     def __post_init__(self) -> None:
         if not expand_ranges(self.hosts):

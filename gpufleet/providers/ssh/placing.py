@@ -37,7 +37,13 @@ def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_
             "gpu_model": offer.gpu_model,
         },
         warnings=warnings,
-        handle=Order(task=task, launch_id=launch_id, environment=environment, runtimes=runtimes),
+        handle=Order(
+            task=task,
+            launch_id=launch_id,
+            environment=environment,
+            runtimes=runtimes,
+            share_log=settings.share_logs,
+        ),
     )
 
 

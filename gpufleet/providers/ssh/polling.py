@@ -24,7 +24,7 @@ class HostState:
     """A new object after each probe. Times are monotonic."""
 
     seen: LastSeen | None = None  # its latest answer, perhaps to an earlier run
-    error: str | None = None  # of its latest probe
+    error: str | None = None  # of its latest probe, or of one that hung in a recent run
     failures: int = 0  # in a row
     began: float | None = None  # its latest probe; None until one has ended
     ended: float = 0
@@ -120,9 +120,12 @@ class Poller:
             deadline.wait(_TICK_SECONDS)
         return list(names)
 
-    def survey(self, names: Sequence[str], deadline: Deadline) -> set[str]:
-        """Probe these hosts, and return those that are newly silent just before the deadline."""
-        failing = {name for name in names if self.state(name).error}
+    def survey(self, names: Sequence[str], deadline: Deadline, *, patient: bool = False) -> set[str]:
+        """Probe these hosts, and return those that are newly silent just before the deadline.
+
+        Unless it is `patient`, it soon stops waiting for those that failed last time.
+        """
+        failing = {name for name in names if self.state(name).error and not patient}
         asked_at = self.ask(names)
         seconds = deadline.remaining(3600)
         with deadline.within(seconds - min(_MARGIN_SECONDS, seconds / 4)) as in_time:
@@ -135,7 +138,8 @@ class Poller:
 
     def _host(self, name: str) -> _Host:
         if name not in self._hosts:
-            self._hosts.setdefault(name, _Host(HostState(seen=self._memory.recall(name))))
+            remembered = HostState(seen=self._memory.recall(name), error=self._memory.recall_hang(name))
+            self._hosts.setdefault(name, _Host(remembered))
         return self._hosts[name]
 
     def _work(self, name: str, host: _Host) -> None:
@@ -159,6 +163,8 @@ class Poller:
         except Cancelled:
             raise
         except Exception as error:  # Whatever one host causes must not end its polling, or cost the others.
+            if time.monotonic() - began > RECHECK_SECONDS:
+                self._memory.remember_hang(name, explain(error))
             failures = host.state.failures + 1
             return replace(
                 host.state, error=explain(error), failures=failures, began=began, ended=time.monotonic()

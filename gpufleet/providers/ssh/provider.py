@@ -46,10 +46,7 @@ class SshProvider(Provider[SshSettings]):
         self._connections.close()
 
     def inventory(self, deadline: Deadline) -> Inventory:
-        hosts = self._hosts()
-        late = self._poller.survey(hosts.names, deadline)
-        all_rows = [self._late_rows(name) if name in late else self._rows_of(name) for name in hosts.names]
-        return self._inventory(hosts, all_rows)
+        return self._survey(deadline, patient=False)
 
     def watch(self, deadline: Deadline) -> Iterator[Inventory]:
         began = published_at = resolved_at = time.monotonic()
@@ -112,7 +109,7 @@ class SshProvider(Provider[SshSettings]):
         )
 
     def checks(self, deadline: Deadline) -> Iterator[Check]:
-        nodes = self.inventory(deadline).nodes
+        nodes = self._survey(deadline, patient=True).nodes
         for pattern in self._hosts().unmatched:
             yield Check(outcome="warning", finding=_unmatched(pattern), fix="Correct it in `hosts`.")
         owners: dict[str, str] = {}
@@ -131,6 +128,12 @@ class SshProvider(Provider[SshSettings]):
 
     def _hosts(self) -> HostList:
         return resolve(self.settings.hosts, self.settings.ssh_config)
+
+    def _survey(self, deadline: Deadline, *, patient: bool) -> Inventory:
+        hosts = self._hosts()
+        late = self._poller.survey(hosts.names, deadline, patient=patient)
+        all_rows = [self._late_rows(name) if name in late else self._rows_of(name) for name in hosts.names]
+        return self._inventory(hosts, all_rows)
 
     def _connection(self, name: str) -> Connection:
         return self._connections.to(Route(name, config=self.settings.ssh_config, local=name == LOCALHOST))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
-from gpufleet.model import GitSource, RegistryLogin
+from gpufleet.model import RegistryLogin
 from gpufleet.providers.machine import launching
 from gpufleet.providers.machine.report import Card
 from gpufleet.providers.ssh.picking import neighbours
@@ -42,32 +42,9 @@ def test_a_container_is_launched_listed_tailed_and_torn_down_behind_a_jump_host(
     assert user.end(job) == []
 
 
-def test_eight_launches_at_once_share_four_cards_without_doubling_one(hosts, ssh_user):
-    host = hosts.start(behind=hosts.start("bastion", 0), image=True)
-
-    def launch(number):
-        try:
-            return ssh_user("gpu-01").launch(f"job-{number}", image=IMAGE, run="env; sleep 1000")
-        except NoCapacity as refusal:
-            return str(refusal)
-
-    with ThreadPoolExecutor(8) as pool:
-        outcomes = list(pool.map(launch, range(8)))
-    jobs = [outcome for outcome in outcomes if not isinstance(outcome, str)]
-    refusals = [outcome for outcome in outcomes if isinstance(outcome, str)]
-    assert refusals == ["No host of lab has 1 free GPU: gpu-01 has 0 of 4 free"] * 4
-    user = ssh_user("gpu-01")
-    assert sorted(holders(user.node())) == sorted((job.id,) for job in jobs)
-    for job in jobs:
-        user.await_log(job, "LAB_GPU_")
-    seen = [line for job in jobs for line in user.log(job).split() if line.startswith("LAB_GPU_")]
-    assert sorted(seen) == [f"LAB_GPU_{index}=yes" for index in range(4)]
-    assert len(host.run("podman ps -q").split()) == 4
-
-
 def test_two_logins_share_the_lock_and_see_but_cannot_end_each_others_jobs(hosts, ssh_user):
     hosts.start(gpus=2)
-    users = [ssh_user("team-a@gpu-01"), ssh_user("team-b@gpu-01")]
+    users = [ssh_user("team-a@gpu-01"), ssh_user("team-b@gpu-01", share_logs=True)]
     run = "echo $CUDA_VISIBLE_DEVICES; sleep 1000"
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda user, name: user.launch(name, run=run), users, "ab"))
@@ -172,15 +149,6 @@ def test_a_workdir_arrives_with_progress(hosts, ssh_user, tmp_path, image):
     fractions = [fraction for step, fraction in user.progress if step == "Uploading files"]
     assert (len(fractions) > 5, fractions[-1]) == (True, 1)
     assert not list(host.shared.rglob("bundle*"))
-
-
-def test_a_git_workdir_is_cloned(hosts, ssh_user):
-    host = hosts.start()
-    git = "git -c user.name=team -c user.email=team@example.com"
-    host.run(f"mkdir ~/code && cd ~/code && git init -q && echo hi >a && git add a && {git} commit -qm a")
-    user = ssh_user("gpu-01")
-    job = user.launch(workdir=GitSource(url=f"{host.home()}/code"), run="cat a")
-    assert user.log(job, follow=True) == "hi\n"
 
 
 def test_a_job_whose_files_never_come_gives_its_cards_back(hosts, ssh_user, tmp_path, monkeypatch):

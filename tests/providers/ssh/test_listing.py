@@ -10,20 +10,10 @@ from gpufleet.providers.machine import probe
 from gpufleet.providers.plugin import Search
 from gpufleet.providers.ssh import discover, polling
 from gpufleet.providers.ssh.provider import SshProvider
-from tests.lab.nvidia_smi import Driver
+from tests.lab.sshd import USERS
 from tests.support.requirements import third_party
 from tests.support.ssh_user import soon
 from tests.support.waiting import wait_for
-
-
-@pytest.fixture
-def driver(tmp_path, monkeypatch):
-    """Two cards on `localhost`."""
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.setenv("GPUFLEET_HOST_FOLDER", str(tmp_path))
-    driver = Driver(tmp_path, 2)
-    yield driver
-    driver.recover()
 
 
 def states(node):
@@ -189,6 +179,17 @@ def test_banners_and_noisy_logins_are_ignored_and_the_connection_is_reused(hosts
     wait_for(lambda: "sshd: root" not in host.run("ps -e -o args="), "the connection to close")
 
 
+def test_a_socket_folder_that_became_another_logins_is_not_used(hosts, ssh_user, own_temporary_folder):
+    hosts.start()
+    user = ssh_user("gpu-01")
+    user.inventory()
+    [first] = own_temporary_folder.iterdir()
+    os.chown(first, USERS["team-a"], -1)
+    assert user.node().status == "ready"
+    assert len(list(own_temporary_folder.iterdir())) == 2
+    os.chown(first, 0, -1)  # so that its connection is closed
+
+
 def test_a_silent_host_is_down_with_its_last_cards_and_jobs_in_a_later_run(hosts, ssh_user):
     host = hosts.start()
     first = ssh_user("gpu-01", rates={"H100": 2})
@@ -259,6 +260,14 @@ def test_a_probe_that_times_out_is_reaped(sleeping_ssh, ssh_user, monkeypatch):
     monkeypatch.setattr(probe, "PROBE_SECONDS", 0.5)
     assert "Timed out" in ssh_user("hung").node().reason
     assert not any(map(alive, sleeping_ssh()[:1]))
+
+
+def test_a_proxy_command_does_not_outlive_an_ssh_that_gave_up(sleeping_ssh, ssh_user, tmp_path):
+    gives_up = f"#!/bin/sh\nsleep 1000 >/dev/null &\necho $! >>{tmp_path}/pids\nexit 255\n"
+    (tmp_path / "bin/ssh").write_text(gives_up)
+    assert ssh_user("hung").node().status == "down"
+    [proxy] = sleeping_ssh()
+    wait_for(lambda: not alive(proxy), "the proxy command to end")
 
 
 def test_a_cancelled_listing_ends(sleeping_ssh, ssh_user):

@@ -12,14 +12,23 @@ need() {
   done
 }
 
-# Locks are folders, since every user can open a folder that another one made.
-lock_folder() { [ -d "$root/gpufleet-$1" ] || mkdir -m 755 "$root/gpufleet-$1" 2>/dev/null; }
+# Locks are folders, since every user can open a folder that another one made. Sets `lock`, whose last dot
+# makes opening it fail, rather than wait, if someone has put a pipe there.
+find_lock() {
+  lock=$root/gpufleet-$1/.
+  [ -d "$lock" ] || mkdir -m 755 "${lock%/.}" 2>/dev/null
+  [ -r "$lock" ]
+}
+
+# Another login can take a name that is free, and fill it with links to files that only we may touch.
+is_folder() { [ -d "$folder" ] && [ ! -L "$folder" ]; }
+is_file() { [ -f "$folder/$1" ] && [ ! -L "$folder/$1" ]; }
 
 # A job's `state` file is lines of "key value". The last line with a key holds.
-recorded() { [ -f "$folder/state" ] && sed -n "s/^$1 //p" "$folder/state" | tail -n 1; }
+recorded() { is_file state && sed -n "s/^$1 //p" "$folder/state" | tail -n 1; }
 
 # A supervisor holds a lock on its folder for life: unlike a pid, that is right after a reboot, and for any user.
-supervised() { ! flock -n -s 6; } 2>/dev/null 6<"$folder"
+supervised() { ! flock -n -s 6; } 2>/dev/null 6<"$folder/."
 
 # Any user can write a job folder, so only a known command is ever taken from one.
 read_runtime() {
@@ -33,7 +42,10 @@ read_runtime() {
 
 # Sets `parent`, `session` and `ticks` (its start, after boot) of a process that is alive.
 read_process() {
-  { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return
+  stat=
+  # A process chooses its own name, line breaks included. The numbers come after it.
+  { while read -r line; do stat=$line; done <"/proc/$1/stat"; } 2>/dev/null
+  [ -n "$stat" ] || return
   set -- ${stat##*) }
   parent=$2 session=$4 ticks=${20}
   [ "$1" != Z ]

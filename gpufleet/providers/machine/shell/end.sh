@@ -1,5 +1,5 @@
 # Ends one job and removes its folder. Takes id and grace_seconds.
-[ -d "$folder" ] || exit 0
+is_folder || exit 0
 [ -O "$folder" ] || [ "$(id -u)" = 0 ] || {
   echo "gpufleet: the job belongs to the login $(stat -c %U "$folder"). Ask them to end it" >&2
   exit 77
@@ -7,6 +7,7 @@
 read_runtime
 # A pid is the supervisor's only while it has this folder open.
 leader=$(recorded supervisor)
+case $leader in *[!0-9]*) leader=none ;; esac
 [ "/proc/$leader/fd/7" -ef "$folder" ] || leader=none
 
 processes() {

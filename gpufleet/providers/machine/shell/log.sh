@@ -1,11 +1,13 @@
 # Prints an offset, then the log from there: from `offset`, or else its last `lines`.
 # It follows for `seconds` at most, so that it ends even if nobody listens. Exit code 75: there may be more.
 log=$folder/log
-if [ ! -f "$log" ] || [ ! -r "$log" ]; then
-  [ -n "$offset" ] || fail "the job's log is gone, or not readable"
+if ! is_folder || ! is_file log; then
+  [ -n "$offset" ] || fail "the job's log is gone"
   section log
   exit
 fi
+[ -r "$log" ] ||
+  fail "the job's log is private to the login $(stat -c %U "$folder"), who can set share_logs for later jobs"
 if [ -z "$offset" ]; then
   offset=0
   if [ -n "$lines" ]; then

@@ -43,9 +43,8 @@ ask_driver() {
 # A stuck nvidia-smi cannot be killed, so it is left behind rather than waited for. It has inherited
 # descriptor 8: locking that keeps every later probe from starting another, for as long as it lives.
 probe_driver() {
-  lock_folder stuck
-  if [ -r "$root/gpufleet-stuck" ]; then
-    exec 8<"$root/gpufleet-stuck"
+  if find_lock stuck; then
+    exec 8<"$lock"
     flock -w 1 -s 8 || { section stuck; return; }
     flock -u 8
   fi
@@ -66,17 +65,19 @@ report_process() {
 }
 
 report_job() {
-  [ -f "$folder/job.json" ] && [ -f "$folder/state" ] || return
-  section "job ${folder##*/gpufleet-job-}"
+  id=${folder#"$root"/gpufleet-job-}
+  case $id in *[!0-9a-f]*) return ;; esac
+  is_folder && is_file job.json && is_file state || return
+  section "job $id"
   # The lock is tested first: once it is free, the state is final.
   if supervised; then alive=yes; else alive=no; fi
   head -q -c 262144 "$folder/job.json" "$folder/state"
-  echo "supervised $alive"
+  printf '\nsupervised %s\n' "$alive"
   stat -c 'login %u %U' "$folder"
   [ "$alive" = no ] && ! grep -q '^exit ' "$folder/state" || return
   # A container can outlive its supervisor.
   read_runtime
-  [ -n "$runtime" ] && timeout 3 $runtime container inspect "gpufleet-${folder##*/gpufleet-job-}" \
+  [ -n "$runtime" ] && timeout 3 $runtime container inspect "gpufleet-$id" \
     --format 'inspected {{.State.Status}} {{.State.ExitCode}} {{.State.OOMKilled}}' 2>&1
 }
 

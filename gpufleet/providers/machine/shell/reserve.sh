@@ -17,7 +17,6 @@ done
 section runtime
 echo "$runtime"
 
-lock_folder lock
-[ -r "$root/gpufleet-lock" ] || fail "cannot create $root/gpufleet-lock. Make $root writable"
-exec 9<"$root/gpufleet-lock"
+find_lock lock || fail "cannot open the folder $root/gpufleet-lock. Remove it, or make $root writable"
+exec 9<"$lock"
 flock -w "$lock_seconds" 9 || fail "another launch has held $root/gpufleet-lock for ${lock_seconds}s"

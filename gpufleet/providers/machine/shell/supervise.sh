@@ -2,8 +2,10 @@
 # Takes id, runtime, image, pull_as, cards, uploads, upload_seconds, registry, registry_user, registry_password,
 # a function `with_secrets`, and as arguments the runtime's `create` command or the job's own.
 exec </dev/null
-record() { printf '%s\n' "$@" >>"$folder/state"; }
-finish() { rm -f "$bundle" "$bundle.part"; record "finished $(date +%s)" "exit $1"; exit; }
+# By descriptor, since after a teardown the folder's name may be another login's.
+held=/proc/$$/fd/7
+record() { printf '%s\n' "$@" >>"$held/state"; }
+finish() { rm -f "$held"/private/bundle*; record "finished $(date +%s)" "exit $1"; exit; }
 give_up() { printf 'gpufleet: %s\n' "$1"; record "failure $1"; finish 125; }
 # What a runtime leaves running must not keep the lock.
 engine() { $runtime "$@" 7<&-; }
@@ -65,7 +67,7 @@ run_container() {
 
 run_process() {
   workdir=$HOME/gpufleet-jobs/$id
-  mkdir -p "$workdir" && cd "$workdir" || give_up "cannot create $workdir"
+  (umask 077; mkdir -p "$workdir") && cd "$workdir" || give_up "cannot create $workdir"
   # GPUFLEET_JOB marks what teardown must end, even if it has left this session.
   export GPUFLEET_JOB="$folder" GPUFLEET_WORKDIR="$workdir" GPUFLEET_BUNDLE="$bundle"
   record "started $(date +%s)"

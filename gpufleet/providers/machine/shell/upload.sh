@@ -1,6 +1,6 @@
 # Receives the job's bundle, of `size` bytes.
-[ -d "$folder/private" ] || fail "the job was torn down"
-part=$folder/private/bundle.part
+is_folder && [ -O "$folder" ] && cd "$folder/private" || fail "the job was torn down"
+part=bundle.part
 section ready
 cat <&3 >"$part" && [ "$(stat -c %s "$part")" = "$size" ] || {
   rm -f "$part"

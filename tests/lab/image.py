@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import platform
+import re
 import shutil
 import subprocess
 import tarfile
@@ -15,16 +16,16 @@ IMAGE = "lab.invalid/busybox:1"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def build_image(folder):
-    """Write IMAGE as an archive for `ctr images import` or `podman load`. It has `sh`, and no `bash`."""
-    layer = _layer()
+def build_image(folder, name=IMAGE, programs=()):
+    """An archive for `ctr images import` or `podman load`. It has `sh`, these programs, and no `bash`."""
+    layer = _layer(programs)
     config = {
         "architecture": ARCHITECTURES.get(platform.machine(), platform.machine()),
         "os": "linux",
         "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "100000"]},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
     path = folder / "image.tar"
     with tarfile.open(path, "w") as archive:
         _add(archive, "manifest.json", json.dumps(manifest).encode())
@@ -33,7 +34,7 @@ def build_image(folder):
     return path
 
 
-def _layer():
+def _layer(programs):
     busybox = shutil.which("busybox")
     if not busybox:
         raise Unavailable("busybox-static")
@@ -46,6 +47,11 @@ def _layer():
         for applet in applets:
             if applet != "busybox":
                 _add(archive, f"bin/{applet}", type=tarfile.SYMTYPE, linkname="busybox")
+        for program in map(Path, programs):
+            _add(archive, f"bin/{program.name}", program.read_bytes())
+            linked = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
+            for library in re.findall(r"\s/(\S+)", linked):
+                _add(archive, library, Path("/", library).read_bytes())
     return layer.getvalue()
 
 

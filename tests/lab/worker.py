@@ -47,6 +47,13 @@ def start_worker(cluster):
     return Worker(WORKER_NODE, IMAGE, GPUS, address)
 
 
+def load_image(cluster, archive):
+    """Give a started worker one more image."""
+    pid = (cluster.folder / "worker.pid").read_text()
+    importing = ["ctr", "-n", "k8s.io", "images", "import", archive]
+    subprocess.run(["nsenter", "-t", pid, "--mount", *importing], check=True, capture_output=True)
+
+
 def _connect(pid):
     """Link this machine to the worker. The link's name claims its subnets, and it ends with the worker."""
     for number in range(1, 255):

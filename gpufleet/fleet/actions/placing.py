@@ -133,7 +133,7 @@ def masked_request(plan: Plan) -> Any:
 
     def scrub(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: scrub(inner) for key, inner in value.items()}
+            return {scrub(key): scrub(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [scrub(inner) for inner in value]
         return redact(value) if isinstance(value, str) else value

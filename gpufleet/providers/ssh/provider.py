@@ -96,7 +96,9 @@ class SshProvider(Provider[SshSettings]):
         return f"it is still {left.status}" if left else None
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
-        return jobs.read_log(self._connection(_host_of(job)), job, options, deadline)
+        yield from jobs.read_log(self._connection(_host_of(job)), job, options, deadline)
+        if options.follow:
+            self._poller.ask([_host_of(job)])  # The job has ended, which a watch should not learn late.
 
     def shell(self, target: Target, replica: Replica | None) -> int:
         connection = self._connection(_host_of(target))

@@ -7,6 +7,7 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, Rejected
 from gpufleet.providers.machine import jobs
+from gpufleet.providers.ssh import provider
 from gpufleet.secret import Secret
 from tests.lab.image import IMAGE
 from tests.support.requirements import REPOSITORY
@@ -58,6 +59,19 @@ def test_following_survives_a_dropped_connection_without_repeats_and_ends_with_t
     host.drop_connections()
     (host.home() / "go").touch()
     assert b"".join(stream) == b"\xa9 two"
+
+
+def test_a_watch_learns_at_once_that_a_followed_job_has_ended(hosts, ssh_user, monkeypatch):
+    host = hosts.start()
+    user = ssh_user("gpu-01")
+    monkeypatch.setattr(user.provider, "refresh_seconds", 1000)
+    monkeypatch.setattr(provider, "LONGEST_PAUSE_SECONDS", 1000)
+    job = user.launch(run=UNTIL_TOLD)
+    watch = user.provider.watch(soon())
+    assert not next(watch).jobs[0].finished
+    (host.home() / "go").touch()
+    user.log(job, follow=True)
+    assert any(inventory.jobs[0].finished for inventory in watch)
 
 
 def test_a_tail_gives_the_last_lines(hosts, ssh_user):

@@ -93,7 +93,9 @@ def refusal(fleet: Fleet, target: Target) -> Rejected:
     if listing is None or listing.find(target.id) is None:
         return Rejected(cause, f"Try again once {target.provider} lists it, or use its own console.")
     machines = _rented_machines(fleet, target) if isinstance(target, Job) else []
-    return Rejected(cause, f"Tear down its machine, {machines[0].id}." if machines else "")
+    if machines:
+        return Rejected(cause, f"Tear down its machine, {machines[0].id}.")
+    return Rejected(cause, f"Ask its owner, {target.owner}." if target.owner else "")
 
 
 def _rented_machines(fleet: Fleet, job: Job) -> list[Node]:

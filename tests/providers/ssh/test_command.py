@@ -124,7 +124,7 @@ def test_other_peoples_work_is_shown_and_not_torn_down(hosts, home, run):
     configure(home, "gpu-01")
     [job] = run(*AS_JSON).json["jobs"]
     assert (job["name"], job["owner"], job["gpus"]) == (f"python3-{pid}", "team-a", 1)
-    assert "not launched by gpufleet" in run("down", job["name"], "--yes", expect=1).err
+    assert "gpufleet). Ask its owner, team-a" in run("down", job["name"], "--yes", expect=1).err
     assert "never tears down" in run("down", "gpu-01", "--yes", expect=1).err
     host.run(f"kill -0 {pid}")
 

@@ -30,6 +30,7 @@ from gpufleet.text import plain_lines
 from gpufleet.units import dollars
 
 MOST_CANDIDATES_SHOWN = 10
+_TITLES = ["PROVIDER", "GPUS", "REGION", "TIER", "PER HOUR", "OUTLOOK"]
 _OUTLOOKS = {"now": "fits now", "maybe": "capacity unknown", "queue": "will queue", "sold out": "sold out"}
 
 
@@ -118,28 +119,18 @@ def _candidate_data(candidate: Candidate, snapshot: Snapshot) -> dict[str, Any]:
 
 def _dry_run_text(placement: Placement, data: dict[str, Any]) -> str:
     candidates = placement.candidates or list(filter(None, [placement.expected]))
-    rows = [["PROVIDER", "GPUS", "REGION", "TIER", "PER HOUR", "OUTLOOK"]]
-    for one in candidates[:MOST_CANDIDATES_SHOWN]:
-        offer = one.offer
-        gpus = describe_gpus(offer.gpus * one.task.nodes, offer.gpu_model)
-        rows.append(
-            [
-                offer.provider,
-                gpus,
-                offer.region or "-",
-                offer.tier,
-                dollars(one.price_per_hour),
-                _OUTLOOKS[one.outlook],
-            ]
-        )
-    sections = [as_columns(rows)]
-    if data["ruled_out"]:
-        sections.append(
-            "\n".join(["Ruled out:", *(f"  {one['provider']}: {one['reason']}" for one in data["ruled_out"])])
-        )
-    if data["changes"]:
-        sections.append(
-            "\n".join(["Changed by policy and overlays:", *(f"  {change}" for change in data["changes"])])
-        )
+    sections = [as_columns([_TITLES, *map(_candidate_cells, candidates[:MOST_CANDIDATES_SHOWN])])]
+    lists = {
+        "Ruled out:": [f"{one.provider}: {one.reason}" for one in placement.ranking.ruled_out],
+        "Changed by policy and overlays:": data["changes"],
+    }
+    sections += ["\n  ".join([heading, *lines]) for heading, lines in lists.items() if lines]
     sections.append(f"Would send to {candidates[0].offer.provider}:\n{dump_yaml(data['request'])}")
     return "\n\n".join(sections)
+
+
+def _candidate_cells(candidate: Candidate) -> list[str]:
+    offer = candidate.offer
+    gpus = describe_gpus(offer.gpus * candidate.task.nodes, offer.gpu_model)
+    price, outlook = dollars(candidate.price_per_hour), _OUTLOOKS[candidate.outlook]
+    return [offer.provider, gpus, offer.region or "-", offer.tier, price, outlook]

@@ -25,7 +25,20 @@ pytestmark = pytest.mark.usefixtures("brisk")
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(teardown, "CONFIRM_SECONDS", 1)
+    """A teardown's time is up after two looks that did not confirm it, however long they take."""
+    tear_down = teardown.tear_down
+
+    def briefly(fleet, targets, progress, deadline):
+        steps = []
+
+        def count(step):
+            steps.append(step)
+            if sum(step.startswith("Waiting") for step in steps) == 2:
+                deadline.cancel()
+
+        return tear_down(fleet, targets, count, deadline)
+
+    monkeypatch.setattr(teardown, "tear_down", briefly)
 
 
 @pytest.mark.parametrize(
@@ -73,13 +86,14 @@ def test_a_pods_job_cannot_be_ended_in_the_place_of_its_machine(pods, run):
     assert pods.machines
 
 
-def test_a_jobs_end_needs_its_machines_word_and_leaves_the_machine_billing(lambda_cloud, hosts, home, run):
+def test_a_jobs_end_needs_its_machines_word_and_leaves_the_machine_billing(
+    lambda_cloud, hosts, home, run, impatient
+):
     lambda_cloud.run_on(host := hosts.start_vm("192.0.2.7", gpus=8))
     configure(home, lambda_cloud)
     run(*LAUNCH, "--", "sleep", "600")
     (job,) = next_run().jobs
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(teardown, "CONFIRM_SECONDS", 1)
         patch.setattr("gpufleet.providers.machine.jobs.end_job", lambda *_: host.go_silent() or [])
         run("down", job.id, "--yes", expect=5)
     silent = next_run()
@@ -118,7 +132,8 @@ def test_an_unconfirmed_teardown_ends_within_two_minutes():
     assert DEFAULT_TIMEOUT_SECONDS + teardown.CONFIRM_SECONDS < 120
 
 
-def test_a_delete_that_hangs_is_given_up_at_the_limit(pods, run, impatient):
+def test_a_delete_that_hangs_is_given_up_at_the_limit(pods, run, monkeypatch):
+    monkeypatch.setattr(teardown, "CONFIRM_SECONDS", 0.5)
     pods.add_machine("box")
     pods.fail("terminate", "hang", times=math.inf)
     run("down", "box", "--yes", expect=5)

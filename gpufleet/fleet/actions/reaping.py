@@ -20,6 +20,7 @@ from gpufleet.model import Job
 
 REAP_PROMISE = timedelta(minutes=16)  # how long leases count as enforced after a run from cron
 ACCOUNT_SECONDS = 10
+LISTING_SECONDS = 30
 SAVE_LOG_SECONDS = 600
 SAVE_LOG_AT_EXPIRY_SECONDS = 60
 CLAIM_LASTS = timedelta(seconds=SAVE_LOG_SECONDS + CONFIRM_SECONDS + 60)  # unless its process ends first
@@ -37,6 +38,7 @@ def reap(fleet: Fleet, deadline: Deadline, *, dry_run: bool = False, recurs: boo
 
     A run that `recurs` lets other copies count on the next one.
     """
+    _look_for_lost_launches(fleet)
     dry_run, now = dry_run or fleet.read_only, fleet.clock()
     leases = [lease for lease in fleet.journal.entries(Lease) if lease.expired(now) or lease.down]
     if fleet.limited:
@@ -92,6 +94,14 @@ def why_due(fleet: Fleet, lease: Lease, listing: Listing) -> TeardownCause | Non
         lease.id in job.nodes and not job.finished for job in listing.inventory.jobs
     )
     return "down" if succeeded and not in_use else None
+
+
+def _look_for_lost_launches(fleet: Fleet) -> None:
+    """A launch that was cut off gets its lease only when a listing shows it, and nothing else may run."""
+    lost = (launch for launch in fleet.journal.ledger.launches if launch.target is None)
+    names = {launch.provider for launch in lost if launch.lease_seconds or launch.down}
+    if here := [name for name in fleet.sources if name in names]:
+        fleet.collect(LISTING_SECONDS, only=here)
 
 
 def _launched_jobs(lease: Lease, listing: Listing) -> list[Job]:

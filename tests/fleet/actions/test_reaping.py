@@ -118,6 +118,12 @@ def test_a_reap_that_was_killed_or_refused_leaves_the_lease_to_the_next(pods, le
     assert run("reap").out == ""
 
 
+def test_reap_alone_enforces_the_lease_of_a_launch_that_was_killed_before_it_had_an_id(pods, clock):
+    cut_off(pods, "launch", signal.SIGKILL, *LAUNCH, "--lease", "1h", after=True, expect=None)
+    clock.skip(hours=2)
+    assert states(reap(clock)) == ["gone"]
+
+
 def test_neither_read_only_nor_once_destroys(pods, leased, run, clock):
     run("lease", "train", "1s", "--yes")
     wait_for(lambda: "would be torn down" in run("reap", "--read-only").out)

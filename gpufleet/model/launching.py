@@ -10,6 +10,7 @@ import msgspec
 from gpufleet.model.record import Record
 from gpufleet.model.work import Demand
 from gpufleet.secret import Secret
+from gpufleet.text import plain
 
 OfferSource = Literal["live", "cache", "bundled"]
 OWNED_TIER = "owned"
@@ -110,6 +111,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     enforces_own_lease: bool = False  # the request carries the task's lease
     demand: Demand | None = None  # what a scheduler would be asked for, where one places the job
     handle: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("warnings", "changes"):
+            msgspec.structs.force_setattr(self, name, tuple(map(plain, getattr(self, name))))
 
 
 class Launched(Record, frozen=True, kw_only=True):

@@ -157,4 +157,7 @@ def _crash_report(app: App[Any]) -> Iterator[None]:
         lines = redact("".join(traceback.format_exception(error))).splitlines() if error else []
         for line in lines:
             print(" " * (len(line) - len(line.lstrip(" "))) + plain(line).lstrip(), file=sys.stderr)
-        raise SystemExit(f"gpufleet {__version__} crashed. Your machines and jobs keep running.")
+        raise SystemExit(
+            f"gpufleet {__version__} crashed. Your machines and jobs keep running.\n"
+            "Please report it, with the log that --debug writes."
+        )

@@ -11,7 +11,7 @@ from textual.screen import Screen
 
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Replica, Target
-from gpufleet.text import counted
+from gpufleet.text import counted, plain
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.dialogs.dialog import hints, key_of, paragraphs
@@ -189,7 +189,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
             cell("Log ", "accent") + cell(self._target.name, "strong"),
             cell(self._target.provider, "muted"),
             cell(ranks if self._ranks() else ""),
-            cell(selection.container),
+            cell(plain(selection.container or "")),
             cell("previous run" if selection.previous else "", "warning"),
             cell("simulated" if self._fleet.simulated else "", "muted"),
         )

@@ -114,7 +114,7 @@ if [[ $funcstack[1] == _gpufleet ]]; then _gpufleet "$@"; else compdef _gpufleet
 
 def _zsh_specs(arguments: Sequence[_Argument]) -> Iterator[str]:
     for one in arguments:
-        offer = "_files" if one.is_file else f"({one.choices})" if one.choices else " "
+        offer = "_files" if one.is_file else f"({one.choices})"
         value = f": :{offer}" if one.takes_value else ""
         summary = one.summary.replace("]", r"\]")
         for flag in one.flags:

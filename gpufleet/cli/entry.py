@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.arguments import parse_arguments
-from gpufleet.cli.streams import finish_messages, prepare_streams, write_output
+from gpufleet.cli.streams import finish_messages, prepare_streams, write_output, write_utf8
 
 # Each is `module:function` in this package. These take the fleet and the arguments.
 _FLEET_COMMANDS = {
@@ -65,6 +65,8 @@ def _parse_and_run(argv: Sequence[str]) -> int:
 
 
 def _run(arguments: Namespace) -> int:
+    if arguments.format not in (None, "table"):
+        write_utf8()
     if arguments.command in _PLAIN_COMMANDS:
         return _load(_PLAIN_COMMANDS[arguments.command])(arguments)
 

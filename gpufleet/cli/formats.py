@@ -2,21 +2,21 @@
 
 import csv
 import io
-import json
-import sys
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+# JSON may hold these as they are, but a terminal would obey them.
+_RAW_CONTROLS = re.compile(r"[\x80-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 # Some spreadsheets take the full-width forms too.
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def as_json(data: Any) -> str:
-    if "utf" not in (sys.stdout.encoding or "utf").lower():
-        return json.dumps(data, indent=2)  # Escapes what the output could not carry.
-    return msgspec.json.format(msgspec.json.encode(data), indent=2).decode()
+    text = msgspec.json.format(msgspec.json.encode(data), indent=2).decode()
+    return text if text.isascii() else _RAW_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def as_csv(keys: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:

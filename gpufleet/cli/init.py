@@ -86,11 +86,11 @@ def _providers(plugins: Plugins, found: Sequence[Chosen], proposed: Sequence[Cho
         while name in names:
             name += "-2"
         names.add(name)
-        assert one.settings
-        entry = dump_yaml({name: {"type": one.type, **_changed(one.settings)}})
+        settings = one.settings or Settings()
+        entry = dump_yaml({name: {"type": one.type, **_changed(settings)}})
         if one.type not in types:
             types.add(one.type)
-            yield from _note(f"Settings of {one.type}: {', '.join(one.settings.__struct_encode_fields__)}.")
+            yield from _note(f"Settings of {one.type}: {', '.join(settings.__struct_encode_fields__)}.")
         yield textwrap.indent(entry, "  " if one in found else "#   ", lambda line: True)
     for type_name, place in plugins.places_searched().items():
         if type_name not in types:

@@ -1,5 +1,6 @@
 """For `gpufleet doctor`: what each provider found, what it may do, and how to fix what fails."""
 
+import re
 from collections.abc import Iterator
 
 from gpufleet.deadline import Deadline
@@ -13,6 +14,7 @@ from gpufleet.providers import protocols
 from gpufleet.tasks.hooks import load_hook
 from gpufleet.text import counted
 
+_POINTER_TO_DOCTOR = re.compile(r"(?<=\.) [^.]*`gpufleet doctor`[^.]*\.$")
 _ABILITIES = {
     protocols.Watches: "watch",
     protocols.Sells: "prices",
@@ -28,8 +30,8 @@ def diagnose_providers(fleet: Fleet, seconds: float) -> dict[str, list[Check]]:
     def diagnose(source: Source) -> list[Check]:
         with fleet.running.within(seconds) as deadline:
             listing, own = in_parallel(lambda part: list(part(source, deadline)), (_listing, _own_checks))
-        failures = {(check.finding, check.fix) for check in own if check.outcome == "failed"}
-        return [*own, *(check for check in listing if (check.finding, check.fix) not in failures)]
+        failures = {_gist(check) for check in own if check.outcome == "failed"}
+        return [*own, *(check for check in listing if _gist(check) not in failures)]
 
     return dict(zip(fleet.sources, in_parallel(diagnose, fleet.sources.values()), strict=True))
 
@@ -84,9 +86,14 @@ def _listing(source: Source, deadline: Deadline) -> Iterator[Check]:
     hardware = f"{counted(len(nodes), 'node')}, {counted(totals.gpus, 'GPU')} and "
     yield Check(outcome="ok", finding=f"Found {'' if inventory.nodes_hidden else hardware}{jobs}")
     if inventory.partial:
-        yield Check(outcome="warning", finding=inventory.partial)
+        yield Check(outcome="warning", finding=_POINTER_TO_DOCTOR.sub("", inventory.partial))
     abilities = [name for protocol, name in _ABILITIES.items() if source.can(protocol)]
     yield Check(outcome="ok", finding=f"Supports: {', '.join(['list', *abilities])}")
+
+
+def _gist(check: Check) -> str:
+    """Two requests to one silent server time out in different words."""
+    return check.finding.partition(" after ")[0]
 
 
 def _failure(error: FleetError) -> Check:

@@ -32,7 +32,10 @@ class Answer(NamedTuple):
 
 def run(command, environment):
     began = time.perf_counter()
-    process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    # In a session of its own, as a Terminal is, since Linux shares the processor out by session.
+    process = subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True
+    )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -86,9 +89,9 @@ class Terminal:
     def wait_for(self, pattern):
         """Read until text like this is drawn."""
         give_up = time.perf_counter() + PATIENCE_SECONDS
-        while not (found := re.search(pattern.encode(), _ESCAPE_SEQUENCE.sub(b"", self._unseen))):
+        while not (found := re.search(pattern, self._text)):
             if time.perf_counter() > give_up:
-                sys.exit(f"Never saw {pattern}, only: {_ESCAPE_SEQUENCE.sub(b'', self._unseen)[-2000:]}")
+                sys.exit(f"Never saw {pattern}, only: {self._text[-2000:]}")
             self._read(1)
         self._unseen = b""
         return found
@@ -109,10 +112,17 @@ class Terminal:
             self._read(left)
         return (self.cpu_seconds - cpu_before) / seconds
 
+    @property
+    def _text(self):
+        return _ESCAPE_SEQUENCE.sub(b"", self._unseen).decode(errors="replace")
+
     def _read(self, seconds):
         if not select.select([self._master], [], [], seconds)[0]:
             return False
-        data = os.read(self._master, 1 << 16)
+        try:
+            data = os.read(self._master, 1 << 16)
+        except OSError:
+            sys.exit(f"The program ended, after: {self._text[-2000:]}")
         self._last_byte_at = time.perf_counter()
         self.received += len(data)
         self._unseen = self._unseen[-_TAIL_BYTES:] + data

@@ -106,7 +106,7 @@ def _delay_of_new_job(site, screen, number):
         return time.perf_counter() - began
     finally:
         site.api.delete(pod.path)
-        screen.leave_alone(0.07 * number)  # so that they meet every phase of the refresh
+        screen.leave_alone(0.07 * (number + 1))  # so that they meet every phase of the refresh
 
 
 def churn(sites):

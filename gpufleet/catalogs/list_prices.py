@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 from gpufleet.catalogs import gpus
@@ -74,7 +73,7 @@ def _hourly(rows: Sequence[Row], asked: _Question) -> float | None:
     if asked.region:
         rows = [row for row in rows if row.region == asked.region] or [row for row in rows if not row.region]
     prices = {price for row in rows if (price := row.spot_price if asked.spot else row.price)}
-    return fmean(prices) if len(prices) == 1 or (prices and asked.region) else None
+    return sum(prices) / len(prices) if len(prices) == 1 or (prices and asked.region) else None
 
 
 class ListPrices:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from rich.cells import cell_len
 from rich.segment import Segment
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
 from gpufleet.tui.theme import Palette, palette_of
-from gpufleet.views.cells import Cell, width_of
+from gpufleet.views.cells import Cell, text_of, width_of
 
 
 class Highlight(NamedTuple):
@@ -42,7 +43,7 @@ def _strip(line: Line, width: int, palette: Palette) -> Strip:
         for position in spans:
             styles[position] = lit[line.spans[position].tone]
     segments = [Segment(span.text, style) for span, style in zip(line.spans, styles, strict=True)]
-    return Strip(segments).adjust_cell_length(width, palette.styles["text"]).simplify()
+    return Strip(Segment.simplify(segments)).adjust_cell_length(width, palette.styles["text"])
 
 
 def _same_start(old: Line, new: Line) -> int:
@@ -51,7 +52,7 @@ def _same_start(old: Line, new: Line) -> int:
         return 0
     pairs = enumerate(zip(old.spans, new.spans, strict=False))
     same = next((position for position, (one, other) in pairs if one != other), 0)
-    return Strip([Segment(span.text) for span in new.spans[:same]]).cell_length
+    return cell_len(text_of(new.spans[:same]))
 
 
 class Canvas(Widget):
@@ -66,7 +67,7 @@ class Canvas(Widget):
 
     def show(self, lines: Sequence[Line]) -> None:
         before, self.lines = self.lines, lines
-        self._strips = {line: self._strips[line] for line in lines if line in self._strips}
+        self._strips = {line: strip for line in lines if (strip := self._strips.get(line)) is not None}
         if len(before) != len(lines):
             self.refresh()
             return
@@ -76,20 +77,25 @@ class Canvas(Widget):
             if pair[0] != pair[1]
         }
         if starts:
-            self.refresh(*(Region(x, y, self.size.width - x, 1) for y, x in starts.items()))
+            width = self.size.width
+            self.refresh(*(Region(x, y, width - x, 1) for y, x in starts.items()))
 
     def command_at(self, x: int, y: int) -> str | None:
         links = self.lines[y].links if 0 <= y < len(self.lines) else ()
         return next((link.command for link in links if x in link.columns), None)
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        drawn_for = (self.size.width, palette_of(self.app))
+        """Whole lines with no border or padding, so Textual's costly styling is skipped."""
+        width, palette = drawn_for = self.size.width, palette_of(self.app)
         if drawn_for != self._drawn_for:
             self._drawn_for, self._strips = drawn_for, {}
-        return super().render_lines(crop)
-
-    def render_line(self, y: int) -> Strip:
-        line = self.lines[y] if y < len(self.lines) else Line()
-        if line not in self._strips:
-            self._strips[line] = _strip(line, self.size.width, palette_of(self.app))
-        return self._strips[line]
+        filters, background = self.get_line_filters(), self.background_colors[1]
+        strips = []
+        for y in crop.line_range:
+            line = self.lines[y] if y < len(self.lines) else Line()
+            if (strip := self._strips.get(line)) is None:
+                strip = self._strips[line] = _strip(line, width, palette)
+            for line_filter in filters:
+                strip = strip.apply_filter(line_filter, background)  # A strip remembers the result.
+            strips.append(strip.crop(*crop.column_span))
+        return strips

@@ -7,6 +7,8 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
+
 from gpufleet.views.cells import Align, Cell, cell
 from gpufleet.views.scene import Scene
 
@@ -15,7 +17,9 @@ RecordT = TypeVar("RecordT")
 _DIGITS = re.compile(r"(\d+)")
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, frozen=True, gc=False):
+    """Far cheaper to make than a named tuple, and a large table makes thousands at every key."""
+
     id: str  # stable across snapshots
     record: Any
 

@@ -43,8 +43,8 @@ class TablePage(Page):
     @property
     def node_ids(self) -> list[str]:
         found: list[str] = []
-        for _, record in self.cursor.rows[self._first : self._first + self.page_rows]:
-            subject = record[0] if isinstance(record, tuple) else record
+        for row in self.cursor.rows[self._first : self._first + self.page_rows]:
+            subject = row.record[0] if isinstance(row.record, tuple) else row.record
             found += (subject.id,) if isinstance(subject, Node) else ()
             found += subject.nodes if isinstance(subject, Job) else ()
         return list(dict.fromkeys(found))

@@ -89,14 +89,15 @@ complete -F _gpufleet gpufleet"""
 
 
 def _bash_value(argument: _Argument) -> str:
-    return "compopt -o default" if argument.is_file else f"words={quote(argument.choices)}"
+    if argument.is_file:  # macOS's bash has no compopt.
+        return 'compopt -o default 2>/dev/null || { COMPREPLY=($(compgen -f -- "$word")); return; }'
+    return f"words={quote(argument.choices)}"
 
 
 def _zsh(commands: Sequence[_Command]) -> Iterator[str]:
     bare, *named = commands
     options = " ".join(_zsh_specs([one for one in bare.arguments if one.flags]))
     yield f"""\
-#compdef gpufleet
 _gpufleet() {{
   local curcontext=$curcontext state line
   local -a names=({" ".join(quote(f"{command.name}:{command.summary}") for command in named)})
@@ -108,8 +109,7 @@ _gpufleet() {{
     yield """\
   esac
 }
-# As a file on $fpath this is the function itself; sourced, it registers it.
-if [[ $funcstack[1] == _gpufleet ]]; then _gpufleet "$@"; else compdef _gpufleet gpufleet; fi"""
+compdef _gpufleet gpufleet"""
 
 
 def _zsh_specs(arguments: Sequence[_Argument]) -> Iterator[str]:

@@ -15,8 +15,8 @@ from tests.support.waiting import wait_for
 
 # How to start it, and how to load the script. `gpufleet` then only prints the line as it was completed.
 SHELLS = {
-    "bash": (["--norc", "--noprofile"], 'source ./script; gpufleet() { echo "<""$*"">"; }'),
-    "zsh": (["-f"], 'autoload compinit; compinit -uD; source ./script; gpufleet() { echo "<""$*"">"; }'),
+    "bash": (["--norc", "--noprofile"], 'eval "$(<script)"; gpufleet() { echo "<""$*"">"; }'),
+    "zsh": (["-f"], 'autoload compinit; compinit -uD; eval "$(<script)"; gpufleet() { echo "<""$*"">"; }'),
     "fish": (["--no-config"], 'source ./script; function gpufleet; echo "<""$argv"">"; end'),
 }
 COMPLETED = {

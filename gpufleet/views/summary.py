@@ -28,7 +28,9 @@ def card_totals(scene: Scene) -> list[Cell]:
     return [
         _figure(totals.gpus, "GPU" if totals.gpus == 1 else "GPUs", "strong"),
         _figure(totals.gpus_used, "used", "busy"),
-        _figure(totals.gpus_free, "free", "good"),
+        _figure(totals.gpus_free, "free", "good")
+        if totals.gpus_free or not totals.gpus_unknown
+        else (Span("?", "warning"), Span(" free", "muted")),
         _figure(totals.gpus_unavailable, "down", "bad") if totals.gpus_unavailable else (),
         _figure(totals.gpus_unknown, "unknown", "warning") if totals.gpus_unknown else (),
         cell(uncounted, "warning") if totals.nodes_uncounted else (),

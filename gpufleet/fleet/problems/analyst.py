@@ -10,18 +10,18 @@ from gpufleet.fleet.problems.machines import find_machine_problems
 from gpufleet.fleet.problems.promises import find_open_promises
 from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
-from gpufleet.fleet.problems.waiting import find_waiting_jobs
+from gpufleet.fleet.problems.waiting import WaitingJobs
 from gpufleet.fleet.state.entries import Ledger
 from gpufleet.model import Job, Problem, Snapshot, total_waste
 from gpufleet.tasks.policy import Policy
 
 
 class Analyst:
-    """Its only memory is of the jobs that it has given a reason, so that they stay the same objects."""
+    """It remembers the jobs that it has given a reason, so that they stay the same objects."""
 
     def __init__(self, config: Config, policy: Policy) -> None:
         self._config = config
-        self._policy = policy
+        self._waiting = WaitingJobs(policy)
         self._explained: dict[str, tuple[Job, Job]] = {}
 
     def analyse(self, rows: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Snapshot:
@@ -29,7 +29,7 @@ class Analyst:
             *find_open_promises(rows, ledger, accounts),
             *find_machine_problems(rows, self._config.idle),
             *find_stuck_jobs(rows),
-            *find_waiting_jobs(rows, self._policy),
+            *self._waiting.find(rows),
             *find_overspending(rows, self._config.budget),
         ]
         # Idleness is no news where its cause is already named.

@@ -2,13 +2,15 @@
 
 import pytest
 
+from gpufleet.fleet.problems import waiting
 from gpufleet.model import Demand, Hindrance, ProviderState
+from gpufleet.tasks.policy import Policy
 from tests.support.analysis import SCHEDULER, ago, analysed, mapped_rows, only_problem
 from tests.support.command import write_config
 from tests.support.listing import create_job, create_pod
 from tests.support.manifests import GPU, H100, PRODUCT, Mapped, batch_job, pod_spec, thing
 from tests.support.manifests import node as node_manifest
-from tests.support.rows import job, node, offer
+from tests.support.rows import job, node, offer, snapshot
 from tests.support.waiting import wait_for
 
 EIGHT = {GPU: "8"}
@@ -171,10 +173,26 @@ def test_other_shortages(demand, message):
 def test_without_nodes_to_read_the_scheduler_speaks():
     hidden = [ProviderState(name="k8s", type="test", status="partial", nodes_hidden=True)]
     verdict = Hindrance(kind="placement", message="0/9 nodes are available")
-    waiting = queued(Demand(gpus=1), hindrance=verdict, provider=SCHEDULER.name)
-    assert only_problem([], [waiting], providers=hidden).message == "0/9 nodes are available."
+    held = queued(Demand(gpus=1), hindrance=verdict, provider=SCHEDULER.name)
+    assert only_problem([], [held], providers=hidden).message == "0/9 nodes are available."
 
 
 def test_a_job_that_fits_gets_a_minute_to_be_placed():
     assert not analysed([node("n")], [queued(Demand(gpus=1), created_at=ago(seconds=59))]).problems
     assert only_problem([node("n")], [queued(Demand(gpus=1))]).message == "Waits to be scheduled."
+
+
+def test_on_a_large_fleet_explanations_take_turns(monkeypatch):
+    monkeypatch.setattr(waiting, "WALK_FOR_NEW_DEMANDS", 1)
+    monkeypatch.setattr(waiting, "WALK_FOR_KNOWN_DEMANDS", 1)
+    finder = waiting.WaitingJobs(Policy())
+    jobs = [job(str(gpus), status="queued", demand=Demand(gpus=gpus), reason="Pending") for gpus in (7, 8)]
+
+    def reasons(free):
+        problems = finder.find(snapshot([node("n", used=8 - free, free=free)], jobs))
+        return [problem.summary.rpartition("; ")[2] for problem in problems]
+
+    assert reasons(5) == ["only 5 free", "Pending"]
+    assert reasons(5) == ["only 5 free", "only 5 free"]
+    assert reasons(2) == ["only 2 free", "only 5 free"]
+    assert reasons(2) == ["only 2 free", "only 2 free"]

@@ -1,0 +1,65 @@
+"""A job's life, by keys alone."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from gpufleet.fleet.opening import Options, open_fleet
+from tests.lab.image import IMAGE
+from tests.support.command import COMMAND
+from tests.support.dashboard import dashboard
+from tests.support.requirements import missing
+from tests.support.waiting import wait_for
+
+SCRIPT = "sh -c 'trap exit TERM; expr 6000 + 42; sleep 600 & wait'"
+# What to type, and what the screen then shows. A word in capitals is a key's name.
+STEPS = [
+    (["2"], r"worker .* 0/4"),
+    (["n"], r"Free now"),
+    (["hi", "TAB", "L4:2", "TAB", SCRIPT, "ENTER"], r"Launch hi\?"),
+    (["y"], r"Launched hi"),
+    ([], r"worker .* 2/4"),
+    (["4"], r"▌ *hi .* running"),
+    (["l"], r"6042"),
+    (["ESCAPE"], r"▌ *hi .* running"),
+    (["x"], r"Tear down hi\?"),
+    (["y"], r"hi is gone"),
+    (["2"], r"worker .* 0/4"),
+]
+
+
+@pytest.fixture(autouse=True)
+def configured(cluster, worker, namespace, use_cluster, tmp_path, monkeypatch):
+    use_cluster(namespace=namespace, default_image=IMAGE)
+    monkeypatch.chdir(tmp_path)
+
+
+async def test_under_the_pilot(cluster):
+    async with dashboard(open_fleet(Options())) as user:
+        for keys, shown in STEPS:
+            for key in keys:
+                await (user.press(key.lower()) if key.isalpha() and key.isupper() else user.type(key))
+            await user.until(lambda shown=shown: re.search(shown, user.text))
+
+
+def test_in_tmux(cluster, tmp_path):
+    if not shutil.which("tmux"):
+        missing("tmux")
+
+    def tmux(*arguments):
+        command = ["tmux", "-L", f"gpufleet-keys-{os.getpid()}", "-f", os.devnull, "-u", *arguments]
+        return subprocess.run(command, capture_output=True, text=True).stdout
+
+    try:
+        tmux("new-session", "-d", "-x", "120", "-y", "30", shlex.join(COMMAND))
+        wait_for(lambda: "4 GPUs" in tmux("capture-pane", "-p"), "the dashboard")
+        for keys, shown in STEPS:
+            for key in keys:
+                tmux("send-keys", *([key.title()] if key.isalpha() and key.isupper() else ["-l", key]))
+            wait_for(lambda shown=shown: re.search(shown, tmux("capture-pane", "-p")), shown)
+    finally:
+        tmux("kill-server")

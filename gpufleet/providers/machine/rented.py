@@ -184,7 +184,7 @@ class RentedProvider(Provider[SettingsT]):
     def teardown_notes(self, target: Target) -> Sequence[str]:
         if isinstance(target, Node):
             return self.machine_teardown_notes(target)
-        return [*jobs.teardown_notes(target), "Its machine keeps running, and still bills."]
+        return jobs.teardown_notes(target)
 
     def terminate(self, target: Target, deadline: Deadline) -> Sequence[str]:
         if isinstance(target, Node):
@@ -195,7 +195,7 @@ class RentedProvider(Provider[SettingsT]):
             return []
         notes = jobs.end_job(self._enter(node), target, deadline)
         self._sightings.forget(key)
-        return [*notes, f"The machine {node.name} still bills."]
+        return notes
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
         return jobs.read_log(self._enter(self._node_of(job)), job, options, deadline)

@@ -130,7 +130,7 @@ def test_docker_is_run_through_sudo_where_the_login_is_not_in_its_group(hosts, c
     assert {"create x", "start "} <= set((machine.home() / "calls").read_text().splitlines())
 
 
-def test_ending_a_job_leaves_its_machine_and_says_that_it_bills(hosts, cloud):
+def test_ending_a_job_leaves_its_machine(hosts, cloud):
     provider = cloud(vm())
     rent(hosts, provider)
     hand_over(provider, command=("sleep", "1000"))
@@ -138,8 +138,8 @@ def test_ending_a_job_leaves_its_machine_and_says_that_it_bills(hosts, cloud):
     [job], [node] = inventory.jobs, inventory.nodes
     assert [card.jobs for card in node.cards] == [(job.id,), (job.id,)]
     assert "shell" in node.actions
-    assert "still bills" in provider.teardown_notes(job)[-1]
-    assert provider.terminate(job, soon()) == ["The machine train still bills."]
+    assert "log" in provider.teardown_notes(job)[-1]
+    assert provider.terminate(job, soon()) == []
     assert provider.inventory(soon()).jobs == []
     assert provider.terminated == []
 

@@ -77,7 +77,9 @@ class Forker:
         importlib.import_module("httpcore")
         launching.SEARCH_SECONDS, rented.BOOT_SECONDS = 0.5, 0.05
         teardown.CONFIRM_SECONDS, teardown.LONGEST_PAUSE_SECONDS = 3, 0.02
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
+        # In the background, or under nohup, these would be ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
         arguments = pipe.recv()
         while True:
             if (pid := os.fork()) == 0:

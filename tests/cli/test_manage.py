@@ -8,6 +8,7 @@ import pytest
 
 from gpufleet.cli.arguments import DEFAULT_TIMEOUT_SECONDS
 from gpufleet.fleet.actions import teardown
+from gpufleet.fleet.opening import Options, open_fleet
 from tests.support.command import write_config
 from tests.support.spending import (
     LAUNCH,
@@ -250,3 +251,26 @@ def test_a_retired_api_is_not_an_empty_fleet(pods, run):
     assert "retired" in ran.err
     assert ran.json["totals"]["cost_per_hour"] == 35.12
     assert "Try again once runpod lists it" in run("down", "train", "--yes", expect=1).err
+
+
+def test_an_owned_node_with_no_rate_is_unpriced_beside_a_pod_and_not_free(runpod, hosts, home):
+    hosts.start("gpu-01", 8)
+    runpod.add_machine("pod", gpus=1, cost=2)
+    lab = {"type": "ssh", "hosts": ["gpu-01"], "ssh_config": hosts.config}
+    write_config(home, {"lab": lab, "runpod": runpod.settings})
+    totals = next_run().totals
+    assert (totals.cost_per_hour, totals.gpus_unpriced) == (2, 8)
+
+
+def test_an_open_fleet_flags_a_pod_that_bills_without_running_and_keeps_it_through_a_429(pods):
+    pod = pods.add_machine("box")
+    with open_fleet(Options()) as fleet:
+        fleet.collect(120, load=True)
+        pod.overrides = {"runtime": None}
+        fleet.collect(120, load=True)
+        halted = fleet.collect(120)
+        assert "billed, but its container is not running" in said_of(halted, "unhealthy")
+        assert halted.nodes[0].load is None
+        pods.fail("list_machines", 429, times=math.inf)
+        stale = fleet.collect(120)
+    assert (stale.providers[0].status, stale.totals.cost_per_hour) == ("stale", 35.12)

@@ -8,11 +8,11 @@ from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Check, Totals, shown_by_default
 from gpufleet.providers import protocols
 from gpufleet.tasks.hooks import load_hook
 from gpufleet.text import counted
+from gpufleet.threads import in_parallel
 
 _POINTER_TO_DOCTOR = re.compile(r"(?<=\.) [^.]*`gpufleet doctor`[^.]*\.$")
 _ABILITIES = {

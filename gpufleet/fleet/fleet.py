@@ -23,13 +23,13 @@ from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.journal import Journal
 from gpufleet.fleet.state.load_history import LoadHistory
-from gpufleet.fleet.threads import in_parallel, spawn
 from gpufleet.model import Details, Job, Node, Problem, Replica, Snapshot, Target
 from gpufleet.providers.loader import Chosen
 from gpufleet.providers.protocols import Describes, OpensShell, ReadsLoad, Sells
 from gpufleet.storage import Folders
 from gpufleet.tasks.policy import Policy, load_policy
 from gpufleet.text import plain
+from gpufleet.threads import in_parallel, spawn
 
 TICK_SECONDS = 5
 SILENCE_TICK_SECONDS = 1

@@ -12,9 +12,9 @@ from gpufleet.errors import FleetError, TimedOut
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.load import LoadMonitor
 from gpufleet.fleet.source import Source
-from gpufleet.fleet.threads import spawn
 from gpufleet.model import Inventory
 from gpufleet.providers.protocols import ReadsLoad, Sells, Watches
+from gpufleet.threads import spawn
 from gpufleet.units import brief_duration
 
 OFFERS_EVERY_SECONDS = 180

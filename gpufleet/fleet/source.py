@@ -14,12 +14,12 @@ from gpufleet.catalogs.offer_cache import OfferCache
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, ProviderError, Rejected, explain
 from gpufleet.fleet.clock import Clock
-from gpufleet.fleet.threads import GRACE_SECONDS, bounded
 from gpufleet.fleet.vetting import vet_inventory, vet_offers
 from gpufleet.model import Inventory, Offer, ProviderState, ProviderStatus, Target
 from gpufleet.providers.loader import Chosen
 from gpufleet.providers.protocols import Launches, Provider, Sells
 from gpufleet.storage import Folders
+from gpufleet.threads import GRACE_SECONDS, bounded
 
 R = TypeVar("R")
 ProtocolT = TypeVar("ProtocolT")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from itertools import chain
 
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.threads import spawn
 from gpufleet.model import Snapshot, Target
+from gpufleet.threads import spawn
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second

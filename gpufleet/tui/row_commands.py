@@ -8,9 +8,9 @@ from textual.app import App
 
 from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.threads import spawn
 from gpufleet.model import Job, Node, Offer, Problem, Replica, Target
 from gpufleet.text import counted
+from gpufleet.threads import spawn
 from gpufleet.tui.choices import Choice
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.details import DetailsPage, Subject

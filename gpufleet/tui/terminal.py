@@ -21,9 +21,9 @@ from textual.message import Message
 from textual.worker import WorkerFailed
 
 from gpufleet import __version__
-from gpufleet.fleet.threads import spawn
 from gpufleet.secret import redact
 from gpufleet.text import plain
+from gpufleet.threads import spawn
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

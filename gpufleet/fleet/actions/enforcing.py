@@ -8,7 +8,7 @@ from gpufleet.fleet.actions.reaping import promise_enforcement, reap_leases, why
 from gpufleet.fleet.fleet import Fleet, Notice
 from gpufleet.fleet.reconciling import target_of
 from gpufleet.fleet.state.entries import Lease
-from gpufleet.fleet.threads import spawn
+from gpufleet.threads import spawn
 from gpufleet.units import brief_duration
 
 WARN_BEFORE = timedelta(minutes=10)

@@ -26,12 +26,12 @@ from gpufleet.fleet.fleet import Fleet, Notice
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Launch, Process
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Launched, Node, Plan, Task, job_id, node_id
 from gpufleet.providers.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.bundle import pack
 from gpufleet.tasks.placement import Candidate
 from gpufleet.tasks.request import LaunchRequest, dump_request
+from gpufleet.threads import in_parallel
 from gpufleet.units import dollars
 
 QUOTE_LASTS = timedelta(seconds=60)

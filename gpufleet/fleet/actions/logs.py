@@ -10,9 +10,9 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, UsageError, explain
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.state.entries import is_same
-from gpufleet.fleet.threads import spawn
 from gpufleet.model import Job, Node, Replica, Target
 from gpufleet.providers.protocols import LogOptions, TailsLogs
+from gpufleet.threads import spawn
 
 MOST_REPLICAS = 256
 # A slow reader holds the providers back, instead of filling memory.

@@ -16,7 +16,6 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.reconciling import REQUEST_LAG
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.entries import Launch
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Offer, Plan, Snapshot, Task
 from gpufleet.providers.protocols import Launches, Sells
 from gpufleet.secret import MASK, Secret, redact
@@ -24,6 +23,7 @@ from gpufleet.tasks.placement import Candidate, Ranking, describe_gpus, rank
 from gpufleet.tasks.policy import apply_policy
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, plain
+from gpufleet.threads import in_parallel
 from gpufleet.units import dollars, exact_duration
 
 

@@ -15,8 +15,8 @@ from gpufleet.fleet.reconciling import doubt_about_absence, target_of
 from gpufleet.fleet.source import Listing, Source
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Lease, TeardownCause
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Job
+from gpufleet.threads import in_parallel
 
 REAP_PROMISE = timedelta(minutes=16)  # how long leases count as enforced after a run from cron
 ACCOUNT_SECONDS = 10

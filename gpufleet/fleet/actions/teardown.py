@@ -14,10 +14,10 @@ from gpufleet.fleet.reconciling import doubt_about_absence
 from gpufleet.fleet.source import Listing
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Process, Teardown, TeardownCause, is_same
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import Job, Node, Target
 from gpufleet.providers.protocols import ConfirmsTeardown, Progress, Terminates
 from gpufleet.text import counted, plain
+from gpufleet.threads import in_parallel
 
 # With the listing before it, a command that cannot confirm still ends within two minutes.
 CONFIRM_SECONDS = 85

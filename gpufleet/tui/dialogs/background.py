@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from textual.app import App
 
-from gpufleet.fleet.threads import spawn
+from gpufleet.threads import spawn
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import explain
 from gpufleet.fleet.actions.logs import stream_logs
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.threads import spawn
 from gpufleet.model import Job, Target
 from gpufleet.providers.protocols import LogOptions
+from gpufleet.threads import spawn
 from gpufleet.tui.logs.buffer import LogBuffer
 
 FIRST_LINES = 2000

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from gpufleet.errors import explain
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.threads import spawn
 from gpufleet.model import Details, Job, Node, Offer, Problem, Target
+from gpufleet.threads import spawn
 from gpufleet.tui.pages.text import TextPage
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.details import offer_details, problem_details, target_details

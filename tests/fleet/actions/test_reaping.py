@@ -12,9 +12,9 @@ import pytest
 from gpufleet.fleet.actions import leasing, reaping
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.state.entries import Lease
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.providers.runpod import logs as pod_logs
 from gpufleet.secret import MASK
+from gpufleet.threads import in_parallel
 from tests.support.command import gpufleet
 from tests.support.renting import soon
 from tests.support.spending import (

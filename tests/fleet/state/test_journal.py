@@ -16,8 +16,8 @@ from gpufleet.fleet.state.database import Database
 from gpufleet.fleet.state.entries import Launch, Lease, Process, Teardown
 from gpufleet.fleet.state.journal import Journal
 from gpufleet.fleet.state.load_history import LoadHistory
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import NO_SAMPLE
+from gpufleet.threads import in_parallel
 from tests.support.command import COMMAND, gpufleet
 from tests.support.requirements import missing
 from tests.support.spending import LAUNCH, finish, id_of, next_run, outcomes, start

@@ -6,7 +6,6 @@ from gpufleet.catalogs.gpus import canonical_name
 from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.fleet.threads import in_parallel
 from gpufleet.model import OWNED_TIER, Offer, Task
 from gpufleet.providers import protocols
 from gpufleet.providers.demo import DemoSettings
@@ -15,6 +14,7 @@ from gpufleet.providers.demo.shop import RESTOCK_SECONDS
 from gpufleet.providers.demo.store import RESET_AFTER_SECONDS
 from gpufleet.providers.protocols import LogOptions
 from gpufleet.secret import Secret
+from gpufleet.threads import in_parallel
 
 FOREVER = Deadline()
 

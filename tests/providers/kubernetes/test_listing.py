@@ -163,7 +163,7 @@ def test_a_job_whose_pods_a_quota_refuses_says_so(cluster, namespace, open_kuber
     create_job(cluster, namespace, "greedy", pod_spec(2))
     job = listed_job(open_kubernetes(), namespace, "greedy", lambda job: job.hindrance)
     assert (job.status, job.replicas, job.hindrance.kind) == ("queued", (), "quota")
-    assert job.reason.startswith("exceeded quota: gpus")
+    assert job.reason.startswith("gpus allows 1 nvidia.com/gpu")
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_a_pod_that_cannot_end_remains(cluster, namespace, add_node, open_kubern
     job = listed_job(provider, namespace, "train", lambda job: job.nodes)
     provider.terminate(job, soon())
     assert listed_job(provider, namespace, "train", lambda job: job.status == "terminating").gpus_held == 1
-    assert provider.remains(job, soon()) == "1 pod still terminating on no-kubelet"
+    assert provider.remains(job, soon()) == "1 pod still terminating on no-kubelet, with a grace period of 1s"
 
 
 def test_a_newer_job_of_the_same_name_is_spared(cluster, namespace, open_kubernetes):

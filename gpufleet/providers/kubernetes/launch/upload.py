@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
+from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.pods import PodState
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
@@ -105,7 +105,12 @@ class Upload:
             if len(running) >= self._ranks:
                 return [pod.metadata.name for pod in running]
             self._progress(f"Waiting for the Job to start ({state}); keep gpufleet open to upload its files")
-            deadline.sleep(POLL_SECONDS, f"the Job to start ({state}), so that its files could be sent")
+            try:
+                deadline.sleep(POLL_SECONDS, f"the Job to start ({state}), so that its files could be sent")
+            except TimedOut as error:
+                raise TimedOut(
+                    error.cause, f"Launch it with --wait, which has no limit. {_STAY_SMALL}"
+                ) from None
 
     def _look(self, deadline: Deadline) -> tuple[live_job.LiveJob | None, Sequence[PodState]]:
         """A wait can last hours, so only a definite refusal ends it."""

@@ -98,7 +98,7 @@ def _under_churn(site, view):
 
 
 def _delay_of_new_job(site, screen, number):
-    pod = Pod(f"a-new-{number}", NAMESPACES[0], None, 8)  # It waits, which puts it first in both views.
+    pod = Pod(f"a-new-{number}", NAMESPACES[0], None, 16)  # It fits nowhere, so both views show it first.
     began = time.perf_counter()
     site.api.create(pod.collection, pod.manifest())
     try:

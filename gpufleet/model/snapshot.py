@@ -122,11 +122,19 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return {job.id: job for job in self.jobs}
 
     @cached_property
+    def _shown_jobs_by_id(self) -> Mapping[str, Job]:
+        return {job.id: job for job in self.shown_jobs}
+
+    @cached_property
     def _jobs_by_node(self) -> Mapping[str, list[Job]]:
         return by_node(self.jobs)
 
     def find(self, target_id: str) -> Target | None:
-        return self.nodes_by_id.get(target_id) or self.jobs_by_id.get(target_id)
+        return self.nodes_by_id.get(target_id) or self.find_job(target_id)
+
+    def find_job(self, job_id: str) -> Job | None:
+        """The far longer list of hidden jobs is indexed only once one of them is wanted."""
+        return self._shown_jobs_by_id.get(job_id) or self.jobs_by_id.get(job_id)
 
     def provider(self, name: str) -> ProviderState | None:
         return next((provider for provider in self.providers if provider.name == name), None)

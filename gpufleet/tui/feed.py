@@ -3,10 +3,9 @@
 import threading
 import time
 from collections.abc import Callable
-from itertools import chain
 
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.model import Snapshot, Target
+from gpufleet.model import Snapshot
 from gpufleet.threads import spawn
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
@@ -64,6 +63,7 @@ class Feed:
 
 
 def _counting_down(snapshot: Snapshot) -> bool:
-    targets: chain[Target] = chain(snapshot.nodes, snapshot.jobs)
-    ends = (target.lease_expires_at for target in targets if target.lease_expires_at)
+    """A lease that ends so soon is always among the problems, which are far fewer than the rows."""
+    targets = (snapshot.find(problem.subject) for problem in snapshot.problems if problem.kind == "lease")
+    ends = (target.lease_expires_at for target in targets if target and target.lease_expires_at)
     return any(0 < (end - snapshot.taken_at).total_seconds() < COUNTDOWN_SECONDS for end in ends)

@@ -19,8 +19,9 @@ class _Hits:
         snapshot = self._snapshot
         if self._show_all:
             return snapshot.jobs
-        subjects = filter(None, (snapshot.jobs_by_id.get(it.subject) for it in snapshot.problems))
-        return [*snapshot.shown_jobs, *(job for job in subjects if not shown_by_default(job))]
+        subjects = (snapshot.find(problem.subject) for problem in snapshot.problems)
+        hidden = [it for it in subjects if isinstance(it, Job) and not shown_by_default(it)]
+        return [*snapshot.shown_jobs, *hidden]
 
     @cached_property
     def _troubled(self) -> set[str]:

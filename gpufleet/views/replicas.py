@@ -91,7 +91,7 @@ _COLUMNS: list[Column[Rank]] = [
 
 def replicas_view(job: Job) -> View[Rank]:
     def rows(scene: Scene) -> list[Row]:
-        current = scene.snapshot.jobs_by_id.get(job.id)
+        current = scene.snapshot.find_job(job.id)
         ranks = ranks_of(current, scene) if current else []
         return [
             Row(f"{job.id}/{it.replica.rank}/{it.replica.name}", it) for it in ranks if _passes(it, scene)

@@ -74,8 +74,7 @@ class Scene(Selection):
         return next(filter(None, map(self.worst_problems.get, self.concerns(target))), None)
 
     def holders(self, card: Gpu) -> list[Job]:
-        jobs = self.snapshot.jobs_by_id
-        return [jobs[job] for job in card.jobs if job in jobs]
+        return list(filter(None, map(self.snapshot.find_job, card.jobs)))
 
     def histories(self, cards: Iterable[tuple[Node, Gpu]]) -> list[CardHistory]:
         found = (self.snapshot.history.get((node.id, card.index)) for node, card in cards)

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from gpufleet.config import Idle
 from gpufleet.errors import ProviderError
 from gpufleet.fleet.fleet import Notice
 from gpufleet.fleet.opening import Options, open_fleet
@@ -229,3 +230,10 @@ async def test_enter_on_an_offer_opens_the_launch_form_on_it():
         await user.sees("enter launch here")
         await user.press("enter")
         await user.sees("L4:1")
+
+
+@pytest.mark.parametrize(("idle_below", "word"), [(5, "light"), (30, "idle")])
+async def test_the_map_calls_idle_what_the_config_does(folders, idle_below, word):
+    provider = Scripted([node("a", used=8, free=0, load=20)])
+    async with dashboard(fleet_of(provider, folders, idle=Idle(load_percent=idle_below))) as user:
+        assert f" {word} " in next(line for line in user.lines if "─ Fleet" in line)

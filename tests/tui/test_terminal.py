@@ -173,7 +173,7 @@ def test_a_crash_is_reported_without_locals_or_secrets(start, key):
     assert terminal.is_restored()
 
 
-def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
+def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path, home):
     if not shutil.which("tmux"):
         missing("tmux")
 
@@ -198,6 +198,7 @@ def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path):
     finally:
         tmux("kill-server")
     wait_for(lambda: not is_running((tmp_path / "pid").read_text().strip()), "the dashboard's end")
+    assert '"view":"prices"' in next(home.rglob("dashboard.json")).read_text()
 
 
 def test_over_a_real_sshd_a_dropped_connection_ends_the_dashboard(hosts, tmp_path):

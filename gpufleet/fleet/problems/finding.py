@@ -89,7 +89,7 @@ def share_of_card(snapshot: Snapshot, job: Job, node: Node, card: Gpu) -> float:
     def claim(holder: Job | None) -> float:
         return _held_on(node, holder) / len(_cards_on(node, holder)) if holder else 0
 
-    return claim(job) / max(1, sum(claim(snapshot.jobs_by_id.get(holder)) for holder in card.jobs))
+    return claim(job) / max(1, sum(claim(snapshot.find_job(holder)) for holder in card.jobs))
 
 
 def _held_on(node: Node, job: Job) -> float:

@@ -1,5 +1,6 @@
 """Cards that are paid for or held, and measured to be doing nothing."""
 
+import math
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
@@ -31,7 +32,7 @@ def quiet_since(trace: Trace, threshold: float, now: datetime) -> datetime | Non
     """The start of the unbroken run of low samples that reaches to now. A step with no sample breaks it."""
     if int(now.timestamp()) // trace.step_seconds - trace.last_step > 1:
         return None
-    run = len(trace.load) - len(trace.load.rstrip(bytes(load for load in range(101) if load < threshold)))
+    run = len(trace.load) - len(trace.load.rstrip(bytes(range(math.ceil(threshold)))))
     if run == 0:
         return None
     # The first sample may come from the very end of its step, so that step is not counted.
@@ -39,8 +40,9 @@ def quiet_since(trace: Trace, threshold: float, now: datetime) -> datetime | Non
 
 
 def _idle_since(snapshot: Snapshot, node: Node, card: Gpu, idle: Idle) -> datetime | None:
-    history = snapshot.history.get((node.id, card.index))
-    if history is None or card.load is None or card.load >= idle.load_percent:
+    if card.load is None or card.load >= idle.load_percent:
+        return None
+    if (history := snapshot.history.get((node.id, card.index))) is None:
         return None
     starts = (
         quiet_since(trace, idle.load_percent, snapshot.taken_at) for trace in (history.long, history.recent)

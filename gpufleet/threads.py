@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
 
 from gpufleet.deadline import Deadline
 
@@ -19,38 +21,43 @@ def spawn(work: Callable[[], object], name: str) -> threading.Thread:
     return thread
 
 
+def begin(call: Callable[[], R], name: str = "call") -> Future[R]:
+    """As a pool's `submit`, but a call that never ends cannot keep the process open."""
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    spawn(run, name)
+    return outcome
+
+
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Each item on its own thread. Unlike a pool, this lets Ctrl-C end the process at once."""
-    calls = [_Call(work, item) for item in items]
-    return [call.result() for call in calls]
+    outcomes = [begin(partial(work, item)) for item in items]
+    return [outcome.result() for outcome in outcomes]
 
 
 def bounded(
     work: Callable[[Deadline], R], deadline: Deadline, waiting_for: str, grace: float = GRACE_SECONDS
 ) -> R:
     """Call plugin code, and give up on it if it outlasts its deadline."""
-    call = _Call(work, deadline)
-    while not call.done.wait(deadline.remaining(0.25)):
-        if deadline.ended and not call.done.wait(grace):
+    outcome = begin(partial(work, deadline))
+    while not wait([outcome], deadline.remaining(0.25)).done:
+        if deadline.ended and not wait([outcome], grace).done:
             deadline.check(waiting_for)
-    return call.result()
+    return outcome.result()
 
 
-class _Call(Generic[R]):
-    def __init__(self, work: Callable[[T], R], argument: T) -> None:
-        self.done = threading.Event()
-        self._error: BaseException | None = None
-        spawn(lambda: self._run(work, argument), "call")
-
-    def _run(self, work: Callable[[T], R], argument: T) -> None:
-        try:
-            self._value = work(argument)
-        except BaseException as error:
-            self._error = error
-        self.done.set()
-
-    def result(self) -> R:
-        self.done.wait()
-        if self._error:
-            raise self._error
-        return self._value
+def abandonable(call: Callable[[], R], deadline: Deadline, waiting_for: str) -> R:
+    """Gives a deadline to a blocking call that takes none. Once it ends, the call is left to itself."""
+    outcome, woken = begin(call, waiting_for), threading.Event()
+    outcome.add_done_callback(lambda _: woken.set())
+    with deadline.on_cancel(woken.set):
+        while not woken.wait(deadline.remaining(60)):
+            deadline.check(waiting_for)
+    deadline.check(waiting_for)
+    return outcome.result()

@@ -1,7 +1,6 @@
 """What every command starts from: an open fleet, and a way to be interrupted without losing anything."""
 
 import signal
-import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Snapshot
+from gpufleet.threads import spawn
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -77,7 +77,7 @@ def interruptible(fleet: Fleet) -> Iterator[Deadline]:
             if deadline.cancelled and number == signal.SIGINT:
                 raise KeyboardInterrupt
             # A handler can interrupt the very thread that holds the deadline's lock.
-            threading.Thread(target=deadline.cancel, daemon=True).start()
+            spawn(deadline.cancel, "cancel")
 
         # What `nohup` has set to be ignored stays so.
         heeded = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]

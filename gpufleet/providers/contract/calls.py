@@ -25,20 +25,6 @@ _WAYS_OUT: dict[str, list[tuple[type, str]]] = {
 }
 
 
-def begin(call: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, unlike a pool's, so that a call which never ends cannot keep pytest open."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome
-
-
 def result_of(outcome: Future[T], seconds: float, what: str) -> T:
     assert wait([outcome], seconds).done, f"{what} did not end within {seconds:g}s"
     return outcome.result()

@@ -10,9 +10,10 @@ from gpufleet.errors import NoCapacity, Rejected
 from gpufleet.model import Inventory, Job, Launched, Plan, Target, job_id, node_id
 from gpufleet.providers import protocols
 from gpufleet.providers.contract import rules
-from gpufleet.providers.contract.calls import begin, result_or_none
+from gpufleet.providers.contract.calls import result_or_none
 from gpufleet.providers.contract.reading import ProviderContract, check_notes
 from gpufleet.providers.protocols import LogOptions, Provider
+from gpufleet.threads import begin
 
 T = TypeVar("T")
 

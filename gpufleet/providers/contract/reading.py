@@ -16,9 +16,10 @@ from gpufleet.deadline import Deadline
 from gpufleet.model import OWNED_TIER, Check, Details, Inventory, Offer, Plan, Reading, Task
 from gpufleet.providers import protocols
 from gpufleet.providers.contract import rules
-from gpufleet.providers.contract.calls import begin, no_requests, result_of, result_or_none
+from gpufleet.providers.contract.calls import no_requests, result_of, result_or_none
 from gpufleet.providers.protocols import Provider
 from gpufleet.secret import MASK, Secret, redact
+from gpufleet.threads import begin
 
 T = TypeVar("T")
 

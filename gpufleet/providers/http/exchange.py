@@ -12,6 +12,7 @@ from typing import Any
 import httpx
 
 from gpufleet.deadline import Deadline
+from gpufleet.threads import spawn
 
 _POLL_SECONDS = 0.05
 _CHUNKS_AHEAD = 16
@@ -36,7 +37,7 @@ class Exchange:
         self._lock = threading.Lock()
         self._arrivals: queue.Queue[httpx.Response | bytes | Exception] = queue.Queue(_CHUNKS_AHEAD)
         request.extensions["trace"] = self._trace
-        threading.Thread(target=self._run, args=(client, request), name="http", daemon=True).start()
+        spawn(lambda: self._run(client, request), "http")
 
     def head(self, deadline: Deadline) -> httpx.Response:
         """The status and headers. Call it once, before `chunk`."""

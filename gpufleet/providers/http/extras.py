@@ -1,14 +1,16 @@
 """What is fetched beside the machines, and must cost neither their listing nor its rate budget."""
 
-import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Generic, TypeVar
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.http.failures import Refused
+from gpufleet.threads import begin
 
 EXTRAS_SECONDS = 10
 
@@ -47,19 +49,8 @@ def time_for_extras(deadline: Deadline) -> Iterator[Deadline]:
 
 def fetch_extras(deadline: Deadline, *fetches: Callable[[Deadline], object]) -> None:
     """Side by side, so that one which hangs costs only itself."""
-    failures: list[Exception] = []
-
-    def run(fetch: Callable[[Deadline], object], step: Deadline) -> None:
-        try:
-            fetch(step)
-        except Exception as error:
-            failures.append(error)
-
     with time_for_extras(deadline) as step:
-        threads = [threading.Thread(target=run, args=(fetch, step), daemon=True) for fetch in fetches]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    if failures:
-        raise failures[0]
+        outcomes = [begin(partial(fetch, step), "extra") for fetch in fetches]
+        wait(outcomes)
+    for outcome in outcomes:
+        outcome.result()  # Raises the first failure.

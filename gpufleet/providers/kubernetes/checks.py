@@ -1,7 +1,6 @@
 """For `gpufleet doctor`: whether the cluster answers, who it takes us for, and what we may do there."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Literal, NamedTuple
 
@@ -11,30 +10,11 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.model import Check
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
+from gpufleet.providers.kubernetes.api.permissions import Permission, may
+from gpufleet.threads import in_parallel
 
 IDENTITY_REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
-ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-REVIEWS_AT_ONCE = 8
 WILL_NOT_SAY = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
-
-
-class Permission(NamedTuple):
-    verb: str
-    resource: str  # as `kubectl create role` takes it: `jobs.batch`, `pods/log`
-
-    def __str__(self) -> str:
-        return f"{self.verb} {self.resource}"
-
-    def attributes(self, namespace: str) -> dict[str, str]:
-        kind, _, part = self.resource.partition("/")
-        plural, _, group = kind.partition(".")
-        return {
-            "verb": self.verb,
-            "group": group,
-            "resource": plural,
-            "subresource": part,
-            "namespace": namespace,
-        }
 
 
 class Ability(NamedTuple):
@@ -75,13 +55,12 @@ class _Person(msgspec.Struct):
     groups: tuple[str, ...] = ()
 
 
-class _Verdict(msgspec.Struct, rename="camel"):
-    allowed: bool = False
+class _Identity(msgspec.Struct, rename="camel"):
     user_info: _Person = msgspec.field(default_factory=_Person)
 
 
 class _Review(msgspec.Struct):
-    status: _Verdict
+    status: _Identity
 
 
 def access_checks(client: Client, namespaces: Sequence[str], deadline: Deadline) -> Iterator[Check]:
@@ -92,12 +71,6 @@ def access_checks(client: Client, namespaces: Sequence[str], deadline: Deadline)
         yield from _permission_checks(client, namespaces, deadline)
     except ProviderError as error:
         yield Check(outcome="failed", finding=error.cause, fix=error.fix or None)
-
-
-def may(client: Client, permission: Permission, namespace: str, deadline: Deadline) -> bool:
-    """An empty `namespace` means all of them."""
-    question = {"spec": {"resourceAttributes": permission.attributes(namespace)}}
-    return client.send("POST", ACCESS_REVIEWS, question, _Review, deadline).status.allowed
 
 
 def _server_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
@@ -142,9 +115,8 @@ def _permission_checks(client: Client, namespaces: Sequence[str], deadline: Dead
 def _allowed(
     client: Client, asked: Sequence[Permission], namespace: str, deadline: Deadline
 ) -> set[Permission]:
-    with ThreadPoolExecutor(REVIEWS_AT_ONCE) as threads:
-        answers = threads.map(lambda permission: may(client, permission, namespace, deadline), asked)
-        return {permission for permission, yes in zip(asked, answers, strict=True) if yes}
+    answers = in_parallel(lambda permission: may(client, permission, namespace, deadline), asked)
+    return {permission for permission, yes in zip(asked, answers, strict=True) if yes}
 
 
 def _ability_checks(

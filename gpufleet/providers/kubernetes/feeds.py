@@ -12,6 +12,7 @@ from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.mirror import Change, Mirror
 from gpufleet.providers.kubernetes.kinds import Collection, api_path, find_plural
 from gpufleet.providers.kubernetes.objects import Object
+from gpufleet.threads import spawn
 
 RETRY_SECONDS = 30  # for a collection that the rest can do without
 _ESSENTIAL = (kinds.NODES, kinds.PODS)
@@ -71,7 +72,7 @@ class Feeds:
     def _start(self, collection: Collection, namespace: str | None) -> Feed:
         feed = Feed(collection, namespace)
         self.settled.clear()
-        threading.Thread(target=self._run, args=[feed], name=f"{collection.kind} feed", daemon=True).start()
+        spawn(lambda: self._run(feed), f"{collection.kind} feed")
         return feed
 
     def _run(self, feed: Feed) -> None:

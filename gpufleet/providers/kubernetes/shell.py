@@ -4,7 +4,6 @@ import os
 import select
 import tempfile
 import termios
-import threading
 import time
 import tty
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +23,7 @@ from gpufleet.providers.kubernetes.api.exec_session import (
 )
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped
 from gpufleet.providers.kubernetes.api.pods import pod_path, read_pod
+from gpufleet.threads import spawn
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 BEST_SHELL = "command -v bash >/dev/null 2>&1 && exec bash; exec sh"
@@ -148,8 +148,7 @@ def _sending(send: Callable[[], None], life: Deadline) -> Iterator[None]:
             failures.append(error)
             life.cancel()
 
-    sender = threading.Thread(target=run, daemon=True, name="exec input")
-    sender.start()
+    sender = spawn(run, "exec input")
     try:
         yield
     except Cancelled:

@@ -12,6 +12,7 @@ from gpufleet.providers.machine.failures import Denied
 from gpufleet.providers.machine.probe import probe
 from gpufleet.providers.machine.records import out_of_sight
 from gpufleet.providers.machine.report import Report
+from gpufleet.threads import spawn
 
 DENIED_PAUSE_SECONDS = 600  # Failed logins get an address banned.
 _MARGIN_SECONDS = 0.5
@@ -72,7 +73,7 @@ class Sightings:
         elif not sighting.is_due(fresh_for):
             return sighting
         sighting.done.clear()
-        threading.Thread(target=self._probe, args=(sighting,), name=f"probe {key}", daemon=True).start()
+        spawn(lambda: self._probe(sighting), f"probe {key}")
         return sighting
 
     def _probe(self, sighting: Sighting) -> None:

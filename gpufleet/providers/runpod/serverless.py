@@ -2,26 +2,25 @@
 
 import importlib.util
 import os
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
 from gpufleet import USER_AGENT
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
+from gpufleet.errors import Cancelled, ProviderError, TimedOut
 from gpufleet.model import Job, JobStatus
 from gpufleet.providers.http.client import Api, segment
 from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.runpod.api import RUNPOD, list_all
 from gpufleet.text import counted
+from gpufleet.threads import abandonable
 
 MOST_ENDPOINTS_ASKED = 10  # for their workers, per listing
 SDK_SECONDS = 6
 QUEUE_URL_VARIABLE = "RUNPOD_ENDPOINT_BASE_URL"
 
 _QUEUE_URL = "https://api.runpod.ai/v2"
-_POLL_SECONDS = 0.05
 
 
 def has_sdk() -> bool:
@@ -53,11 +52,8 @@ def _queue_depths(api: Api, keys: Sequence[str], deadline: Deadline) -> dict[str
     url = os.environ.get(QUEUE_URL_VARIABLE) or (_QUEUE_URL if api.base_url == RUNPOD.base_url else None)
     depths: dict[str, int] = {}
     if keys and url and has_sdk():
-        asking = threading.Thread(target=_ask_sdk, args=(api, url, keys, depths), name="runpod", daemon=True)
-        asking.start()
-        with deadline.within(SDK_SECONDS) as step:
-            while asking.is_alive() and step.wait(_POLL_SECONDS):
-                pass
+        with deadline.within(SDK_SECONDS) as step, suppress(TimedOut, Cancelled):
+            abandonable(lambda: _ask_sdk(api, url, keys, depths), step, "RunPod's SDK")
     return dict(depths)
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, explain
 from gpufleet.providers.machine.report import Report
 from gpufleet.providers.ssh.memory import LastSeen, Memory
+from gpufleet.threads import spawn
 
 PROBES_AT_ONCE = 16
 SHORTEST_TURN_SECONDS = 0.5
@@ -105,9 +107,7 @@ class Poller:
             with self._lock:
                 host.asked_at, was_busy, host.busy = max(asked_at, host.asked_at), host.busy, True
             if not was_busy:
-                threading.Thread(
-                    target=self._work, args=(name, host), name=f"poll {name}", daemon=True
-                ).start()
+                spawn(partial(self._work, name, host), f"poll {name}")
         return asked_at
 
     def wait(self, names: Sequence[str], asked_at: float, deadline: Deadline) -> list[str]:

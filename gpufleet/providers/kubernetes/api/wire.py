@@ -18,7 +18,7 @@ import httpcore
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import TimedOut
-from gpufleet.providers.kubernetes.api.background import abandonable
+from gpufleet.threads import abandonable
 
 CONNECT_SECONDS = 10
 READ_BYTES = 256 << 10

@@ -1,7 +1,6 @@
 """Reads each node's dcgm-exporter pod through the API server's proxy."""
 
 import queue
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -14,6 +13,7 @@ from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.load.dcgm import METRICS
 from gpufleet.providers.kubernetes.load.exposition import Sample, parse_samples
 from gpufleet.providers.kubernetes.workloads.pods import Exporter
+from gpufleet.threads import spawn
 
 AT_ONCE = 8
 SCRAPE_SECONDS = 10
@@ -40,7 +40,7 @@ def scrape_exporters(
 
     with deadline.within() as limit:
         for _ in range(workers):
-            threading.Thread(target=work, args=[limit], name="dcgm scrape", daemon=True).start()
+            spawn(lambda: work(limit), "dcgm scrape")
         try:
             for _ in range(workers):
                 for node, answer in iter(answers.get, None):

@@ -68,7 +68,7 @@ def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
     yield "API", top.reference.api_version if top.reference else None
     yield "Started by", f"{manager.kind} {manager.name}" if manager else None
     yield "Queue", job.labels.get(KUEUE_QUEUE_LABEL)
-    requests = {member.accelerators for member in (*pods, *batch_jobs)}
+    requests = {pod.accelerators for pod in pods} | {batch.accelerators for batch in batch_jobs}
     yield (
         "Each pod asks for",
         " or ".join(sorted(f"{count} {name}" for one in requests for name, count in one)),

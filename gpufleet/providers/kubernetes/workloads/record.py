@@ -69,7 +69,7 @@ class JobBuilder:
         demand = self._demand(live, missing) if active else None
         members = (*([head] if head else ()), *pods[:1], *batch_jobs[:1])
         batch_head, telling = workload.batch_head, _most_telling(pods, live, status)
-        ended = (*batch_jobs, *pods) if status in FINISHED else ()
+        ended: Sequence[BatchJob | Pod] = (*batch_jobs, *pods) if status in FINISHED else ()
         return Job(
             provider=self._provider,
             key=top.key,

@@ -44,7 +44,7 @@ class LoadMonitor:
         earlier_error = source.load_error
         try:
             if nodes:
-                source.call(gather, deadline)
+                source.call_routinely("load", gather, deadline)
             source.load_error = None
         except FleetError as error:
             if deadline.cancelled:

@@ -12,7 +12,7 @@ import msgspec
 
 from gpufleet.catalogs.offer_cache import OfferCache
 from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, ProviderError, Rejected, explain
+from gpufleet.errors import FleetError, ProviderError, Rejected, TimedOut, explain
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.vetting import vet_inventory, vet_offers
 from gpufleet.model import Inventory, Offer, ProviderState, ProviderStatus, Target
@@ -23,6 +23,8 @@ from gpufleet.threads import GRACE_SECONDS, bounded
 
 R = TypeVar("R")
 ProtocolT = TypeVar("ProtocolT")
+
+MOST_OPEN_CALLS = 8  # of one routine
 
 _log = logging.getLogger(__name__)
 
@@ -70,6 +72,7 @@ class Source:
         self._provider: Provider[Any] | None = None
         self._building = threading.Lock()
         self._recording = threading.Lock()
+        self._slots: dict[str, threading.Semaphore] = {}
         self._offer_cache = OfferCache(folders.cache)
 
     @property
@@ -115,6 +118,20 @@ class Source:
                 raise
             raise ProviderError(f"The {self.type} provider failed: {explain(error)}") from error
 
+    def call_routinely(self, routine: str, work: Callable[[Deadline], R], deadline: Deadline) -> R:
+        """For what is asked again and again, where a plugin that never returns would pile up threads."""
+        slots = self._slots.setdefault(routine, threading.Semaphore(MOST_OPEN_CALLS))
+
+        def in_a_slot(step: Deadline) -> R:
+            if not slots.acquire(timeout=step.remaining(self.provider.timeout_seconds)):
+                raise TimedOut(f"Earlier requests for {routine} have never returned", "Restart gpufleet.")
+            try:
+                return work(step)
+            finally:
+                slots.release()
+
+        return self.call(in_a_slot, deadline)
+
     def list_now(self, deadline: Deadline, seconds: float | None = None) -> Listing:
         asked_at = self._clock()
         try:
@@ -147,8 +164,10 @@ class Source:
     def quote(self, deadline: Deadline, gpus: int | None = None) -> None:
         """Fetch live offers. On failure the last ones stay, marked as cached."""
         try:
-            fetched = self.call(
-                lambda step: vet_offers(self.able_to(Sells, "list prices").offers(step, gpus)), deadline
+            fetched = self.call_routinely(
+                "prices",
+                lambda step: vet_offers(self.able_to(Sells, "list prices").offers(step, gpus)),
+                deadline,
             )
         except FleetError as error:
             if deadline.cancelled:

@@ -5,7 +5,7 @@ import pytest
 
 from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.fleet import fleet as fleet_module
-from gpufleet.fleet import polling
+from gpufleet.fleet import polling, source
 from gpufleet.model import Gpu, Inventory
 from tests.support.rows import job, node, offer
 from tests.support.sources import JumpingClock, Polled, Watched, fleet_over, hang, once_it_is, started
@@ -73,10 +73,20 @@ def test_a_failing_provider_keeps_its_rows_and_their_age_until_it_recovers(folde
 @pytest.mark.parametrize("method", ["inventory", "offers", "readings"])
 def test_collecting_ends_though_a_plugin_ignores_its_deadline(folders, method):
     with fleet_over(folders, Polled("bad", **{method: hang}), Polled("good")) as fleet:
-        bad, good = fleet.collect(1, offers=True, load=True).providers
+        bad, good = fleet.collect(2, offers=True, load=True).providers
     errors = {"inventory": bad.error, "offers": bad.offers_error, "readings": bad.load_error}
     assert "Timed out" in errors.pop(method)
     assert [*errors.values(), good.status] == [None, None, "ok"]
+
+
+@pytest.mark.parametrize("method", ["offers", "readings"])
+def test_calls_that_never_return_do_not_pile_up(folders, monkeypatch, method):
+    monkeypatch.setattr(source, "MOST_OPEN_CALLS", 1)
+    bad = Polled("bad", **{method: hang})
+    with fleet_over(folders, bad) as fleet:
+        wait_for(lambda: fleet.collect(0.2, offers=True, load=True) and method in bad.calls)
+        fleet.collect(0.2, offers=True, load=True)
+    assert bad.calls.count(method) == 1
 
 
 @pytest.mark.parametrize("kind", [Polled, Watched])

@@ -116,6 +116,8 @@ class Dashboard(Screen[None], inherit_bindings=False):
         self.draw()
 
     def _run(self, command: str | None) -> None:
+        if command not in TABS:
+            self.navigator.await_launch(None)  # The selection must not move under someone who has gone on.
         if command and (choice := self._choices().get(command)):
             choice.run()
         self.draw()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpufleet.model import Snapshot
+from gpufleet.model import Job, Snapshot
 from gpufleet.tui.keys import Keymap
 from gpufleet.tui.pages.overview import OverviewPage
 from gpufleet.tui.pages.page import Page
@@ -38,6 +38,7 @@ class Navigator:
         self._keymap, self._sorts, self._filter_text = keymap, start.sorts, filter_text
         self._tab_pages: dict[str, TablePage] = {}  # by view, each with its cursor and sort
         self._stack: list[Page] = []
+        self._awaited_launch: str | None = None
         self.open_tab(self.tab)
 
     @property
@@ -105,6 +106,11 @@ class Navigator:
         self._update()
         self._reselect()
 
+    def await_launch(self, launch_id: str | None) -> None:
+        """Select its job when Jobs first shows it, so that the next key acts on it. None gives that up."""
+        self._awaited_launch = launch_id
+        self._select_awaited()
+
     def unmark(self) -> None:
         if isinstance(self.page, TablePage):
             self.page.cursor.marks.clear()
@@ -122,6 +128,15 @@ class Navigator:
         if self.inside:
             scene = Scene(scene.snapshot, self.page.filter_text, scene.show_all)
         self.page.update(scene)
+        self._select_awaited()
+
+    def _select_awaited(self) -> None:
+        if self._awaited_launch and self.tab == "jobs" and isinstance(self.page, TablePage):
+            for position, row in enumerate(self.page.cursor.rows):
+                if isinstance(row.record, Job) and row.record.launch_id == self._awaited_launch:
+                    self.page.pick(position)
+                    self._awaited_launch = None
+                    return
 
     def _reselect(self) -> None:
         """After the user's own move, unlike after a refresh, a row is always selected."""

@@ -149,7 +149,7 @@ class RowCommands:
     def _launch(self, offer: Offer | None = None, like: Job | None = None) -> None:
         from gpufleet.tui.dialogs.launch import LaunchScreen
 
-        self._app.push_screen(LaunchScreen(self._fleet, offer=offer, like=like))
+        self._app.push_screen(LaunchScreen(self._fleet, self._navigator.await_launch, offer=offer, like=like))
 
     def _logs(self, target: Target, replica: Replica | None) -> None:
         from gpufleet.tui.logs.screen import LogScreen

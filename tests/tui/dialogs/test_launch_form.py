@@ -44,8 +44,8 @@ async def test_a_job_is_launched_tailed_and_torn_down_by_keys_alone():
         assert launches(user) == []
         await user.press("y")
         await user.sees("Launched hi")
-        await user.press("4", *"/owner:you", "enter")
-        await user.until(lambda: "hi" in user.selected)
+        await user.press("4")
+        await user.until(lambda: "hi" in user.selected.replace("▌", " ").split())
         await user.press("l")
         await user.sees("$ echo ok")
         await user.press("escape", "x")
@@ -167,7 +167,7 @@ async def test_a_waiting_job_opens_the_form_on_its_way_out():
         await user.until(lambda: {"cirrus"} <= {offer.provider for offer in fleet.snapshot().offers})
         snapshot = fleet.snapshot()
         offer = next(it for it in snapshot.offers if it.price_per_hour == 27.2)
-        await user.app.push_screen(LaunchScreen(fleet, offer, snapshot.find("prod/job/sft-70b")))
+        await user.app.push_screen(LaunchScreen(fleet, print, offer, snapshot.find("prod/job/sft-70b")))
         await user.press("enter")
         await user.sees("Launch sft-70b-2?")
         assert "8x H100-SXM on cirrus" in user.text

@@ -31,14 +31,19 @@ class RunningLaunch:
         self.deadline = Deadline()
         self._app, self._fleet, self._placement = app, fleet, placement
 
-    def start(self, on_failure: Callable[[], object]) -> None:
+    def start(self, on_launched: Callable[[str], object], on_failure: Callable[[], object]) -> None:
+        """`on_launched` gets the launch id, unless the user has hidden the dialog and gone on."""
+
+        def succeeded(result: Result) -> None:
+            if isinstance(self._app.screen, ProgressDialog):
+                on_launched(result.launch_id)
+            self._report_success(result)
+
         def failed(error: Exception) -> None:
             on_failure()
             self._report_failure(error)
 
-        in_background(
-            self._app, self._work, self._report_success, failed, action=f"The launch of {self.name}"
-        )
+        in_background(self._app, self._work, succeeded, failed, action=f"The launch of {self.name}")
 
     def _work(self) -> Result:
         with self._fleet.running.on_cancel(self.deadline.cancel):

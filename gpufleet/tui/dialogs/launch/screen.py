@@ -48,9 +48,15 @@ class LaunchScreen(Dialog):
     WIDEST = 100
     TAKES_TYPING_AHEAD = True
 
-    def __init__(self, fleet: Fleet, offer: Offer | None = None, like: Job | None = None) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        on_launched: Callable[[str], object],
+        offer: Offer | None = None,
+        like: Job | None = None,
+    ) -> None:
         super().__init__("Launch")
-        self._fleet = fleet
+        self._fleet, self._on_launched = fleet, on_launched
         self._entry = ENTRIES[0]
         self._memory = _memories.setdefault(fleet, _Memory())
         kept = replace(self._memory.draft, pick=None)
@@ -246,7 +252,7 @@ class LaunchScreen(Dialog):
         memory.launches.append(running)
         self.dismiss()
         self.app.push_screen(ProgressDialog(running))
-        running.start(give_the_draft_back)
+        running.start(self._on_launched, give_the_draft_back)
 
     def _in_progress(self) -> RunningLaunch | None:
         return next((running for running in self._memory.launches if not running.over), None)

@@ -9,7 +9,7 @@ from gpufleet.views.cells import cell, width_of
 
 # The footer's order, which is also the order in which hints give way in a narrow one.
 _FOOTER = (
-    *("back", "launch", "logs", "shell", "describe", "teardown", "watch", "group-by", "open"),
+    *("back", "launch", "logs", "teardown", "describe", "shell", "watch", "group-by", "open"),
     *("lease", "stop-start", "snooze", "copy", "sort-next", "palette"),
 )
 _ALWAYS_SHOWN = ("filter", "help", "quit")

@@ -102,6 +102,14 @@ def _label_lines(labels: Mapping[str, str], width: int) -> list[Cell]:
     return flow((line for pair in pairs for line in wrap(pair, width, "muted")), width, "   ")
 
 
+def _unsaid(labelled: facts.Facts, problems: Sequence[Problem]) -> facts.Facts:
+    """Without the causes that the problems above already give word for word."""
+    said = " ".join(text for it in problems for text in (it.message, *it.details)).casefold()
+    for label, value in labelled:
+        if label not in facts.CAUSES or text_of(value).casefold() not in said:
+            yield label, value
+
+
 def target_details(
     target: Target, fetched: Details | str, scene: Scene, width: int, height: int
 ) -> list[Cell]:
@@ -119,6 +127,7 @@ def target_details(
         cards, ranks = snapshot.cards_of(target), replicas_view(target)
         tables = [_table("Replicas", ranks, ranks.rows(scene), scene, width)]
     subjects, stale = scene.concerns(target), figures.alert(scene, target.provider)
+    problems = [problem for problem in snapshot.problems if problem.subject in subjects]
     extra = fetched if isinstance(fetched, Details) else Details()
     events = (
         wrap(fetched, width, "muted")
@@ -128,8 +137,8 @@ def target_details(
     return _spaced(
         [
             [stale] if stale else [],
-            *(problem_lines(problem, width) for problem in snapshot.problems if problem.subject in subjects),
-            fact_lines(own, width),
+            *(problem_lines(problem, width) for problem in problems),
+            fact_lines(_unsaid(own, problems), width),
             history_charts(scene.histories(cards), scene, width, 6 if height >= 32 else 3),
             *tables,
             _section("Events", events),

@@ -13,6 +13,7 @@ from gpufleet.views.scene import Scene
 
 Facts = Iterator[tuple[str, Cell]]  # A fact with an empty value is left out.
 
+CAUSES = frozenset({"Reason", "Fault", "Held up by"})
 _COST_SOURCES = {"billed": "as billed", "rate": "at your rate", "list": "list price", None: None}
 
 

@@ -53,7 +53,8 @@ def _places(job: Job, scene: Scene) -> Cell:
     nodes = scene.snapshot.nodes_of(job)
     if len(nodes) > NAMED_NODES:
         return cell(counted(len(nodes), "node"), "muted")
-    return cell(", ".join(node.name for node in nodes), "muted")
+    # A rented machine is named after its job, which the row already names.
+    return cell(", ".join(node.name for node in nodes if node.name != job.name), "muted")
 
 
 def _note(job: Job, scene: Scene) -> Cell:
@@ -62,14 +63,14 @@ def _note(job: Job, scene: Scene) -> Cell:
         return alert
     exit_code = cell(f"exit {job.exit_code}", "bad") if job.exit_code else ()
     reason = job.hindrance.message if job.hindrance else job.reason
-    if exit_code and reason == f"exit code {job.exit_code}":
+    if reason == f"exit code {job.exit_code}":
         reason = None
     return joined((alert, exit_code, cell(reason), _places(job, scene)), " · ")
 
 
 _COLUMNS: list[Column[Job]] = [
     name_column("NAME", lambda job: job.name, _name_key),
-    Column("OWNER", lambda job, _: cell(job.owner) or figures.NOTHING, lambda job, _: job.owner, 5, least=8),
+    Column("OWNER", lambda job, _: cell(job.owner) or figures.NOTHING, lambda job, _: job.owner, 5, least=11),
     Column("PROVIDER", lambda job, _: cell(job.provider, "muted"), lambda job, _: job.provider, 8, least=10),
     Column(
         "NAMESPACE",
@@ -115,7 +116,7 @@ _COLUMNS: list[Column[Job]] = [
         priority=10,
         align="right",
     ),
-    Column("NOTE", _note, priority=1, least=26),
+    Column("NOTE", _note, priority=1, least=23),
 ]
 
 JOBS = View(

@@ -30,6 +30,13 @@ def test_a_waiting_job_lists_the_reason_for_each_node():
     assert "n2: taint team=vision" in text
 
 
+def test_a_reason_that_its_problem_gives_is_not_repeated_among_the_facts():
+    waiting = job("sft", status="queued", reason="no room anywhere")
+    why = problem(waiting, "pending", details=("The scheduler says: no room anywhere",))
+    assert details(waiting, snapshot(jobs=[waiting], problems=[why])).count("no room anywhere") == 1
+    assert "no room anywhere" in details(waiting, snapshot(jobs=[waiting]))
+
+
 @pytest.mark.parametrize("width", [40, 76, 156])
 def test_long_text_is_wrapped_and_never_cut(width):
     words = [f"word{n}" for n in range(200)]

@@ -75,7 +75,14 @@ def _rent(snapshot: Snapshot, node: Node, idle: Idle) -> Problem | None:
         code = f" with exit code {last.exit_code}" if last.exit_code else ""
         ago = f" {_age(last.finished_at, snapshot)} ago" if last.finished_at else ""
         message = f"Its job {last.status}{ago}{code}, and the machine still bills"
-        return _whole(snapshot, node, "finished", message, f"job {last.status}", last.finished_at)
+        return _whole(
+            snapshot,
+            node,
+            "finished",
+            message,
+            "no job for" if last.finished_at else "no job",
+            last.finished_at,
+        )
     return None
 
 

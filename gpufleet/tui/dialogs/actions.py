@@ -18,6 +18,7 @@ from gpufleet.tui.dialogs.dialog import Dialog
 from gpufleet.units import exact_duration, parse_duration
 
 PROGRESS_EVERY_SECONDS = 10
+PROGRESS_SECONDS = 2  # so that it seldom stands beside the outcome
 OUTCOME_SECONDS = 10
 SUGGESTED_LEASE = "4h"
 
@@ -108,7 +109,7 @@ class _ProgressNotices:
     def __call__(self, step: str, fraction: float | None = None) -> None:
         if time.monotonic() >= self._next_at:
             self._next_at = time.monotonic() + PROGRESS_EVERY_SECONDS
-            self._app.notify(step)
+            self._app.notify(step, timeout=PROGRESS_SECONDS)
 
 
 def _report_teardown(app: App[Any], outcomes: Sequence[teardown.Outcome]) -> None:

@@ -6,7 +6,7 @@ from gpufleet.text import counted
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.pages.table import TablePage
-from gpufleet.views.cells import Cell, cell, joined
+from gpufleet.views.cells import Cell, cell, joined, wrap
 from gpufleet.views.charts import history_charts
 from gpufleet.views.fleet_map import fleet_map
 from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders, unpriced_note
@@ -42,6 +42,10 @@ class OverviewPage(TablePage):
         left = height - len(self._panels)
         return self._panels + (super().lines(trail, width, left) if left else [])
 
+    def _status(self) -> Cell:
+        order = cell("the costliest, the urgent, then the rest", "muted")
+        return super()._status() or (order if not self.sort and len(self.cursor.rows) > 2 else ())
+
     def _draw_panels(self, width: int, height: int) -> list[Line]:
         for_problems = TABLE_FRAME_HEIGHT + max(1, min(len(self.cursor.rows), height // 6))
         if height < MAP_FROM_HEIGHT:
@@ -54,6 +58,7 @@ class OverviewPage(TablePage):
         left = width // 2 + (width < 120) * 3 if width >= SPEND_FROM_WIDTH else width
         room = most - frames.FRAME_HEIGHT
         capacity = capacity_lines(self.scene, capacities(self.scene), left - frames.FRAME_WIDTH, room)
+        capacity = capacity or wrap(self._why_no_capacity(), left - frames.FRAME_WIDTH, "muted")[:room]
         spend = []
         if left < width:
             spend = spend_lines(self.scene, spenders(self.scene), width - left - frames.FRAME_WIDTH, room)
@@ -66,6 +71,13 @@ class OverviewPage(TablePage):
             panel,
             frames.pane(cell("Spend", "accent"), unpriced_note(self.scene), spend, width - left, height),
         )
+
+    def _why_no_capacity(self) -> str:
+        if self._still_arriving():
+            return "Loading…"
+        if any(provider.nodes_hidden for provider in self.scene.snapshot.providers):
+            return "Unknown: you may not list nodes. Your own work is under Jobs."
+        return "No GPUs to show."
 
     def _history(self, width: int, most: int) -> list[Line]:
         """Only on a screen with room to spare."""

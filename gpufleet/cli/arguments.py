@@ -24,7 +24,11 @@ _AFTER = "after_"
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     words, program = _split_off_program(list(argv))
-    arguments = parser.parse_args(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        parser.error(
+            f"unrecognized arguments: {' '.join(unknown)}{_advice(parser, arguments.command, unknown[0])}"
+        )
     for key in [key for key in vars(arguments) if key.startswith(_AFTER)]:
         value, name = vars(arguments).pop(key), key.removeprefix(_AFTER)
         setattr(arguments, name, getattr(arguments, name) + value if isinstance(value, list) else value)
@@ -40,6 +44,20 @@ def _split_off_program(words: list[str]) -> tuple[list[str], list[str]]:
     if "launch" not in words[:split]:
         return words, []
     return words[:split], words[split + 1 :]
+
+
+def _advice(parser: argparse.ArgumentParser, command: str | None, word: str) -> str:
+    if word.startswith("-"):
+        from difflib import get_close_matches
+
+        commands = next(it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
+        asked = commands.choices[command] if command else parser
+        flags = [flag for action in asked._actions for flag in action.option_strings]
+        meant = get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.8)
+        return f". Did you mean {meant[0]}?" if meant else ""
+    if command == "launch":
+        return ". The job's command goes last, after `--`: gpufleet launch --gpus H100 -- python train.py"
+    return ""
 
 
 def _conflict(arguments: argparse.Namespace) -> str | None:

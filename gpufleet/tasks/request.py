@@ -121,7 +121,9 @@ def _read(document: Located, overrides: Overrides, file_stem: str | None) -> Lau
     alternatives = read_resources(section, _resource_flags(overrides), base, findings)
     if len(base.command) == 1 and " " in base.command[0]:
         findings.warn(
-            document, "the command is one argument with spaces, and no shell splits it. Leave out its quotes"
+            document,
+            "the command is one argument with spaces, and no shell splits it. "
+            "Leave out its quotes, or put `sh -c` before it",
         )
     findings.raise_refusals()
     per_node = alternatives.max_node_price

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpufleet.catalogs import gpus
-from gpufleet.documents import Located, convert
+from gpufleet.documents import Located, convert, nearest
 from gpufleet.model import Task
 from gpufleet.tasks.accelerators import Choices, read_accelerators
 from gpufleet.tasks.amounts import read_cpus, read_gib, read_memory_gib, read_ports
@@ -179,14 +179,17 @@ def _with_needs(base: Task, fields: Fields, findings: Findings) -> Task:
     )
 
 
+def _unknown_model(model: str) -> str:
+    meant = nearest(model, gpus.known_names())
+    hint = f". Did you mean {meant}?" if meant else ""
+    return f"{model} is not in the GPU catalog: only a card of that very name will match{hint}"
+
+
 def _variants(task: Task, fields: Fields, choices: Choices, findings: Findings) -> Iterator[Task]:
     images = findings.read(fields.get("image_id"), partial(images_by_region, task=task, findings=findings))
     for accelerator in choices.accelerators:
         if accelerator.model and gpus.spec(accelerator.model) is None:
-            findings.warn(
-                fields["accelerators"],
-                f"{accelerator.model} is not in the GPU catalog: only a card of that very name will match",
-            )
+            findings.warn(fields["accelerators"], _unknown_model(accelerator.model))
         for region, image in (images or {task.region: None}).items():
             yield replace(
                 task,

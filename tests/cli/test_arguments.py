@@ -48,7 +48,9 @@ def test_what_follows_the_dashes_is_the_jobs_own():
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("--onc", "unrecognized"),
+        ("--onc", "Did you mean --once?"),
+        ("launch --gpu H100", "Did you mean --gpus?"),
+        ("launch --gpus H100 python train.py", "after `--`"),
         ("--view node", "nodes"),
         ("--timeout 0", "seconds"),
         ("--timeout nan", "seconds"),

@@ -190,3 +190,8 @@ def test_under_another_accounts_key_a_machine_is_warned_of_and_not_called_gone(p
     pods.machines = {}
     assert not said_of(next_run(clock), "unconfirmed")
     assert outcomes(run) == [("launch", "ended")]
+
+
+def test_a_mistyped_gpu_is_named_as_the_cause_of_finding_nowhere(run):
+    ran = run("--demo", "launch", "--gpus", "H1000:2", "--yes", "--", "true", expect=1)
+    assert "Did you mean H100?" in ran.err

@@ -121,6 +121,7 @@ def preview(fleet: Fleet, placement: Placement) -> Plan:
                 "There is no provider to launch on", "Run `gpufleet doctor` to see how to add one."
             )
         hint = ["Add --wait to launch as soon as there is room."] if placement.ranking.sold_out else []
+        hint += [f"warning: {warning}" for warning in placement.request.warnings]  # One may be the cause.
         raise NoCapacity("\n".join([f"Nowhere to run {placement.request.tasks[0].name}:", *reasons, *hint]))
     return plan_launch(fleet, candidate.task, candidate.offer, new_launch_id())
 

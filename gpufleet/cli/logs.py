@@ -11,7 +11,7 @@ from gpufleet.cli.session import interruptible, look_up
 from gpufleet.fleet.actions.logs import LogChunk, stream_logs
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.names import resolve
-from gpufleet.model import Job
+from gpufleet.model import Job, Node, Target
 from gpufleet.providers.protocols import LogOptions
 from gpufleet.views.logs import LogDecoder, LogLine
 
@@ -36,7 +36,20 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
                 say(f"gpufleet: {chunk.error}" if named else f"gpufleet: {chunk.replica.name}: {chunk.error}")
                 code = exit_codes.FAILED
     printer.finish()
+    if not deadline.cancelled:
+        _say_if_failed(fleet, target)
     return exit_codes.INTERRUPTED if deadline.cancelled else code
+
+
+def _say_if_failed(fleet: Fleet, target: Target) -> None:
+    """A log often ends with no word of the failure, and a command that could not start has none at all."""
+    snapshot = fleet.snapshot()
+    jobs = snapshot.jobs_on(target) if isinstance(target, Node) else [snapshot.find_job(target.id)]
+    for job in jobs:
+        if job and job.status == "failed" and job.launch_id == target.launch_id:
+            code = f"exit code {job.exit_code}" if job.exit_code else None
+            causes = "; ".join(dict.fromkeys(filter(None, (code, job.reason))))
+            say(f"{job.name} failed: {causes}" if causes else f"{job.name} failed.")
 
 
 class _Printer:

@@ -1,23 +1,27 @@
 """From entry points and the config to the providers that this run uses."""
 
-import difflib
 import importlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from gpufleet.config import Config, ProviderEntry
-from gpufleet.documents import convert
+from gpufleet.deadline import Deadline
+from gpufleet.documents import convert, nearest
 from gpufleet.errors import FleetError, ProviderError, UsageError, explain
 from gpufleet.providers.plugin import Plugin, Search, Settings
 from gpufleet.providers.protocols import Provider
 from gpufleet.storage import Folders
 from gpufleet.text import plain
+from gpufleet.threads import bounded
 
 ENTRY_POINT_GROUP = "gpufleet.providers"
+HUNG_AFTER_SECONDS = 5  # for each step of a plugin that start-up waits on
+
+R = TypeVar("R")
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +100,7 @@ def propose_providers(plugins: Plugins, chosen: Sequence[Chosen]) -> list[Chosen
 def _load(point: EntryPoint) -> Plugin[Any] | FleetError:
     fix = f"Update or uninstall {point.dist.name if point.dist else 'its package'}."
     try:
-        loaded = point.load()
+        loaded = _unless_hung(point.load)
     except (Exception, SystemExit) as error:
         return _fault(point.name, "load", error, fix)
     if isinstance(loaded, Plugin):
@@ -114,7 +118,8 @@ def _configure(plugins: Plugins, name: str, entry: ProviderEntry) -> Chosen:
     if isinstance(plugin, FleetError):
         return _broken(name, entry.type, plugin)
     try:
-        return _working(name, entry.type, plugin, convert(entry.settings, plugin.settings))
+        settings = _unless_hung(lambda: convert(entry.settings, plugin.settings))
+        return _working(name, entry.type, plugin, settings)
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
@@ -143,11 +148,15 @@ def _discover(
 def _found_by(
     look: Callable[[Search[Any]], Mapping[str, Any]], search: Search[Any], type_name: str, plugin: Plugin[Any]
 ) -> list[Chosen]:
-    found = look(search)
+    found = _unless_hung(lambda: look(search))
     if not all(isinstance(name, str) and isinstance(one, plugin.settings) for name, one in found.items()):
         raise TypeError(f"it must map names to {plugin.settings.__name__}")
     # A name is outside text, such as a kube context's.
     return [_working(plain(name) or type_name, type_name, plugin, one) for name, one in found.items()]
+
+
+def _unless_hung(step: Callable[[], R]) -> R:
+    return bounded(lambda _: step(), Deadline(HUNG_AFTER_SECONDS), "it to finish")
 
 
 def _fault(type_name: str, step: str, error: BaseException, fix: str = "") -> ProviderError:
@@ -210,6 +219,6 @@ def _only(names: Sequence[str], chosen: list[Chosen]) -> list[Chosen]:
 
 
 def _suggest(typed: str, valid: Sequence[str], heading: str) -> str:
-    nearest = difflib.get_close_matches(typed.lower(), valid, n=1)
+    meant = nearest(typed, valid)
     listing = f"{heading}: {', '.join(valid) or 'none'}."
-    return f"Did you mean {nearest[0]!r}? {listing}" if nearest else listing
+    return f"Did you mean {meant!r}? {listing}" if meant else listing

@@ -101,6 +101,18 @@ def test_a_broken_plugin_is_one_failed_provider(run, canned, site, source):
     assert document["totals"]["gpus"] == 8
 
 
+def test_a_plugin_that_hangs_at_start_up_is_one_failed_provider(run, canned, site):
+    canned(prod=inventory(node("a")))
+    hang = "__import__('threading').Event().wait()"
+    site.install("importing", hang)
+    site.install("discovering", discovering(hang))
+    document = run("--format", "json", expect=3).json
+    errors = {one["name"]: one["error"] for one in document["providers"]}
+    assert "failed to load: Timed out" in errors["importing"]
+    assert "failed to discover providers: Timed out" in errors["discovering"]
+    assert (errors["prod"], document["totals"]["gpus"]) == (None, 8)
+
+
 def test_a_plugin_that_cannot_read_its_settings_is_one_failed_provider(run, canned, site, home):
     canned(prod=inventory(node("a")))
     source = (

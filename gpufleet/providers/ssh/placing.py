@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain
-from gpufleet.model import Offer, Plan, Task
+from gpufleet.model import FINISHED, Offer, Plan, Task
 from gpufleet.providers.machine.connection import Connection
 from gpufleet.providers.machine.failures import ScriptFailed
 from gpufleet.providers.machine.launching import Order, start_job
@@ -19,6 +19,10 @@ from gpufleet.providers.ssh.rows import first_few
 from gpufleet.text import counted
 
 _SURVEY_SECONDS = 30
+
+
+class _NameTaken(Rejected):
+    """No other host would do either."""
 
 
 def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_id: str) -> Plan:
@@ -53,20 +57,30 @@ def place(
     """Start the job, and return its host. Hosts are tried by their last reports, the rest by fresh ones."""
 
     def pick(report: Report) -> Sequence[Card]:
+        if _runs_a_namesake(report, plan):
+            raise _NameTaken(
+                f"A job named {plan.task.name} is already running on {plan.offer.provider}",
+                f"Choose another name with --name, or end it with `gpufleet down {plan.task.name}`.",
+            )
         return pick_cards(report, plan.task, plan.offer.gpu_model)
 
+    def survey(hosts: Sequence[str]) -> None:
+        with deadline.within(_SURVEY_SECONDS) as step:
+            poller.survey(hosts, step)
+
+    # A namesake may have ended since its host was last heard from.
+    survey([name for name in names if _runs_a_namesake(poller.state(name).report, plan)])
     refusals: dict[str, ProviderError] = {}
     for afresh in (False, True):
         if afresh:
-            with deadline.within(_SURVEY_SECONDS) as step:
-                poller.survey(names, step)
+            survey(names)
         fitting, lacking = _sort_out({name: poller.state(name).report for name in names}, pick)
         refusals |= lacking
         for name in fitting:
             try:
                 start_job(connect(name), plan.handle, pick, deadline)
                 return name
-            except Uncertain:
+            except (Uncertain, _NameTaken):
                 raise
             except ProviderError as error:
                 refusals[name] = error
@@ -87,6 +101,15 @@ def _ignored(task: Task) -> list[str]:
         f"{chooser} is replaced by the cards that the job gets": chooser in task.env,
     }
     return [warning for warning, applies in ignored.items() if applies]
+
+
+def _runs_a_namesake(report: Report | None, plan: Plan) -> bool:
+    """Only the user's own jobs count: those of other logins are not theirs to end."""
+    return report is not None and any(
+        job.record.name == plan.task.name and job.launch_id != plan.launch_id
+        for job in report.jobs
+        if job.endable and job.status not in FINISHED
+    )
 
 
 def _sort_out(

@@ -59,6 +59,30 @@ def test_two_logins_share_the_lock_and_see_but_cannot_end_each_others_jobs(hosts
     assert users[1].job("b").status == "running"
 
 
+def test_the_name_of_a_running_job_is_refused_on_every_host_until_that_job_is_gone(hosts, ssh_user):
+    hosts.start("gpu-01", 1)
+    hosts.start("gpu-02", 1)
+    user, other_terminal = ssh_user("gpu-[01-02]"), ssh_user("gpu-[01-02]")
+    running = user.launch(command=SLEEP)
+    for launcher in (user, other_terminal):
+        with pytest.raises(Rejected, match="A job named train is already running on lab"):
+            launcher.launch(command=SLEEP)
+    assert [job.key for job in user.inventory().jobs] == [running.key]
+    other_terminal.end(running)
+    assert user.launch(command=SLEEP).status == "running"
+
+
+def test_a_name_taken_since_the_listing_is_refused_but_another_logins_is_not(hosts, ssh_user):
+    hosts.start()
+    first, second, teammate = (ssh_user(f"{login}@gpu-01") for login in ("team-a", "team-a", "team-b"))
+    second.inventory()
+    first.launch(command=SLEEP)
+    with pytest.raises(Rejected, match="already running"):
+        second.launch(command=SLEEP)
+    teammate.provider.submit(teammate.plan(command=SLEEP), soon())
+    assert [job.name for job in teammate.inventory().jobs] == ["train", "train"]
+
+
 def test_busy_faulty_and_unreadable_cards_are_never_picked(hosts, ssh_user):
     driver = hosts.start(gpus=7).driver
     driver.add_process(0, 1)

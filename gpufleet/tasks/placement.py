@@ -170,7 +170,10 @@ class _Search:
         if reason := self._price_objection(candidate):
             raise FleetError(reason)
         if plan and plan.demand and not self._provider.nodes_hidden:
-            return self._fitted(candidate.task, candidate.offer, self._own_nodes, plan.demand)
+            try:
+                return self._fitted(candidate.task, candidate.offer, self._own_nodes, plan.demand)
+            except (Exception, SystemExit) as error:  # A demand's constraints are a plugin's code.
+                raise FleetError(f"its plugin failed to say where it may run: {explain(error)}") from error
         return candidate
 
     def _price_objection(self, candidate: Candidate) -> str | None:

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpufleet.errors import Rejected
-from gpufleet.model import ProviderState, Task
+from gpufleet.model import Demand, Plan, ProviderState, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
 from gpufleet.tasks.placement import rank
@@ -96,6 +96,16 @@ def test_every_provider_without_a_candidate_says_why():
     assert reasons(ranked(task(), free=5, providers=no_queue)) == {
         "prod": "no room for 8x H100-SXM now (5 free)"
     }
+
+
+def test_faulty_constraints_rule_out_only_their_own_provider():
+    def plan(task, offer):
+        demand = Demand(gpus=8, constraints=object()) if offer.owned else None
+        return Plan(task=task, offer=offer, launch_id="0" * 12, request={}, demand=demand)
+
+    ranking = ranked(task(), planner=plan)
+    assert prices(ranking.candidates) == [(24, "now"), (30, "now")]
+    assert "no attribute 'supply'" in reasons(ranking)["prod"]
 
 
 def test_hidden_nodes_are_a_maybe():

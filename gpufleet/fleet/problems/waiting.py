@@ -1,7 +1,9 @@
 """Jobs that wait, each with the reason."""
 
+import logging
 from datetime import timedelta
 
+from gpufleet.errors import explain
 from gpufleet.fleet.problems.finding import about, sentence
 from gpufleet.fleet.problems.shortage import Explanation, explain_wait
 from gpufleet.model import Demand, HindranceKind, Job, Problem, Snapshot
@@ -22,6 +24,8 @@ _HELD_BACK: dict[HindranceKind, str] = {
     "image": "cannot pull its image: ",
     "setup": "cannot start: ",
 }
+
+_log = logging.getLogger(__name__)
 
 
 class WaitingJobs:
@@ -47,11 +51,22 @@ class WaitingJobs:
         for due, walk in ((list(known), WALK_FOR_KNOWN_DEMANDS), (new, WALK_FOR_NEW_DEMANDS)):
             for case in due[: max(1, walk // max(1, len(snapshot.nodes)))]:
                 known.pop(case, None)
-                known[case] = explain_wait(snapshot, cases[case], self._policy)
+                known[case] = self._explain(snapshot, cases[case])
         self._explanations = known
+
+    def _explain(self, snapshot: Snapshot, job: Job) -> Explanation:
+        try:
+            return explain_wait(snapshot, job, self._policy)
+        except (Exception, SystemExit) as error:  # A demand's constraints are a plugin's code.
+            _log.debug("Cannot tell why %s waits", job.id, exc_info=error)
+            return Explanation(details=(f"Its plugin failed to say where it may run: {explain(error)}",))
 
 
 def _case(job: Job) -> _Case:
+    try:
+        hash(job.demand)
+    except Exception:  # A plugin's constraints that cannot be compared with others.
+        return job.id, None
     return job.id if job.gpus_held else job.provider, job.demand
 
 

@@ -1,5 +1,7 @@
 """Why a job waits: on the real API server and scheduler, and on made-up rows for what they cannot show."""
 
+from dataclasses import dataclass
+
 import pytest
 
 from gpufleet.fleet.problems import waiting
@@ -168,6 +170,36 @@ def test_the_cheapest_place_where_it_fits_now_is_offered():
 def test_other_shortages(demand, message):
     nodes = [node("n", used=3, free=5), node("full", used=4, free=0, gpu_model="L4")]
     assert only_problem(nodes, [queued(demand)]).message == message
+
+
+class WithoutSupply:
+    def objection(self, node):
+        return None
+
+
+class Raising(WithoutSupply):
+    def supply(self, node):
+        raise KeyError("gpus")
+
+
+@dataclass
+class Unhashable(WithoutSupply):
+    def supply(self, node):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("constraints", "fault"),
+    [(WithoutSupply(), "no attribute 'supply'"), (Raising(), "KeyError: 'gpus'"), (Unhashable(), "NoneType")],
+)
+def test_faulty_constraints_cost_only_their_own_jobs_reason(constraints, fault):
+    odd = job("odd", status="queued", demand=Demand(gpus=8, constraints=constraints), created_at=ago(hours=1))
+    found = analysed([node("n", used=3, free=5)], [odd, queued(Demand(gpus=8))])
+    assert [row.reason for row in found.jobs] == [
+        "waits to be scheduled",
+        "needs 8 GPUs on one node; only 5 free",
+    ]
+    assert fault in next(one for one in found.problems if one.subject == odd.id).details[0]
 
 
 def test_without_nodes_to_read_the_scheduler_speaks():

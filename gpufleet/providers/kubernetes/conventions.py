@@ -8,6 +8,8 @@ from gpufleet.model import Supply
 
 LAUNCH_ID_LABEL = "gpufleet.dev/launch-id"
 OWNER_LABEL = "gpufleet.dev/owner"
+DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 CLAIMED_CARDS = "claims"  # stands for a resource's name where cards are asked for through DRA
 
 # These only keep pods without GPUs away, so a node that has one is still free, and a launch tolerates it.

@@ -7,8 +7,7 @@ from msgspec import Struct
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import Client
-
-DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
 
 
 class _Shape(Struct, frozen=True, rename="camel"):

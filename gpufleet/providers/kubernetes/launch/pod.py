@@ -7,8 +7,12 @@ from typing import Any
 
 from gpufleet.model import Task
 from gpufleet.providers import script
-from gpufleet.providers.kubernetes.api.pods import DEFAULT_CONTAINER
-from gpufleet.providers.kubernetes.conventions import GPU_TAINTS, LAUNCH_ID_LABEL, OWNER_LABEL
+from gpufleet.providers.kubernetes.conventions import (
+    DEFAULT_CONTAINER,
+    GPU_TAINTS,
+    LAUNCH_ID_LABEL,
+    OWNER_LABEL,
+)
 from gpufleet.providers.kubernetes.launch import files
 from gpufleet.providers.kubernetes.launch.merge import Json, merge
 from gpufleet.providers.kubernetes.launch.names import Names, local_user

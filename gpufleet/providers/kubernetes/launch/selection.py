@@ -7,11 +7,10 @@ from typing import NamedTuple
 from gpufleet.catalogs.gpus import known_names, matches, spec
 from gpufleet.errors import Rejected
 from gpufleet.model import Node, Task
-from gpufleet.providers.kubernetes.conventions import NodeHandle
+from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.spellings import likely_labels
 from gpufleet.providers.kubernetes.launch.suitability import (
-    INSTANCE_TYPE_KEYS,
     PLACE_KEYS,
     Label,
     describe_gpus,

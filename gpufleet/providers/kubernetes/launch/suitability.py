@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from gpufleet.catalogs.gpus import matches, spec
 from gpufleet.errors import Rejected
 from gpufleet.model import Node, Task
-from gpufleet.providers.kubernetes.conventions import NodeHandle
+from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import nominal_unit
 from gpufleet.text import counted
 
 Label = tuple[str, str]
 
-INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 PLACE_KEYS = tuple(
     f"{prefix}/{level}"
     for prefix in ("topology.kubernetes.io", "failure-domain.beta.kubernetes.io")

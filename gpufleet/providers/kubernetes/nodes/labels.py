@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpufleet.catalogs.gpus import canonical_name, spec
+from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS
 
 Labels = Mapping[str, str]
 
@@ -33,7 +34,6 @@ MACHINE_COUNT_KEYS = (
     "eks.amazonaws.com/instance-gpu-count",
     "karpenter.azure.com/sku-gpu-count",
 )
-INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 REGION_KEYS = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region")
 
 _SPOT = {

@@ -7,7 +7,7 @@ import msgspec
 
 from gpufleet.catalogs.rates import rate_for
 from gpufleet.model import Gpu, Node, Room, Slice, Supply
-from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, NodeHandle
+from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, INSTANCE_TYPE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.nodes import labels as read
 from gpufleet.providers.kubernetes.nodes.cards import Holder, Layout, Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceCard, Devices
@@ -72,7 +72,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
         room=room,
         cost_per_hour=None if rate is None else round(rate * len(cards or ()), 6),
         cost_source=None if rate is None else "rate",
-        instance_type=read.first(labels, *read.INSTANCE_TYPE_KEYS),
+        instance_type=read.first(labels, *INSTANCE_TYPE_KEYS),
         region=read.first(labels, *read.REGION_KEYS),
         spot=read.is_spot(labels),
         address=read.first(addresses, "InternalIP", "ExternalIP", "Hostname"),

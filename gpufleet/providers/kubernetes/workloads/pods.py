@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpufleet.model import FINISHED, Demand, Hindrance, JobStatus
+from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
 from gpufleet.providers.kubernetes.objects import Metadata, PodObject, PodSpec, Reference
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
@@ -18,7 +19,6 @@ SKYPILOT_CLUSTER = "skypilot-cluster-name"  # as a label, its name in the cloud;
 SKYPILOT_MANAGED_JOB = "skypilot-managed-job-id"
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 STATIC_POD = "kubernetes.io/config.mirror"
-_DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _KEPT_ANNOTATIONS = (SKYPILOT_CLUSTER, SKYPILOT_MANAGED_JOB, COMPLETION_INDEX, STATIC_POD)
 _EXPORTER_NAMES = frozenset({"dcgm-exporter", "nvidia-dcgm-exporter"})
 _EXPORTER_PORT = 9400
@@ -94,7 +94,7 @@ def read_owner(metadata: Metadata, owner_labels: Sequence[str]) -> str | None:
 def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
     metadata, spec, state = item.metadata, item.spec, item.status
     requests, status, raw_status = pod_requests(spec), pod_status(item), kubectl_status(item)
-    containers = container_names(spec, metadata.annotations.get(_DEFAULT_CONTAINER))
+    containers = container_names(spec, metadata.annotations.get(DEFAULT_CONTAINER))
     exit_code, finished_at = _outcome(item) if status in FINISHED else (None, None)
     noted = metadata.annotations
     return Pod(

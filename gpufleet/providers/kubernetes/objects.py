@@ -222,7 +222,6 @@ class JobSpec(Fields, frozen=True):
 
 class JobState(Conditions, frozen=True):
     succeeded: int = 0
-    failed: int = 0
     start_time: datetime | None = None
 
 
@@ -252,7 +251,6 @@ class EventObject(Object, frozen=True):
     reason: str = ""
     message: str = ""
     count: int = 1
-    first_timestamp: datetime | None = None
     last_timestamp: datetime | None = None
     event_time: datetime | None = None
     series: EventSeries | None = None

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -71,9 +71,6 @@ class Placement:
         if candidate.rent_per_hour is None:
             return self.expected is not None and candidate.offer.id == self.expected.offer.id
         return candidate.within(self.rent_limit)
-
-    def choosing(self, candidate: Candidate) -> "Placement":
-        return replace(self, chosen=candidate)
 
 
 def new_launch_id() -> str:

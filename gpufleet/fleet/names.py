@@ -1,8 +1,8 @@
 """From what the user typed to exactly one node or job."""
 
-import difflib
 from collections.abc import Sequence
 
+from gpufleet.documents import nearest
 from gpufleet.errors import FleetError, UsageError
 from gpufleet.model import Job, Node, Snapshot, Target
 
@@ -45,7 +45,5 @@ def _not_found(snapshot: Snapshot, name: str, everything: Sequence[Target]) -> F
     cause = f"There is no node or job named {name!r}"
     if unread := [provider.name for provider in snapshot.providers if provider.status in ("error", "stale")]:
         return FleetError(f"{cause}, but {', '.join(unread)} could not be read", "Run `gpufleet doctor`.")
-    nearest = difflib.get_close_matches(name, {target.name for target in everything}, n=1)
-    return FleetError(
-        cause, f"Did you mean {nearest[0]!r}?" if nearest else "See `gpufleet --once --view jobs`."
-    )
+    meant = nearest(name, {target.name for target in everything})
+    return FleetError(cause, f"Did you mean {meant!r}?" if meant else "See `gpufleet --once --view jobs`.")

@@ -15,7 +15,7 @@ BUSY_MIB = 512  # Processes in other containers may be invisible, but their memo
 
 
 @dataclass(frozen=True)
-class Placement:
+class JobHandle:
     """The `handle` of a job: where it is, and what gpufleet knows of it if it launched it."""
 
     node_key: str
@@ -178,7 +178,7 @@ def _launched_job(hosted: HostedJob, node: Node) -> Job:
         finished_at=moment(hosted.finished),
         launch_id=hosted.launch_id,
         actions=frozenset(actions),
-        handle=Placement(node.key, hosted),
+        handle=JobHandle(node.key, hosted),
     )
 
 
@@ -200,5 +200,5 @@ def _outside_job(processes: Sequence[Process], node: Node) -> Job:
         replicas=(Replica(name=place, status="running", node=node.id, hostname=node.name),),
         created_at=moment(first.started),
         started_at=moment(first.started),
-        handle=Placement(node.key),
+        handle=JobHandle(node.key),
     )

@@ -14,7 +14,7 @@ from gpufleet.providers.machine.report import Card, Report
 from gpufleet.providers.script import job_environment
 from gpufleet.providers.ssh import SshSettings
 from gpufleet.providers.ssh.picking import free_cards, pick_cards
-from gpufleet.providers.ssh.polling import Poller
+from gpufleet.providers.ssh.polling import HostPoller
 from gpufleet.providers.ssh.rows import first_few
 from gpufleet.text import counted
 
@@ -52,7 +52,11 @@ def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_
 
 
 def place(
-    plan: Plan, names: Sequence[str], poller: Poller, connect: Callable[[str], Connection], deadline: Deadline
+    plan: Plan,
+    names: Sequence[str],
+    poller: HostPoller,
+    connect: Callable[[str], Connection],
+    deadline: Deadline,
 ) -> str:
     """Start the job, and return its host. Hosts are tried by their last reports, the rest by fresh ones."""
 

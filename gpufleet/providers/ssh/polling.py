@@ -79,7 +79,7 @@ class _Host:
     started: bool = False  # it has had its turn
 
 
-class Poller:
+class HostPoller:
     """The latest state of each host. No two probes of one host overlap."""
 
     def __init__(self, probe: Callable[[str, Deadline], Report], memory: Memory) -> None:

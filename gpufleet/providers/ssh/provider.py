@@ -19,7 +19,7 @@ from gpufleet.providers.protocols import LogOptions, Progress, Provider
 from gpufleet.providers.ssh import SshSettings, placing, rows
 from gpufleet.providers.ssh.hosts import LOCALHOST, HostList, resolve
 from gpufleet.providers.ssh.memory import Memory
-from gpufleet.providers.ssh.polling import HostState, Poller
+from gpufleet.providers.ssh.polling import HostPoller, HostState
 from gpufleet.storage import Folders
 
 LONGEST_PAUSE_SECONDS = 120  # between tries at a failing host
@@ -34,7 +34,7 @@ class SshProvider(Provider[SshSettings]):
     def __init__(self, name: str, settings: SshSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
         self._connections = Connections()
-        self._poller = Poller(self._probe, Memory(folders.state / "hosts"))
+        self._poller = HostPoller(self._probe, Memory(folders.state / "hosts"))
         self._rows: dict[str, tuple[HostState, rows.Rows]] = {}
 
     def account(self) -> str:

@@ -21,7 +21,7 @@ Outlook = Literal["now", "maybe", "queue", "sold out"]
 Planner = Callable[[Task, Offer], Plan]
 
 CANDIDATES_PER_PROVIDER = 12
-_MEMORY_TOLERANCE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
+_LEAST_MEMORY_SHARE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
 _HALF_A_CENT = 0.005
 
 
@@ -283,7 +283,7 @@ def _card_memory(node: Node) -> float | None:
 def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> bool:
     known = spec(model)
     memory_gib = memory_gib or (known.memory_gib if known else None)
-    if task.gpu_memory_gib and (memory_gib or 0) < task.gpu_memory_gib * _MEMORY_TOLERANCE:
+    if task.gpu_memory_gib and (memory_gib or 0) < task.gpu_memory_gib * _LEAST_MEMORY_SHARE:
         return False
     if task.gpu_vendor and not (known and known.vendor.lower() == task.gpu_vendor.lower()):
         return False

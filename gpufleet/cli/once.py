@@ -20,7 +20,7 @@ from gpufleet.views.grouping import GROUP_VIEWS
 from gpufleet.views.plain import render_overview, render_table
 from gpufleet.views.table import Row, View
 
-_GROUPS = "groups"
+_GROUPS_VIEW = "groups"
 _NEED_OFFERS = {"overview", "prices", "problems"}  # A waiting job's problem names where it would fit.
 
 
@@ -55,7 +55,7 @@ def _chosen_views(arguments: Namespace) -> list[str]:
         views = list(records.BY_VIEW)
     else:
         views = ["problems" if arguments.check else "nodes" if arguments.format == "csv" else "overview"]
-    return [*views, _GROUPS] if arguments.group_by else views
+    return [*views, _GROUPS_VIEW] if arguments.group_by else views
 
 
 def _judge_providers(snapshot: Snapshot, views: list[str]) -> int:
@@ -109,7 +109,7 @@ class _Report:
         return as_csv(self._layout(name).keys, self._data(name))
 
     def _prometheus(self) -> str:
-        groups = [row.record for row in self.rows(_GROUPS)] if _GROUPS in self.views else []
+        groups = [row.record for row in self.rows(_GROUPS_VIEW)] if _GROUPS_VIEW in self.views else []
         return as_prometheus(self._shown, self.views, groups)
 
     def _table(self) -> str:
@@ -130,7 +130,7 @@ class _Report:
         return self._layout(name).rows((row.record for row in self.rows(name)), self._whole)
 
     def _layout(self, name: str) -> records.Layout[Any]:
-        return records.GROUPS if name == _GROUPS else records.BY_VIEW[name]
+        return records.GROUPS if name == _GROUPS_VIEW else records.BY_VIEW[name]
 
     def _view(self, name: str) -> View[Any]:
-        return GROUP_VIEWS[self._arguments.group_by] if name == _GROUPS else VIEWS[name]
+        return GROUP_VIEWS[self._arguments.group_by] if name == _GROUPS_VIEW else VIEWS[name]

@@ -11,6 +11,7 @@ from gpufleet.fleet.actions.launching import Result, launch
 from gpufleet.fleet.actions.placing import Placement
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.text import plain
+from gpufleet.tui.dialogs.actions import OUTCOME_SECONDS
 from gpufleet.tui.dialogs.asking import alert
 from gpufleet.tui.dialogs.background import in_background
 from gpufleet.tui.dialogs.dialog import Dialog, bulleted, hints, paragraphs
@@ -19,7 +20,6 @@ from gpufleet.views.cells import Cell, cell
 
 KEPT_STEPS = 6
 REDRAW_SECONDS = 0.2
-OUTCOME_SECONDS = 10
 
 
 class RunningLaunch:

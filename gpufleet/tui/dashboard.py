@@ -14,7 +14,7 @@ from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.dialogs.dialog import Dialog
 from gpufleet.tui.dialogs.quitting import ask_to_quit
 from gpufleet.tui.header import header_lines
-from gpufleet.tui.keys import SECTIONS, Keymap
+from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap
 from gpufleet.tui.navigation import TABS, Navigator
 from gpufleet.tui.pages.help import HelpPage
 from gpufleet.tui.pages.table import TablePage
@@ -24,7 +24,6 @@ from gpufleet.tui.row_commands import RowCommands
 from gpufleet.tui.theme import PALETTES
 from gpufleet.tui.watching import OfferWatch
 
-WHEEL_ROWS = 3
 TO_THE_END = 10**9
 SMALLEST_WIDTH, SMALLEST_PAGE = 24, 4
 RETURN_NOTICE_SECONDS = 600  # The user may be away from the screen.

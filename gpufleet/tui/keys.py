@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpufleet.documents.conversion import suggest
+from gpufleet.documents import suggest
 from gpufleet.errors import UsageError
 from gpufleet.views.cells import Cell, Span
+
+WHEEL_ROWS = 3
 
 
 class Command(NamedTuple):

@@ -17,6 +17,7 @@ from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.dialogs.dialog import hints, key_of, paragraphs
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.saving import save_as
+from gpufleet.tui.keys import WHEEL_ROWS
 from gpufleet.tui.logs.pane import LogPane
 from gpufleet.tui.logs.reader import LogReader, Selection
 from gpufleet.views import glyphs
@@ -25,7 +26,6 @@ from gpufleet.views.cells import Cell, cell, joined
 T = TypeVar("T")
 
 REDRAW_SECONDS = 0.1
-WHEEL_ROWS = 3
 SIDEWAYS_COLUMNS = 20
 ERROR_ROWS = 4
 

@@ -1,9 +1,9 @@
 """Streaming a bundle that is too large for a Secret into every pod of a Job."""
 
-import queue
-import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -11,6 +11,7 @@ import msgspec
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
+from gpufleet.providers.kubernetes.api.permissions import Permission, may
 from gpufleet.providers.kubernetes.api.pods import PodState
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.launch import files, live_job
@@ -18,6 +19,7 @@ from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER
 from gpufleet.providers.kubernetes.shell import run_in_pod
 from gpufleet.providers.protocols import Progress
+from gpufleet.threads import begin
 
 ATTEMPTS = 3
 POLL_SECONDS = 1
@@ -25,7 +27,6 @@ POLL_SECONDS = 1
 _CHUNK_BYTES = 1 << 18
 _REPORT_SECONDS = 0.2
 _LONGEST_COMPLAINT_BYTES = 500
-_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _STAY_SMALL = (
     f"Files that pack into {files.LARGEST_SECRET_BYTES / 1e6:g} MB, or a git workdir, need no upload."
 )
@@ -33,14 +34,6 @@ _STAY_SMALL = (
 
 class _Pods(msgspec.Struct, frozen=True):
     items: tuple[PodState, ...] = ()
-
-
-class _Verdict(msgspec.Struct, frozen=True):
-    allowed: bool = False
-
-
-class _Review(msgspec.Struct, frozen=True):
-    status: _Verdict
 
 
 class Upload:
@@ -55,15 +48,8 @@ class Upload:
 
     def check_permission(self, deadline: Deadline) -> None:
         """Fail now, rather than after hours in a queue. A WebSocket exec is a `get`."""
-        action = {
-            "namespace": self._names.namespace,
-            "verb": "get",
-            "resource": "pods",
-            "subresource": "exec",
-        }
-        question = {"spec": {"resourceAttributes": action}}
         with suppress(ApiError):  # Where one may not even ask, the upload itself will tell.
-            if not self._client.send("POST", _ACCESS_REVIEWS, question, _Review, deadline).status.allowed:
+            if not may(self._client, Permission("get", "pods/exec"), self._names.namespace, deadline):
                 raise ProviderError(
                     f"Uploading its files takes the permission pods/exec in {self._names.namespace}",
                     _STAY_SMALL,
@@ -73,21 +59,14 @@ class Upload:
         """To all pods at once: each gives up when nothing arrives, and would while waiting for its turn."""
         pods = self._wait_for_pods(deadline)
         self._sent = dict.fromkeys(pods, 0)
-        outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-        def send(pod: str, sending: Deadline) -> None:
-            try:
-                self._send(pod, sending)
-                outcomes.put(None)
-            except Exception as error:
-                outcomes.put(error)
-
         with deadline.within() as sending:
             try:
-                for pod in pods:
-                    threading.Thread(target=send, args=(pod, sending), name="upload", daemon=True).start()
-                for _ in pods:
-                    self._await_outcome(outcomes)
+                unfinished = {begin(partial(self._send, pod, sending), "upload") for pod in pods}
+                while unfinished:
+                    self._report()
+                    finished, unfinished = wait(unfinished, _REPORT_SECONDS, FIRST_EXCEPTION)
+                    for outcome in finished:
+                        outcome.result()  # The first failure ends them all.
             finally:
                 sending.cancel()
         self._report()
@@ -125,15 +104,6 @@ class Upload:
                     raise
                 self._progress(f"Waiting for the cluster: {error.cause}")
                 deadline.sleep(POLL_SECONDS, "the Job to start")
-
-    def _await_outcome(self, outcomes: queue.SimpleQueue[Exception | None]) -> None:
-        while True:
-            self._report()
-            with suppress(queue.Empty):
-                failure = outcomes.get(timeout=_REPORT_SECONDS)
-                break
-        if failure:
-            raise failure
 
     def _report(self) -> None:
         self._progress("Uploading files", sum(self._sent.values()) / (self._size * len(self._sent)))

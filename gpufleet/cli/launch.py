@@ -11,15 +11,8 @@ from gpufleet.cli.session import interruptible, look_up
 from gpufleet.documents import dump_yaml
 from gpufleet.errors import NoCapacity, UsageError
 from gpufleet.fleet.actions import launching
-from gpufleet.fleet.actions.placing import (
-    Placement,
-    confirm_launch,
-    fetch_quotes,
-    launch_warnings,
-    masked_request,
-    place,
-    preview,
-)
+from gpufleet.fleet.actions.launch_terms import confirm_launch, launch_warnings, masked_request
+from gpufleet.fleet.actions.placing import Placement, fetch_quotes, place, preview
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
 from gpufleet.tasks.bundle import measure

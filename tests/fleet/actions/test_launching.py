@@ -7,7 +7,8 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, Rejected
 from gpufleet.fleet.actions import launching
-from gpufleet.fleet.actions.placing import confirm_launch, fetch_quotes, place
+from gpufleet.fleet.actions.launch_terms import confirm_launch
+from gpufleet.fleet.actions.placing import fetch_quotes, place
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.tasks.request import Overrides, build_request
 from tests.support.renting import soon

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 from textual import events
 
 from gpufleet.errors import FleetError, explain
-from gpufleet.fleet.actions.placing import Placement, confirm_launch, fetch_quotes
+from gpufleet.fleet.actions.launch_terms import confirm_launch
+from gpufleet.fleet.actions.placing import Placement, fetch_quotes
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Offer
 from gpufleet.tasks.request import LaunchRequest, dump_request

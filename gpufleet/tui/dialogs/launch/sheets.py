@@ -9,14 +9,9 @@ from rich.cells import chop_cells
 
 from gpufleet.documents import MAX_YAML_BYTES, dump_yaml, read_text
 from gpufleet.errors import UsageError
+from gpufleet.fleet.actions.launch_terms import launch_warnings, masked_request
 from gpufleet.fleet.actions.launching import recent_launches
-from gpufleet.fleet.actions.placing import (
-    Placement,
-    describe_candidate,
-    launch_warnings,
-    masked_request,
-    preview,
-)
+from gpufleet.fleet.actions.placing import Placement, describe_candidate, preview
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.tasks.placement import describe_gpus
 from gpufleet.text import plain

@@ -7,10 +7,10 @@ from typing import Literal
 
 import msgspec
 
-from gpufleet.catalogs.gpus import matches, spec
 from gpufleet.errors import FleetError, explain
 from gpufleet.model import OWNED_TIER, Demand, Node, Offer, Plan, ProviderState, Snapshot, Task
 from gpufleet.tasks.fit import fits_now, free_units
+from gpufleet.tasks.matching import card_memory, could_hold, is_big_enough, is_where_asked
 from gpufleet.tasks.policy import Policy
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, plain
@@ -21,7 +21,6 @@ Outlook = Literal["now", "maybe", "queue", "sold out"]
 Planner = Callable[[Task, Offer], Plan]
 
 CANDIDATES_PER_PROVIDER = 12
-_LEAST_MEMORY_SHARE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
 _HALF_A_CENT = 0.005
 
 
@@ -186,7 +185,7 @@ class _Search:
     def _for_rent(self, task: Task) -> Iterator[Candidate]:
         for offer in self._snapshot.offers:
             live_here = offer.provider == self._provider.name and offer.source == "live" and not offer.owned
-            if live_here and _is_big_enough(offer, task) and _is_where_asked(offer, task):
+            if live_here and is_big_enough(offer, task) and is_where_asked(offer, task):
                 yield Candidate(
                     task=task, offer=offer, outlook="sold out" if offer.available is False else "now"
                 )
@@ -199,7 +198,7 @@ class _Search:
         groups: dict[str | None, list[Node]] = {}
         for node in self._own_nodes:
             # Only a scheduler answers a request for GPUs with slices or shares.
-            if _could_hold(node, task, in_slices=self._provider.queues):
+            if could_hold(node, task, in_slices=self._provider.queues):
                 groups.setdefault(node.gpu_model if gpus else None, []).append(node)
         demand = Demand(replicas=task.nodes, gpus=gpus, cpus=task.cpus or 0, memory_gib=task.memory_gib or 0)
         for model, nodes in groups.items():
@@ -229,7 +228,7 @@ class _Search:
             gpus=gpus,
             tier=OWNED_TIER,
             price_per_hour=None if rate is None else rate * gpus,
-            gpu_memory_gib=_card_memory(nodes[0]) if nodes and gpus else None,
+            gpu_memory_gib=card_memory(nodes[0]) if nodes and gpus else None,
             as_of=self._provider.as_of,
         )
 
@@ -264,44 +263,3 @@ def _no_room(candidates: Sequence[Candidate]) -> str:
 
 def _price(candidate: Candidate) -> float:
     return math.inf if candidate.price_per_hour is None else candidate.price_per_hour
-
-
-def _could_hold(node: Node, task: Task, *, in_slices: bool) -> bool:
-    if task.instance_type and (node.instance_type or "").lower() != task.instance_type.lower():
-        return False
-    if not task.gpus:
-        return True
-    slices = (kind.total for kind in node.slices if in_slices)
-    has_enough = node.cards is None or max([len(node.cards), *slices]) >= task.gpus
-    return has_enough and _is_right_card(task, node.gpu_model, _card_memory(node))
-
-
-def _card_memory(node: Node) -> float | None:
-    return node.cards[0].memory_gib if node.cards else None
-
-
-def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> bool:
-    known = spec(model)
-    memory_gib = memory_gib or (known.memory_gib if known else None)
-    if task.gpu_memory_gib and (memory_gib or 0) < task.gpu_memory_gib * _LEAST_MEMORY_SHARE:
-        return False
-    if task.gpu_vendor and not (known and known.vendor.lower() == task.gpu_vendor.lower()):
-        return False
-    return matches(task.gpu_model, model)
-
-
-def _is_big_enough(offer: Offer, task: Task) -> bool:
-    if task.instance_type:
-        return offer.key.lower() == task.instance_type.lower() and offer.gpus >= task.gpus
-    if not task.gpus:
-        right_cards = offer.gpus == 0  # Nobody means to rent GPUs for a task that asks for none.
-    else:
-        right_cards = offer.gpus >= task.gpus and _is_right_card(task, offer.gpu_model, offer.gpu_memory_gib)
-    sizes = ((offer.cpus, task.cpus), (offer.memory_gib, task.memory_gib))
-    return right_cards and all(has is None or has >= (needs or 0) for has, needs in sizes)
-
-
-def _is_where_asked(offer: Offer, task: Task) -> bool:
-    if task.region and offer.region and offer.region.lower() != task.region.lower():
-        return False
-    return offer.tier.lower() == task.tier.lower() if task.tier else task.spot or offer.tier != "spot"

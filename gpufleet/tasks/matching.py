@@ -1,0 +1,47 @@
+"""Whether a node or an offer is what a task asks for, free or not."""
+
+from gpufleet.catalogs.gpus import matches, spec
+from gpufleet.model import Node, Offer, Task
+
+_LEAST_MEMORY_SHARE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
+
+
+def could_hold(node: Node, task: Task, *, in_slices: bool) -> bool:
+    if task.instance_type and (node.instance_type or "").lower() != task.instance_type.lower():
+        return False
+    if not task.gpus:
+        return True
+    slices = (kind.total for kind in node.slices if in_slices)
+    has_enough = node.cards is None or max([len(node.cards), *slices]) >= task.gpus
+    return has_enough and _is_right_card(task, node.gpu_model, card_memory(node))
+
+
+def card_memory(node: Node) -> float | None:
+    return node.cards[0].memory_gib if node.cards else None
+
+
+def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> bool:
+    known = spec(model)
+    memory_gib = memory_gib or (known.memory_gib if known else None)
+    if task.gpu_memory_gib and (memory_gib or 0) < task.gpu_memory_gib * _LEAST_MEMORY_SHARE:
+        return False
+    if task.gpu_vendor and not (known and known.vendor.lower() == task.gpu_vendor.lower()):
+        return False
+    return matches(task.gpu_model, model)
+
+
+def is_big_enough(offer: Offer, task: Task) -> bool:
+    if task.instance_type:
+        return offer.key.lower() == task.instance_type.lower() and offer.gpus >= task.gpus
+    if not task.gpus:
+        right_cards = offer.gpus == 0  # Nobody means to rent GPUs for a task that asks for none.
+    else:
+        right_cards = offer.gpus >= task.gpus and _is_right_card(task, offer.gpu_model, offer.gpu_memory_gib)
+    sizes = ((offer.cpus, task.cpus), (offer.memory_gib, task.memory_gib))
+    return right_cards and all(has is None or has >= (needs or 0) for has, needs in sizes)
+
+
+def is_where_asked(offer: Offer, task: Task) -> bool:
+    if task.region and offer.region and offer.region.lower() != task.region.lower():
+        return False
+    return offer.tier.lower() == task.tier.lower() if task.tier else task.spot or offer.tier != "spot"

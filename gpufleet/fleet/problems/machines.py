@@ -61,7 +61,8 @@ def _rent(snapshot: Snapshot, node: Node, idle: Idle) -> Problem | None:
         if node.cost_per_hour == 0:
             return None
         message = "It is stopped, and " + ("may still bill" if node.cost_per_hour is None else "still bills")
-        return _whole(snapshot, node, "stopped", message, "still bills", node.status_since)
+        summary = "still bills after" if node.status_since else "still bills"
+        return _whole(snapshot, node, "stopped", message, summary, node.status_since)
     if node.status == "starting":
         since = node.status_since or node.created_at
         if since and snapshot.taken_at - since > BOOTS_WITHIN:
@@ -75,14 +76,7 @@ def _rent(snapshot: Snapshot, node: Node, idle: Idle) -> Problem | None:
         code = f" with exit code {last.exit_code}" if last.exit_code else ""
         ago = f" {_age(last.finished_at, snapshot)} ago" if last.finished_at else ""
         message = f"Its job {last.status}{ago}{code}, and the machine still bills"
-        return _whole(
-            snapshot,
-            node,
-            "finished",
-            message,
-            "no job for" if last.finished_at else "no job",
-            last.finished_at,
-        )
+        return _whole(snapshot, node, "finished", message, "job ended", last.finished_at)
     return None
 
 
@@ -90,7 +84,8 @@ def _whole(
     snapshot: Snapshot, node: Node, kind: ProblemKind, message: str, summary: str, since: datetime | None
 ) -> Problem:
     so_far = cost_since(node.cost_per_hour, since, snapshot.taken_at)
-    summary += f"{f' {_age(since, snapshot)}' if since else ''}{lost(so_far)}"
+    if since:
+        summary += f" {_age(since, snapshot)}{' ago' if kind == 'finished' else ''}{lost(so_far)}"
     return wholly_wasted(snapshot, node, kind, since, message=sentence(message), summary=summary)
 
 

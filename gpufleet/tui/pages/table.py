@@ -50,11 +50,12 @@ class TablePage(Page):
         return list(dict.fromkeys(found))
 
     def update(self, scene: Scene) -> None:
+        was_arriving = self._still_arriving()  # The last provider's rows come as the loading ends.
         self.scene, self._unsorted = scene, self.view.rows(scene)
         self._columns = self.view.columns_for(scene)
         self._cells, self._width = {}, 0
         self.cursor.follow(self.view.sorted(self._unsorted, scene, self.sort))
-        if not self.cursor.moved and self._still_arriving():
+        if not self.cursor.moved and (was_arriving or self._still_arriving()):
             self.cursor.select(0)
 
     def _still_arriving(self) -> bool:

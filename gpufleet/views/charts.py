@@ -1,6 +1,8 @@
 """Load and memory over time, as area charts."""
 
+import math
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from itertools import pairwise
 
 from gpufleet.model import CardHistory
@@ -48,17 +50,27 @@ def _chart(
 
 
 def history_charts(
-    histories: Sequence[CardHistory], scene: Scene, width: int, height: int, *, recent: bool = False
+    histories: Sequence[CardHistory],
+    scene: Scene,
+    width: int,
+    height: int,
+    *,
+    recent: bool = False,
+    since: datetime | None = None,
 ) -> list[Cell]:
-    """The mean over these cards, as far back as there are readings. `height` is that of the plot alone."""
+    """The mean over these cards, back to `since` or the first reading. `height` is that of the plot alone."""
     if not histories:
         return []
     sample = figures.sampled(histories, RECENT_CHART_CARDS if recent else CHART_CARDS)
     scope = f" of {len(sample)} sampled GPUs" if len(sample) < len(histories) else ""
     traces = [history.long for history in sample]
-    if recent or max(len(trace.load) * trace.step_seconds for trace in traces) < LONG_FROM_SECONDS:
+    measured = max(len(trace.load) * trace.step_seconds for trace in traces)
+    age = scene.seconds_since(since)
+    if recent or measured < LONG_FROM_SECONDS or (age is not None and age < LONG_FROM_SECONDS):
         traces = [history.recent for history in sample]
     steps = max(figures.SPARKLINE_STEPS, *(len(trace.load) for trace in traces))
+    if age is not None:
+        steps = min(steps, max(1, math.ceil(age / traces[0].step_seconds)))
     seconds, each = steps * traces[0].step_seconds, (width - GAP) // 2
     load = figures.mean_series([trace.loads(steps, scene.now) for trace in traces])
     memory = figures.mean_series([trace.memory_use(steps, scene.now) for trace in traces])

@@ -128,6 +128,7 @@ def target_details(
         tables = [_table("Replicas", ranks, ranks.rows(scene), scene, width)]
     subjects, stale = scene.concerns(target), figures.alert(scene, target.provider)
     problems = [problem for problem in snapshot.problems if problem.subject in subjects]
+    since = None if isinstance(target, Node) else target.started_at  # Before that, its cards were others'.
     extra = fetched if isinstance(fetched, Details) else Details()
     events = (
         wrap(fetched, width, "muted")
@@ -139,7 +140,7 @@ def target_details(
             [stale] if stale else [],
             *(problem_lines(problem, width) for problem in problems),
             fact_lines(_unsaid(own, problems), width),
-            history_charts(scene.histories(cards), scene, width, 6 if height >= 32 else 3),
+            history_charts(scene.histories(cards), scene, width, 6 if height >= 32 else 3, since=since),
             *tables,
             _section("Events", events),
             _section("More", fact_lines(((fact.label, cell(fact.value)) for fact in extra.facts), width)),

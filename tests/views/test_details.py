@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from gpufleet.model import Details, Event, Fact
@@ -54,3 +56,10 @@ def test_charts_appear_only_with_readings():
     assert "Memory" not in details(host, snapshot([host]))
     text = details(host, snapshot([host], history={(host.id, 0): history([20, 40, 90])}))
     assert text.count("mean 50%  peak 90%") == 2
+
+
+def test_a_jobs_chart_leaves_out_what_its_cards_did_before_it():
+    host = node("n", used=1, free=0, holder="new")
+    new = job("new", [host], started_at=NOW - timedelta(seconds=60))
+    text = details(new, snapshot([host], [new], history={(host.id, 0): history([0, 0, 0, 80, 90])}))
+    assert "mean 85%  peak 90%" in text

@@ -170,6 +170,7 @@ class Waiting(Fields, frozen=True):
 
 class Terminated(Fields, frozen=True):
     reason: str = ""
+    message: str = ""
     exit_code: int = 0
     signal: int = 0
     finished_at: datetime | None = None

@@ -1,5 +1,6 @@
 """The little that is kept of each pod."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -22,6 +23,7 @@ STATIC_POD = "kubernetes.io/config.mirror"
 _KEPT_ANNOTATIONS = (SKYPILOT_CLUSTER, SKYPILOT_MANAGED_JOB, COMPLETION_INDEX, STATIC_POD)
 _EXPORTER_NAMES = frozenset({"dcgm-exporter", "nvidia-dcgm-exporter"})
 _EXPORTER_PORT = 9400
+_RUNTIME_LAYERS = re.compile(r"^.*(container process|container init): |: unknown$")
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
@@ -122,7 +124,7 @@ def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
             part.restart_count for part in (*state.init_container_statuses, *state.container_statuses)
         ),
         exit_code=exit_code,
-        failure=f"{raw_status}: {state.message}".removesuffix(": ") if status == "failed" else None,
+        failure=_failure(item, raw_status) if status == "failed" else None,
         started_at=state.start_time,
         finished_at=finished_at,
         demand=read_demand(spec, requests) if status == "queued" else None,
@@ -163,6 +165,14 @@ def _outcome(item: PodObject) -> tuple[int | None, datetime | None]:
     success = 0 if item.status.phase == "Succeeded" else None
     exit_code = next((ending.exit_code for ending in endings if ending.exit_code), success)
     return exit_code, max((ending.finished_at for ending in endings if ending.finished_at), default=None)
+
+
+def _failure(item: PodObject, raw_status: str) -> str:
+    """A command that could not start leaves no log: only the runtime's last words name it."""
+    endings = (part.state.terminated for part in item.status.container_statuses)
+    unstarted = next((it.message for it in endings if it and it.reason == "StartError"), "")
+    cause = item.status.message or _RUNTIME_LAYERS.sub("", unstarted)
+    return f"{raw_status}: {cause}".removesuffix(": ")
 
 
 def _exporter(item: PodObject) -> Exporter | None:

@@ -116,6 +116,14 @@ def test_a_job_whose_pods_are_all_pending_is_queued():
     assert (job.status, job.raw_status, job.demand.replicas) == ("queued", "Running", 1)
 
 
+def test_a_command_that_could_not_start_is_named():
+    said = 'runc create failed: unable to start container process: exec: "pyhton": not found: unknown'
+    ended = {"exitCode": 128, "reason": "StartError", "message": said}
+    status = {"containerStatuses": [{"state": {"terminated": ended}}]}
+    job = Mapped(pod("a", 1, phase="Failed", status=status)).job
+    assert job.reason == 'StartError: exec: "pyhton": not found'
+
+
 def test_a_failed_job_keeps_its_size_exit_code_and_logs():
     verdict = {"conditions": [{"type": "Failed", "status": "True", "reason": "BackoffLimitExceeded"}]}
     owner = batch_job(limits=4, status=verdict)

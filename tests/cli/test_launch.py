@@ -195,3 +195,10 @@ def test_under_another_accounts_key_a_machine_is_warned_of_and_not_called_gone(p
 def test_a_mistyped_gpu_is_named_as_the_cause_of_finding_nowhere(run):
     ran = run("--demo", "launch", "--gpus", "H1000:2", "--yes", "--", "true", expect=1)
     assert "Did you mean H100?" in ran.err
+
+
+@pytest.mark.parametrize("cloud", ["runpod", "lambda_cloud"], indirect=True)
+def test_a_rented_machine_counts_as_its_launchers_spend(vendor, run, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "test-user")
+    run(*LAUNCH, "--", "true")
+    assert "test-user" in run("--once", "--group-by", "owner").out

@@ -15,6 +15,7 @@ from gpufleet.providers.http.pacing import Pacer, Priority
 from gpufleet.providers.http.renting import launched, preparing, size_warnings, sold_out
 from gpufleet.providers.http.vendor import Complaint, Vendor
 from gpufleet.providers.http.vm_cloud import VmCloud
+from gpufleet.providers.identity import login_name
 from gpufleet.providers.lambda_cloud import KEYS, LambdaSettings, mapping
 from gpufleet.providers.lambda_cloud.first_seen import FirstSeen
 from gpufleet.providers.machine.rented import Login
@@ -82,9 +83,10 @@ class Lambda(VmCloud[LambdaSettings]):
         return [offer for entry in entries.members for offer in mapping.to_offers(self.name, entry)]
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        owner = {mapping.OWNER_TAG: login} if (login := login_name()) else {}
         tags = {
             key: value
-            for key, value in task.labels.items()
+            for key, value in {**owner, **task.labels}.items()
             if _TAG_KEY.fullmatch(key) and len(value) <= LONGEST_TAG_VALUE
         }
         request = {

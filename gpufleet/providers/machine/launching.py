@@ -4,7 +4,6 @@ Under the host's lock, `start_job` probes, picks cards and detaches a supervisor
 The supervisor pulls the image and waits for the files, so neither keeps the lock from anyone else.
 """
 
-import getpass
 import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +17,7 @@ import msgspec
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, ProviderError, TimedOut, Uncertain
 from gpufleet.model import Task
+from gpufleet.providers.identity import login_name
 from gpufleet.providers.machine.connection import Connection
 from gpufleet.providers.machine.failures import ScriptFailed, Unreachable
 from gpufleet.providers.machine.planning import needs_bundle
@@ -117,7 +117,7 @@ def _start_script(order: Order, runtime: str, cards: Cards) -> str:
     task = order.task
     record = JobRecord(
         name=plain(task.name),
-        owner=_owner(),
+        owner=login_name(),
         image=task.image,
         labels=dict(task.labels),
         cards=None if cards is None else tuple(card.uuid for card in cards if card.uuid),
@@ -221,10 +221,3 @@ def _with_registry(image: str) -> str:
     """podman assumes no registry, and cannot ask for one here."""
     first, slash, _ = image.partition("/")
     return image if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{image}"
-
-
-def _owner() -> str | None:
-    try:
-        return plain(getpass.getuser())
-    except (KeyError, OSError):
-        return None

@@ -16,10 +16,16 @@ from gpufleet.providers.http.renting import (
     size_warnings,
     sold_out,
 )
+from gpufleet.providers.identity import login_name
 from gpufleet.providers.runpod import RunPodSettings, is_login, registry
 from gpufleet.providers.runpod.api import RUNPOD
 from gpufleet.providers.runpod.catalog import TIERS
-from gpufleet.providers.runpod.pods import LAUNCH_VARIABLE, SECRETS_VARIABLE, SSH_USER_VARIABLE
+from gpufleet.providers.runpod.pods import (
+    LAUNCH_VARIABLE,
+    OWNER_VARIABLE,
+    SECRETS_VARIABLE,
+    SSH_USER_VARIABLE,
+)
 from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE, STATE_VARIABLE, wrap
 from gpufleet.providers.script import job_command, job_environment
 
@@ -116,6 +122,7 @@ def _environment(
         **task.secrets,
         **({SECRETS_VARIABLE: " ".join(task.secrets)} if task.secrets else {}),
         LAUNCH_VARIABLE: launch_id,
+        **({OWNER_VARIABLE: owner} if (owner := login_name()) else {}),
         **({STATE_VARIABLE: state} if wrapped else {}),
         **({BUNDLE_VARIABLE: f"{state}/bundle.tar.gz"} if wrapped and task.uploads else {}),
     }

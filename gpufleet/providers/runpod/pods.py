@@ -14,6 +14,7 @@ from gpufleet.providers.runpod.wrapper import STATE_VARIABLE, Stage
 from gpufleet.secret import Secret
 
 LAUNCH_VARIABLE = "GPUFLEET_LAUNCH_ID"
+OWNER_VARIABLE = "GPUFLEET_OWNER"
 SECRETS_VARIABLE = "GPUFLEET_SECRET_NAMES"
 SSH_USER_VARIABLE = "SKYPILOT_RUNPOD_DOCKER_USERNAME"
 LOG_SOURCES = ("container", "system")
@@ -28,7 +29,7 @@ _STATUSES: dict[str | None, NodeStatus] = {
 
 
 class Pod(msgspec.Struct, frozen=True, kw_only=True):
-    """The handle of both rows. Of the pod's variables, which hold secrets, it keeps three harmless ones."""
+    """The handle of both rows. Of the pod's variables, which hold secrets, it keeps four harmless ones."""
 
     id: str
     name: str
@@ -49,6 +50,7 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
     created_at: datetime | None
     started_at: datetime | None
     launch_id: str | None
+    owner: str | None
     state_folder: str | None  # set where the wrapper runs the command
     ssh_user: str | None
 
@@ -79,6 +81,7 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
             created_at=record["createdAt"].time,
             started_at=record["startedAt"].time,
             launch_id=launch_id or env[LAUNCH_VARIABLE].text,  # The name can be changed in the console.
+            owner=env[OWNER_VARIABLE].text,
             state_folder=env[STATE_VARIABLE].text,
             ssh_user=env[SSH_USER_VARIABLE].text,
         )
@@ -133,6 +136,7 @@ def to_node(provider: str, pod: Pod, sighting: Sighting, job: Job | None) -> Nod
         instance_type=pod.gpu_type,
         region=pod.region,
         address=sighting.address if ready else None,
+        owner=pod.owner,
         labels={"tier": pod.tier} if pod.tier else {},
         created_at=pod.created_at,
         launch_id=pod.launch_id,
@@ -167,6 +171,7 @@ def to_job(provider: str, pod: Pod, stage: Stage | None) -> Job | None:
         reason=reason,
         gpus=pod.gpus,
         gpu_model=pod.gpu_model,
+        owner=pod.owner,
         image=pod.image,
         replicas=(replica,),
         exit_code=exit_code,

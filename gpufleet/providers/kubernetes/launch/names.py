@@ -1,9 +1,10 @@
 """What a launch's objects are called."""
 
-import getpass
 import re
 import unicodedata
 from typing import NamedTuple
+
+from gpufleet.providers.identity import login_name
 
 LONGEST_LABEL_VALUE = 63
 LONGEST_JOB_NAME = 52  # leaves room for a rank, and for the suffix of the Service
@@ -63,10 +64,7 @@ def is_label_key(text: str) -> bool:
 
 def local_user() -> str | None:
     """The login name as a label value."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container may run under an id that has no name.
-        return None
+    user = login_name() or ""
     return re.sub(r"[^-\w.]+", "-", _ascii(user))[:LONGEST_LABEL_VALUE].strip("-_.") or None
 
 

@@ -21,7 +21,7 @@ MASTER_PORT = 29500
 RANK_VARIABLES = ("SKYPILOT_NODE_RANK", "SKYPILOT_SETUP_NODE_RANK", "NODE_RANK", "PET_NODE_RANK")
 MASTER_VARIABLES = ("MASTER_ADDR", "PET_MASTER_ADDR")
 PEER_VARIABLES = ("SKYPILOT_NODE_IPS", "SKYPILOT_SETUP_NODE_IPS")
-LONGEST_SCRIPT_BYTES = 128_000  # Linux passes no single argument above 128 KiB.
+MAX_SCRIPT_BYTES = 128_000  # Linux passes no single argument above 128 KiB.
 PEER_WAIT_SECONDS = 1800
 # A node's name stops resolving when it ends, and its peers may have cached "no such name" for 30 s.
 PEER_LINGER_SECONDS = 35
@@ -129,9 +129,9 @@ def job_command(task: Task, *, await_bundle: str = "") -> list[str]:
         raise Rejected(
             "The task's commands hold a NUL character, which no program can be given", "Remove it."
         )
-    if len(script.encode(errors="replace")) > LONGEST_SCRIPT_BYTES:
+    if len(script.encode(errors="replace")) > MAX_SCRIPT_BYTES:
         raise Rejected(
-            f"The task's setup and run are longer than {LONGEST_SCRIPT_BYTES // 1000} kB together",
+            f"The task's setup and run are longer than {MAX_SCRIPT_BYTES // 1000} kB together",
             "Move them into a script in the workdir.",
         )
     return ["sh", "-c", script]

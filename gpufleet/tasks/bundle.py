@@ -20,7 +20,7 @@ from gpufleet.providers.protocols import Progress
 from gpufleet.providers.script import bundled_mounts
 from gpufleet.storage import make_private_folder
 
-LARGEST_BUNDLE_BYTES = 500_000_000  # before compression
+MAX_BUNDLE_BYTES = 500_000_000  # before compression
 MOST_FILES = 200_000
 
 _IGNORE_FILES = (".gitignore", ".skyignore")  # Where they disagree, the last decides.
@@ -110,12 +110,12 @@ def _entries(task: Task, deadline: Deadline) -> list[_Entry]:
 
 def _check_size(entries: Sequence[_Entry]) -> None:
     total = sum(entry.size for entry in entries)
-    if total > LARGEST_BUNDLE_BYTES:
+    if total > MAX_BUNDLE_BYTES:
         largest = sorted(entries, key=lambda entry: entry.size, reverse=True)[:_LARGEST_SHOWN]
         listed = ", ".join(f"{entry.path} ({entry.size / 1e6:,.1f} MB)" for entry in largest if entry.size)
         raise UsageError(
             f"The task's files take {total / 1e6:,.0f} MB, and the limit is "
-            f"{LARGEST_BUNDLE_BYTES / 1e6:,.0f} MB. The largest: {listed}",
+            f"{MAX_BUNDLE_BYTES / 1e6:,.0f} MB. The largest: {listed}",
             _HOW_TO_SHRINK,
         )
 

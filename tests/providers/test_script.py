@@ -16,7 +16,7 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Rejected
 from gpufleet.model import GitSource, Task
-from gpufleet.providers.script import LONGEST_SCRIPT_BYTES, job_command, job_environment
+from gpufleet.providers.script import MAX_SCRIPT_BYTES, job_command, job_environment
 from gpufleet.secret import Secret
 from gpufleet.tasks.bundle import pack
 from tests.support.requirements import missing
@@ -130,7 +130,7 @@ def test_a_task_that_runs_nothing_has_no_command():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"run": "x" * LONGEST_SCRIPT_BYTES}, "longer than"),
+        ({"run": "x" * MAX_SCRIPT_BYTES}, "longer than"),
         ({"run": "a\0b"}, "NUL"),
         ({"run": "true", "workdir": GitSource(url="u", ref="--force")}, "not a branch"),
     ],

@@ -87,7 +87,7 @@ def test_measure_counts_what_travels(workdir, tmp_path):
 
 def test_too_much_is_refused_with_the_largest_files(workdir):
     write(workdir, {"a.py": "x", "weights.bin": ""})
-    os.truncate(workdir / "weights.bin", bundle.LARGEST_BUNDLE_BYTES)
+    os.truncate(workdir / "weights.bin", bundle.MAX_BUNDLE_BYTES)
     for attempt in (lambda: pack(workdir), lambda: bundle.measure(Task(name="t", workdir=workdir))):
         with pytest.raises(UsageError, match=r"limit is 500 MB. The largest: \S+weights.bin \(500.0 MB\)"):
             attempt()

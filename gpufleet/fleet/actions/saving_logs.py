@@ -13,7 +13,7 @@ from gpufleet.providers.protocols import LogOptions, TailsLogs
 from gpufleet.secret import Secret, redact
 from gpufleet.storage import make_private_folder
 
-LONGEST_LINE_BYTES = 16 * 2**20  # A longer one is masked in parts.
+MAX_LINE_BYTES = 16 * 2**20  # A longer one is masked in parts.
 
 
 def save_log(fleet: Fleet, job: Job, secret_names: Sequence[str], deadline: Deadline, seconds: float) -> Path:
@@ -52,7 +52,7 @@ def _masked(chunks: Iterable[bytes]) -> Iterator[bytes]:
     rest = b""
     for chunk in chunks:
         rest += chunk
-        end = len(rest) if len(rest) > LONGEST_LINE_BYTES else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+        end = len(rest) if len(rest) > MAX_LINE_BYTES else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
         yield _without_secrets(rest[:end])
         rest = rest[end:]
     yield _without_secrets(rest)

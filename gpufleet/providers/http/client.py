@@ -35,7 +35,7 @@ from gpufleet.providers.http.pacing import Pacer, Priority
 from gpufleet.providers.http.vendor import Vendor
 from gpufleet.secret import Secret
 
-LARGEST_REPLY_BYTES = 64 * 2**20
+MAX_REPLY_BYTES = 64 * 2**20
 LONGEST_ATTEMPT_SECONDS = 90
 CONNECT_SECONDS = 10
 ATTEMPTS = 3
@@ -231,8 +231,8 @@ class Api:
         body = bytearray()
         while (chunk := exchange.chunk(deadline)) != b"":
             body += chunk or b""
-            if len(body) > LARGEST_REPLY_BYTES:
-                raise unreadable(self.vendor, f"more than {LARGEST_REPLY_BYTES >> 20} MiB")
+            if len(body) > MAX_REPLY_BYTES:
+                raise unreadable(self.vendor, f"more than {MAX_REPLY_BYTES >> 20} MiB")
         reply = Reply(head.status_code, head.headers, bytes(body))
         if head.is_success:
             return reply

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpufleet.errors import ProviderError
 
-LARGEST_EVENT_BYTES = 16 * 2**20
+MAX_EVENT_BYTES = 16 * 2**20
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -39,8 +39,8 @@ class EventParser:
                 events.append(ServerEvent(self._id, self._data[:-1].decode(errors="replace")))
                 self._data.clear()
         self._line += unfinished
-        if len(self._line) + len(self._data) > LARGEST_EVENT_BYTES:
-            raise ProviderError(f"The stream sent an event of more than {LARGEST_EVENT_BYTES >> 20} MiB")
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+            raise ProviderError(f"The stream sent an event of more than {MAX_EVENT_BYTES >> 20} MiB")
         return events
 
     def _read_field(self, line: bytes) -> None:

@@ -16,7 +16,7 @@ from gpufleet.errors import ProviderError
 from gpufleet.providers.machine.failures import SSH_FAILED, connection_failure, script_failure
 from gpufleet.providers.machine.scripts import ASKPASS
 
-LARGEST_REPLY_BYTES = 32 * 2**20
+MAX_REPLY_BYTES = 32 * 2**20
 _STDERR_KEPT_BYTES = 16_384
 _CHUNK_BYTES = 65_536
 _TICK_SECONDS = 0.2
@@ -139,9 +139,9 @@ class Session:
             chunk = os.read(self._stdout.fileno(), _CHUNK_BYTES)
             self._received += chunk
             self._ended = not chunk
-        if len(self._received) > LARGEST_REPLY_BYTES:
+        if len(self._received) > MAX_REPLY_BYTES:
             raise ProviderError(
-                f"{self._host} sent more than {LARGEST_REPLY_BYTES // 2**20} MiB", "Check its login scripts."
+                f"{self._host} sent more than {MAX_REPLY_BYTES // 2**20} MiB", "Check its login scripts."
             )
         return self._stdin in ready
 

@@ -29,7 +29,7 @@ from gpufleet.providers.runpod.pods import (
 from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE, STATE_VARIABLE, wrap
 from gpufleet.providers.script import job_command, job_environment
 
-LARGEST_REQUEST_BYTES = 100 * 1024
+MAX_REQUEST_BYTES = 100 * 1024
 
 _GB_PER_GIB = 2**30 / 10**9
 # RunPod has no error code for being sold out.
@@ -58,9 +58,9 @@ def plan_pod(task: Task, offer: Offer, launch_id: str, settings: RunPodSettings)
         **(wrap(command, launch_id) if command else {}),
         **({"registry": registry.login_name(launch_id)} if task.registry else {}),
     }
-    if len(encode(request)) > LARGEST_REQUEST_BYTES:
+    if len(encode(request)) > MAX_REQUEST_BYTES:
         raise Rejected(
-            f"RunPod takes at most {LARGEST_REQUEST_BYTES // 1024} KiB of commands and variables",
+            f"RunPod takes at most {MAX_REQUEST_BYTES // 1024} KiB of commands and variables",
             "Move them into files in the workdir.",
         )
     return Plan(

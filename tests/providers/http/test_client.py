@@ -198,7 +198,7 @@ def test_cancelling_ends_a_request_and_its_thread(shop, api, fault):
     ],
 )
 def test_a_huge_reply_is_refused(shop, api, reply, monkeypatch):
-    monkeypatch.setattr(client, "LARGEST_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 2**20)
     shop.fail("look", reply)
     with pytest.raises(ProviderError, match="more than 1 MiB"):
         api.read("/things", soon())

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpufleet.errors import ProviderError
-from gpufleet.providers.http.events import LARGEST_EVENT_BYTES, EventParser, ServerEvent
+from gpufleet.providers.http.events import MAX_EVENT_BYTES, EventParser, ServerEvent
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 lines = st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0"), max_size=8)
@@ -47,4 +47,4 @@ def test_an_id_lasts_and_an_unfinished_event_is_dropped():
 
 def test_an_endless_event_is_refused():
     with pytest.raises(ProviderError, match="more than 16 MiB"):
-        parse(b"data: " + b"x" * LARGEST_EVENT_BYTES)
+        parse(b"data: " + b"x" * MAX_EVENT_BYTES)

@@ -8,7 +8,7 @@ from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.providers.kubernetes.launch.objects import owned
 from gpufleet.providers.kubernetes.launch.pod_config import for_main_container
 
-LARGEST_SECRET_BYTES = 1_000_000  # The API server's limit is 1 MiB.
+MAX_SECRET_BYTES = 1_000_000  # The API server's limit is 1 MiB.
 UPLOAD_WAIT_SECONDS = 900
 
 _BUNDLE = "bundle.tar.gz"
@@ -43,7 +43,7 @@ def pod_spec(names: Names) -> Json:
 
 
 def as_secret(bundle: Path, names: Names) -> Json | None:
-    if bundle.stat().st_size > LARGEST_SECRET_BYTES:
+    if bundle.stat().st_size > MAX_SECRET_BYTES:
         return None
     content = base64.b64encode(bundle.read_bytes()).decode()
     return owned("v1", "Secret", names.files, names, immutable=True, data={_BUNDLE: content})

@@ -27,9 +27,7 @@ POLL_SECONDS = 1
 _CHUNK_BYTES = 1 << 18
 _REPORT_SECONDS = 0.2
 _LONGEST_COMPLAINT_BYTES = 500
-_STAY_SMALL = (
-    f"Files that pack into {files.LARGEST_SECRET_BYTES / 1e6:g} MB, or a git workdir, need no upload."
-)
+_STAY_SMALL = f"Files that pack into {files.MAX_SECRET_BYTES / 1e6:g} MB, or a git workdir, need no upload."
 
 
 class _Pods(msgspec.Struct, frozen=True):

@@ -115,7 +115,7 @@ def small(tmp_path):
 
 @pytest.fixture
 def large(small):
-    (small / "weights").write_bytes(os.urandom(3 * files.LARGEST_SECRET_BYTES))
+    (small / "weights").write_bytes(os.urandom(3 * files.MAX_SECRET_BYTES))
     return small
 
 

@@ -89,6 +89,11 @@ def _listing(source: Source, deadline: Deadline) -> Iterator[Check]:
         yield Check(outcome="warning", finding=_POINTER_TO_DOCTOR.sub("", inventory.partial))
     abilities = [name for protocol, name in _ABILITIES.items() if source.can(protocol)]
     yield Check(outcome="ok", finding=f"Supports: {', '.join(['list', *abilities])}")
+    # A node with an instance type may yet get a list price.
+    unpriced = [it for it in nodes if it.cost_per_hour is None and not (it.rented or it.instance_type)]
+    if models := sorted({node.gpu_model for node in unpriced if node.gpu_model}):
+        finding = f"Spend leaves out {', '.join(models)}, with no entry in `rates` (USD per GPU-hour)"
+        yield Check(outcome="ok", finding=finding)
 
 
 def _gist(check: Check) -> str:

@@ -19,6 +19,13 @@ def test_it_says_what_each_provider_found_and_how_to_fix_what_fails(run, canned)
     run("doctor", "--provider", "cloud", expect=1)
 
 
+def test_it_says_how_to_price_gpus_that_have_no_rate(run, canned):
+    canned(prod=inventory(node("a")))
+    assert "Spend leaves out H100-SXM, with no entry in `rates`" in run("doctor").out
+    canned(prod=inventory(node("a", cost_per_hour=16.0)))
+    assert "rates" not in run("doctor").out
+
+
 def test_a_partial_provider_is_a_warning(run, canned):
     canned(prod=inventory(partial="Pods are hidden."))
     assert "warn  Pods are hidden." in run("doctor", expect=3).out

@@ -40,7 +40,8 @@ def find_bases(fleet: Fleet) -> list[tuple[Base, str]]:
 
 class OpenDialog(Question):
     def __init__(self, bases: Sequence[tuple[Base, str]], load: Callable[[Base], object]) -> None:
-        super().__init__("Open a task", "Type the path of a task file, or choose below.", self._choose)
+        explanation = f"Type the path of a task file{', or choose below' if bases else ''}."
+        super().__init__("Open a task", explanation, self._choose)
         self._bases = bases
         self._load = load
         self._position = 0

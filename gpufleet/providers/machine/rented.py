@@ -1,7 +1,6 @@
 """All that clouds which rent out VMs share."""
 
 import hashlib
-import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,11 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, FleetError, ProviderError, Rejected, TimedOut
+from gpufleet.errors import ProviderError, Rejected
 from gpufleet.model import Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, Target, Task
 from gpufleet.providers.machine import jobs, records
+from gpufleet.providers.machine.booting import await_ssh
 from gpufleet.providers.machine.connection import Connection, Connections, Route, path_option
-from gpufleet.providers.machine.failures import Denied, Unreachable
 from gpufleet.providers.machine.keys import Keys
 from gpufleet.providers.machine.launching import Order, persist, see_started, start_job
 from gpufleet.providers.machine.planning import check_task, has_job, job_preview
@@ -26,19 +25,13 @@ from gpufleet.providers.plugin import SettingsT
 from gpufleet.providers.protocols import LogOptions, Progress, Provider
 from gpufleet.providers.script import job_environment
 from gpufleet.storage import Folders, make_private_folder
-from gpufleet.units import brief_duration
 
 BOOT_SECONDS = 3600
-BOOT_POLL_SECONDS = 3.0
-KEY_ARRIVAL_SECONDS = 180  # sshd can be up before the cloud has installed the key.
 # How long a listing waits for a machine's jobs.
 FIRST_LOOK_SECONDS = 12.0  # at a machine that has been entered before
 STRANGER_SECONDS = 3.0  # at any other
 LATER_LOOK_SECONDS = 2.0
 _FRESH_SECONDS = 10
-_LISTINGS_TO_APPEAR = 20  # A new machine can be missing from the first few.
-_LISTINGS_TO_VANISH = 2
-_LISTING_ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
@@ -216,7 +209,7 @@ class RentedProvider(Provider[SettingsT]):
         def jobs_on(index: int) -> tuple[str, ...]:
             return tuple(job.id for job, indices in held if index in indices)
 
-        if node.status != "ready" or not self.login(node):
+        if not self._is_open(node):
             return node
         cards = node.cards and tuple(replace(card, jobs=jobs_on(card.index)) for card in node.cards)
         return replace(node, cards=cards, actions=node.actions | {"shell"})
@@ -230,8 +223,11 @@ class RentedProvider(Provider[SettingsT]):
         """Clouds reuse addresses, so a host key belongs to an instance id."""
         return self.folders.state / "host-keys" / hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
 
+    def _is_open(self, node: Node) -> bool:
+        return node.status == "ready" and self.login(node) is not None
+
     def _ways_in(self, nodes: Sequence[Node]) -> dict[str, Connection]:
-        ready = [node for node in nodes if node.status == "ready" and self.login(node)]
+        ready = [node for node in nodes if self._is_open(node)]
         return {node.key: self._enter(node) for node in ready} if ready and self.keys.existing() else {}
 
     def _enter(self, node: Node) -> Connection:
@@ -262,50 +258,11 @@ class RentedProvider(Provider[SettingsT]):
         return node
 
     def _await_ssh(self, launched: Launched, progress: Progress, deadline: Deadline) -> Connection:
-        began = time.monotonic()
-        first_denial = None
-        for node in self._watch_boot(launched, deadline):
-            waited = brief_duration(time.monotonic() - began)
-            if node is None or node.status != "ready" or not self.login(node):
-                progress(f"Waiting for {launched.name} to boot ({waited})")
-                continue
-            progress(f"Waiting for SSH on {launched.name} ({waited})")
-            try:
-                with deadline.within(PROBE_SECONDS) as step:
-                    connection = self._enter(node)
-                    connection.run("true", step)
-                    return connection
-            except Denied:
-                first_denial = first_denial or time.monotonic()
-                if time.monotonic() - first_denial >= KEY_ARRIVAL_SECONDS:
-                    raise
-            except (Unreachable, TimedOut):
-                pass
-        raise TimedOut(f"{launched.name} did not open SSH in time", "It bills: tear it down, or wait for it.")
+        def look(booting: Deadline) -> Node | None:
+            with booting.within(self.timeout_seconds) as step:
+                return self.machine(launched.key, step)
 
-    def _watch_boot(self, launched: Launched, deadline: Deadline) -> Iterator[Node | None]:
-        """The machine every few seconds while it may still come up; None while it cannot be seen."""
-        failures, chances = 0, _LISTINGS_TO_APPEAR
-        while not deadline.ended:
-            try:
-                with deadline.within(self.timeout_seconds) as step:
-                    node = self.machine(launched.key, step)
-            except FleetError:
-                failures += 1
-                if deadline.cancelled or failures >= _LISTING_ATTEMPTS:
-                    raise
-                yield None
-            else:
-                failures = 0
-                chances = chances - 1 if node is None else _LISTINGS_TO_VANISH
-                if not chances:
-                    raise ProviderError(f"{launched.name} vanished before it came up", "Launch it again.")
-                if node and node.status in ("down", "stopping", "stopped", "terminating"):
-                    raise ProviderError(
-                        f"{launched.name} did not come up: it is {node.raw_status or node.status}",
-                        "It may still bill: check, and tear it down.",
-                    )
-                yield node
-            deadline.wait(BOOT_POLL_SECONDS)
-        if deadline.cancelled:
-            raise Cancelled
+        def way_in(node: Node) -> Connection | None:
+            return self._enter(node) if self._is_open(node) else None
+
+        return await_ssh(launched.name, look, way_in, progress, deadline)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gpufleet.errors import ProviderError, Rejected
 from gpufleet.model import Inventory, Launched, Node, Offer, Task, cards
-from gpufleet.providers.machine import rented
+from gpufleet.providers.machine import booting, rented
 from gpufleet.providers.machine.keys import Keys, same_key
 from gpufleet.providers.machine.rented import Login, RentedProvider
 from gpufleet.providers.plugin import Settings
@@ -57,7 +57,7 @@ def vm(key="vm-1", **fields):
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(rented, "BOOT_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(booting, "BOOT_POLL_SECONDS", 0.01)
     monkeypatch.setattr(rented, "FIRST_LOOK_SECONDS", 60)
 
 
@@ -192,7 +192,7 @@ def test_a_machine_that_does_not_come_up_fails_the_hand_over(cloud, listed, mess
 
 
 def test_a_key_that_never_arrives_fails_the_hand_over(hosts, cloud, monkeypatch):
-    monkeypatch.setattr(rented, "KEY_ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr(booting, "KEY_ARRIVAL_SECONDS", 0)
     hosts.start_vm(ADDRESS)
     with pytest.raises(ProviderError, match="refused the login"):
         hand_over(cloud(vm()), run="true")

@@ -65,7 +65,15 @@ class Site:
     def download(self):
         """Both lists at once, from the server's cache, unpacked and thrown away."""
         # Without an agent of its own, curl gets indented JSON, which is slower.
-        command = ["curl", "--silent", "--fail", "--parallel", "--compressed", "--user-agent", "bench"]
+        command = [
+            "curl",
+            "--no-progress-meter",
+            "--fail",
+            "--parallel",
+            "--compressed",
+            "--user-agent",
+            "bench",
+        ]
         command += ["--cacert", self.folder / "ca.crt", "--header", f"@{self.folder}/authorization"]
         return command + [f"{self._server}/api/v1/{kind}?resourceVersion=0" for kind in ("nodes", "pods")]
 

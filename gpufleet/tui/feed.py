@@ -1,12 +1,16 @@
 """Snapshots for the screen, taken off its thread and no more often than they can be afforded."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
 
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
+from gpufleet.model.snapshot import by_node
 from gpufleet.threads import spawn
+from gpufleet.views.jobs import JOBS
+from gpufleet.views.scene import Scene
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
@@ -24,6 +28,7 @@ class Feed:
         self._changed = threading.Event()
         self._shown = threading.Event()
         self._stopped = threading.Event()
+        self._settled = False
 
     def start(self) -> None:
         spawn(self._run, "feed")
@@ -57,9 +62,19 @@ class Feed:
             self._shown.wait()
         settled = all(provider.status != "loading" for provider in snapshot.providers)
         pause = (time.monotonic() - began) * PAUSE_PER_SECOND_OF_WORK if settled else 0
+        if settled and not self._settled:
+            _warm_up(snapshot)
+        self._settled = settled
         pause = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, pause))
         if not self._stopped.wait(pause):
             self._changed.wait(clock - pause)
+
+
+def _warm_up(snapshot: Snapshot) -> None:
+    """Work that is done once for all that was loaded, and would otherwise stall the first keys."""
+    JOBS.rows(Scene(snapshot, show_all=True))  # Each record keeps its sort key,
+    by_node(snapshot.jobs)  # and the ids of its nodes.
+    gc.collect(1)
 
 
 def _counting_down(snapshot: Snapshot) -> bool:

@@ -1,5 +1,7 @@
 """The Jobs view: one row per workload."""
 
+from functools import lru_cache
+
 from gpufleet.model import Job
 from gpufleet.text import counted
 from gpufleet.views import figures
@@ -20,8 +22,13 @@ def _name_key(job: Job) -> str:
 
 @per_record
 def _order(job: Job) -> str:
-    rank = _STATUS_ORDER.index(job.status) if job.status in _STATUS_ORDER else 0
-    return f"{rank}{1e9 - (job.gpus or 0):013.2f}{_name_key(job)}\0{job.id}"
+    return f"{_standing(job.status, job.gpus)}{natural(job.name)}\0{job.id}"
+
+
+@lru_cache(maxsize=256)
+def _standing(status: str, gpus: float | None) -> str:
+    rank = _STATUS_ORDER.index(status) if status in _STATUS_ORDER else 0
+    return f"{rank}{1e9 - (gpus or 0):013.2f}"
 
 
 def model_of(job: Job, scene: Scene) -> str | None:

@@ -20,9 +20,8 @@ def per_record(compute: Callable[[TargetT], ValueT]) -> Callable[[TargetT], Valu
     @wraps(compute)
     def recall(record: TargetT) -> ValueT:
         kept: dict[str, ValueT] = record.__dict__
-        try:
-            return kept[slot]
-        except KeyError:
-            return kept.setdefault(slot, compute(record))
+        if slot not in kept:
+            kept[slot] = compute(record)
+        return kept[slot]
 
     return recall

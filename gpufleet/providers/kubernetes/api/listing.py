@@ -12,7 +12,7 @@ import msgspec
 
 T = TypeVar("T")
 
-BATCH_BYTES = 500_000
+BATCH_BYTES = 200_000  # Larger batches decode at half the speed.
 MAX_UNDECODED_BYTES = 128 << 20  # One object is at most a few MiB.
 MAX_LIST_BYTES = 4 << 30
 CUTS_TRIED = 3

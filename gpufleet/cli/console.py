@@ -6,10 +6,13 @@ import sys
 import threading
 from argparse import Namespace
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from gpufleet.errors import FleetError, UsageError
-from gpufleet.fleet.actions.confirmation import Confirmation
 from gpufleet.text import plain, plain_lines
+
+if TYPE_CHECKING:
+    from gpufleet.fleet.actions.confirmation import Confirmation
 
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -34,7 +37,7 @@ def require_a_way_to_confirm(arguments: Namespace) -> None:
         raise UsageError(f"`{arguments.command}` asks first, and there is no terminal", "Add --yes.")
 
 
-def confirm(confirmation: Confirmation, arguments: Namespace) -> None:
+def confirm(confirmation: "Confirmation", arguments: Namespace) -> None:
     """Show what would happen, and raise unless the user agrees."""
     for item in confirmation.items:
         say(f"{item.name}: {item.summary}")

@@ -1,7 +1,7 @@
 """A team's rules for launches: a guard rail in the client, the same for the form and the command line."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -12,9 +12,11 @@ from gpufleet.documents import Seconds, convert
 from gpufleet.errors import Rejected, UsageError
 from gpufleet.model import Offer, ProviderState, Task
 from gpufleet.tasks.hooks import HookFailed, run_hook
-from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, plain
 from gpufleet.units import dollars, exact_duration
+
+if TYPE_CHECKING:  # Every command reads the policy, and few read a task.
+    from gpufleet.tasks.request import LaunchRequest
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
@@ -99,7 +101,7 @@ def load_policy(config: Config) -> Policy:
     return Policy() if config.policy is None else convert(config.policy, Policy)
 
 
-def apply_policy(request: LaunchRequest, policy: Policy) -> LaunchRequest:
+def apply_policy(request: "LaunchRequest", policy: Policy) -> "LaunchRequest":
     """The request with defaults and hooks applied, less the alternatives that are not allowed.
 
     Raises Rejected if none is left. Applying it to its own result changes nothing.

@@ -6,7 +6,6 @@ from textual.message import Message
 from gpufleet.fleet.fleet import Fleet, Notice
 from gpufleet.model import Snapshot
 from gpufleet.tui.dashboard import Dashboard
-from gpufleet.tui.dialogs.quitting import ask_to_quit
 from gpufleet.tui.feed import Feed
 from gpufleet.tui.keys import Keymap
 from gpufleet.tui.navigation import Navigator
@@ -56,7 +55,7 @@ class FleetApp(ThemedApp[None]):
         self.remember()
 
     async def action_quit(self) -> None:
-        ask_to_quit(self)
+        self._dashboard.ask_to_quit()
 
     def remember(self) -> None:
         save_preferences(self.fleet.folders, self.navigator.preferences)

@@ -12,7 +12,6 @@ from gpufleet.model import Snapshot
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.dialogs.dialog import Dialog
-from gpufleet.tui.dialogs.quitting import ask_to_quit
 from gpufleet.tui.header import header_lines
 from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap
 from gpufleet.tui.navigation import TABS, Navigator
@@ -68,6 +67,11 @@ class Dashboard(Screen[None], inherit_bindings=False):
         above = self._header + navigator.page.lines(navigator.trail, width, room)
         self._canvas.show(above[: max(0, height - len(footer))] + footer)
         self._fleet.focus(navigator.page.node_ids)
+
+    def ask_to_quit(self) -> None:
+        from gpufleet.tui.dialogs.quitting import ask_to_quit  # Dialogs would delay the first frame.
+
+        ask_to_quit(self.app)
 
     def on_resize(self) -> None:
         self.draw()
@@ -170,7 +174,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         yield Choice("theme", self._next_theme)
         yield Choice("palette", self._open_palette, "commands")
         yield Choice("help", lambda: self._toggle(HelpPage(navigator.scene, self._keymap)), "help")
-        yield Choice("quit", partial(ask_to_quit, self.app), "quit")
+        yield Choice("quit", self.ask_to_quit, "quit")
 
     def _ask(self, prompt: Prompt) -> None:
         self._prompt = prompt

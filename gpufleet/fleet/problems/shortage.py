@@ -9,9 +9,7 @@ from msgspec.structs import replace
 from gpufleet.fleet.problems.making_room import jobs_to_end
 from gpufleet.model import Demand, Job, Node, Offer, Snapshot, Task
 from gpufleet.tasks.fit import Obstacle, Shortfall, free_units, replicas_that_fit, shortfall, supply
-from gpufleet.tasks.placement import describe_gpus, rank
 from gpufleet.tasks.policy import Policy
-from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted
 from gpufleet.units import dollars
 
@@ -42,6 +40,8 @@ def explain_wait(snapshot: Snapshot, job: Job, policy: Policy) -> Explanation:
         details += _per_node(lacks)
     offer = _cheapest_elsewhere(snapshot, job, demand, policy)
     if offer:
+        from gpufleet.tasks.placement import describe_gpus
+
         price = "your own GPUs" if offer.owned else f"{dollars(offer.price_per_hour)}/h"
         details.insert(
             0, f"It fits now on {offer.provider}: {describe_gpus(offer.gpus, offer.gpu_model)}, {price}."
@@ -117,6 +117,9 @@ def _names(jobs: Sequence[Job]) -> str:
 
 
 def _cheapest_elsewhere(snapshot: Snapshot, job: Job, demand: Demand, policy: Policy) -> Offer | None:
+    from gpufleet.tasks.placement import rank  # Slow to import, and wanted only once a job waits.
+    from gpufleet.tasks.request import LaunchRequest
+
     if not demand.gpus or demand.slice:
         return None
     task = Task(name=job.name, nodes=demand.replicas, gpus=demand.gpus, gpu_model=demand.gpu_model)

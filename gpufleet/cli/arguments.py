@@ -2,7 +2,9 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from gpufleet import __version__
 
@@ -19,6 +21,13 @@ _NAME = "a name or an id"
 _FORMATS_OF = {"launch": ("table", "json"), "history": ("table", "json", "csv")}
 # A subcommand's copy of a global option is stored under this prefix, so that neither hides the other.
 _AFTER = "after_"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if wrong := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            message += _suggestion(wrong[1], re.findall(r"[\w-]+", wrong[2]), 0.6)
+        super().error(message)
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -48,16 +57,20 @@ def _split_off_program(words: list[str]) -> tuple[list[str], list[str]]:
 
 def _advice(parser: argparse.ArgumentParser, command: str | None, word: str) -> str:
     if word.startswith("-"):
-        from difflib import get_close_matches
-
         commands = next(it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
         asked = commands.choices[command] if command else parser
         flags = [flag for action in asked._actions for flag in action.option_strings]
-        meant = get_close_matches(word.partition("=")[0], flags, n=1, cutoff=0.8)
-        return f". Did you mean {meant[0]}?" if meant else ""
+        return _suggestion(word.partition("=")[0], flags, 0.8)
     if command == "launch":
         return ". The job's command goes last, after `--`: gpufleet launch --gpus H100 -- python train.py"
     return ""
+
+
+def _suggestion(typed: str, valid: Sequence[str], likeness: float) -> str:
+    from difflib import get_close_matches
+
+    meant = get_close_matches(typed, valid, n=1, cutoff=likeness)
+    return f". Did you mean {meant[0]}?" if meant else ""
 
 
 def _conflict(arguments: argparse.Namespace) -> str | None:
@@ -76,7 +89,7 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="gpufleet",
         usage="gpufleet [OPTIONS] [--once | COMMAND ...]",
         description="One terminal dashboard for every GPU that your team owns or rents.",

@@ -157,10 +157,21 @@ def sampled(histories: Sequence[CardHistory], most: int) -> Sequence[CardHistory
 
 
 def trend(
-    histories: Sequence[CardHistory], scene: Scene, held: bool = True, steps: int = SPARKLINE_STEPS
+    histories: Sequence[CardHistory],
+    scene: Scene,
+    held: bool = True,
+    steps: int = SPARKLINE_STEPS,
+    since: datetime | None = None,
 ) -> Cell:
+    """Before `since`, the cards were someone else's."""
     sample = sampled(histories, SPARKLINE_CARDS)
-    return sparkline(mean_series([it.recent.loads(steps, scene.now) for it in sample]), scene, held)
+    loads = list(mean_series([it.recent.loads(steps, scene.now) for it in sample]))
+    if since and sample:
+        earlier = max(
+            0, steps - 1 - int((scene.now - since).total_seconds() // sample[0].recent.step_seconds)
+        )
+        loads[:earlier] = [None] * min(earlier, len(loads))
+    return sparkline(loads, scene, held)
 
 
 def has_history(scene: Scene) -> bool:

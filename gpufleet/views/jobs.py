@@ -102,7 +102,9 @@ _COLUMNS: list[Column[Job]] = [
     Column("GPU", _model, lambda job, scene: word_key(model_of(job, scene)), priority=6, least=9),
     Column(
         "TREND",
-        lambda job, scene: figures.trend(scene.histories(scene.snapshot.cards_of(job)), scene),
+        lambda job, scene: figures.trend(
+            scene.histories(scene.snapshot.cards_of(job)), scene, since=job.started_at
+        ),
         priority=7,
         wanted=figures.has_history,
     ),

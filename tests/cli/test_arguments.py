@@ -49,6 +49,8 @@ def test_what_follows_the_dashes_is_the_jobs_own():
     ("line", "complaint"),
     [
         ("--onc", "Did you mean --once?"),
+        ("lanch", "Did you mean launch?"),
+        ("--view node", "Did you mean nodes?"),
         ("launch --gpu H100", "Did you mean --gpus?"),
         ("launch --gpus H100 python train.py", "after `--`"),
         ("--view node", "nodes"),

@@ -26,9 +26,9 @@ def test_a_shell_gets_the_terminal_and_the_dashboard_gets_it_back():
         wait_for(lambda: shows in subprocess.check_output(capture, encoding="utf-8"), shows)
 
     try:
-        after("new-session", "-d", sys.executable, "-c", RUNNING_JOBS, shows="s shell")
+        after("new-session", "-d", sys.executable, "-c", RUNNING_JOBS, shows="l logs")
         after("send-keys", "s", shows="simulated shell")
-        after("send-keys", "exit", "Enter", shows="s shell")
+        after("send-keys", "exit", "Enter", shows="l logs")
         after("send-keys", "d", shows="Replicas")
     finally:
         subprocess.run([*server, "kill-server"], check=False)

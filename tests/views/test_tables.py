@@ -50,6 +50,13 @@ def test_a_gap_in_the_readings_is_a_gap_in_the_sparkline():
     assert row["TREND"].endswith(" ▆ ▁")
 
 
+def test_a_jobs_sparkline_leaves_out_what_its_cards_did_before_it():
+    host = node("n", used=1, free=0, holder="new")
+    new = job("new", [host], started_at=NOW - timedelta(seconds=45))
+    (row,) = cells("jobs", snapshot([host], [new], history={(host.id, 0): history([0, 0, 0, 100, 100])}))
+    assert row["TREND"].strip() == "▆▆"
+
+
 @pytest.mark.parametrize("view", ["nodes", "gpus", "jobs", "problems"])
 def test_stale_rows_say_how_old_they_are(view):
     host = node("n", used=1, free=0)

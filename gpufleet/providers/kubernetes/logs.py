@@ -42,7 +42,9 @@ def _no_log(state: PodState, container: str) -> ProviderError:
     name, why = state.metadata.name, state.why_not_running(container)
     if state.has_ended(container):
         return ProviderError(f"{name} ended before it started ({why})", "Its details show the events.")
-    return ProviderError(f"{name} has not started yet ({why})", "Follow the log to wait for it.")
+    stuck = any(word in why for word in ("Err", "BackOff", "Invalid"))
+    fix = "Its details show the events." if stuck else "Follow the log to wait for it."
+    return ProviderError(f"{name} has not started yet ({why})", fix)
 
 
 class _Follower:

@@ -25,9 +25,7 @@ def check_task(task: Task) -> None:
                 "Add `run`, or a command after `--`.",
             )
         if not task.image:
-            raise Rejected(
-                "The task has nothing to run", "Add `run`, or a command such as `-- sleep infinity`."
-            )
+            raise Rejected("The task has nothing to run", "Give it a command, such as `sleep infinity`.")
     for name in task.secrets:
         if not _SECRET_KEY.fullmatch(name):
             raise Rejected(f"{name!r} cannot name a secret", "Use letters, digits and underscores.")

@@ -20,27 +20,43 @@ _ESCAPE_SEQUENCE = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\(B")
 _TAIL_BYTES = 200_000
 
 
-class Run(NamedTuple):
-    seconds: float
-    megabytes: float  # at its peak
-
-
 class Answer(NamedTuple):
     seconds: float  # from the key to the last byte drawn
     cpu_seconds: float
 
 
-def run(command, environment):
+def seconds_to_run(command, environment):
     began = time.perf_counter()
+    _check(_start(command, environment))
+    return time.perf_counter() - began
+
+
+def megabytes_to_run(command, environment):
+    """At its peak. The figure that `wait4` gives would count this process too."""
+    process, peak = _start(command, environment), 0
+    while process.poll() is None:
+        peak = _megabytes(process.pid, "VmHWM") or peak
+        time.sleep(0.01)
+    _check(process)
+    return peak
+
+
+def _start(command, environment):
     # In a session of its own, as a Terminal is, since Linux shares the processor out by session.
-    process = subprocess.Popen(
+    return subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{command[0]} exited with {process.returncode}")
-    return Run(time.perf_counter() - began, usage.ru_maxrss / 1024)
+
+
+def _check(process):
+    if process.wait():
+        sys.exit(f"{process.args[0]} exited with {process.returncode}")
+
+
+def _megabytes(pid, field):
+    """None once the process has ended."""
+    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return found and int(found[1]) / 1024
 
 
 class Terminal:
@@ -76,8 +92,7 @@ class Terminal:
 
     def megabytes(self, field="VmHWM"):
         """At its peak or, with `VmRSS`, now."""
-        status = Path(f"/proc/{self._process.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
+        return _megabytes(self._process.pid, field)
 
     def type(self, keys):
         """What was drawn before this no longer counts for `wait_for`."""

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.scale.churn import Churn
 from benchmarks.scale.figures import Figure, percentile_95
 from benchmarks.scale.manifests import NAMESPACES, Pod
-from benchmarks.scale.programs import Terminal, run
+from benchmarks.scale.programs import Terminal, megabytes_to_run, seconds_to_run
 from benchmarks.scale.site import GPUFLEET
 from tests.lab.cluster import WORKER_NODE
 from tests.lab.pods import container
@@ -36,17 +36,16 @@ def _dashboard(site, view):
         yield screen
 
 
-def _in_turns(site, *commands, rounds=ROUNDS):
+def _in_turns(site, *commands):
     """The median time of each. They take turns, so that a busy moment falls on all alike."""
-    times = [[run(command, site.environment).seconds for command in commands] for _ in range(rounds)]
+    times = [[seconds_to_run(command, site.environment) for command in commands] for _ in range(ROUNDS)]
     return map(median, zip(*times, strict=True))
 
 
 def once(sites):
     """`--once --view nodes`, whole process"""
     site = sites(SIZE)
-    ours, download = _in_turns(site, ONCE, site.download())
-    (kubectl,) = _in_turns(site, site.kubectl(), rounds=SLOW_ROUNDS)
+    ours, download, kubectl = _in_turns(site, ONCE, site.download(), site.kubectl())
     yield Figure("gpufleet", ours, "s")
     yield Figure("kubectl get nodes,pods -A -o wide", kubectl, "s")
     yield Figure("bare download", download, "s")
@@ -151,7 +150,7 @@ def start(sites):
         with Terminal([GPUFLEET], site.environment) as screen:
             screen.wait_for("q quit")
         others = [sys.executable, "-c", "import textual.app"], [GPUFLEET, "--help"]
-        return screen.age, *(run(command, site.environment).seconds for command in others)
+        return screen.age, *(seconds_to_run(command, site.environment) for command in others)
 
     frame, textual, usage = map(median, zip(*(one_round() for _ in range(3 * ROUNDS)), strict=True))
     yield Figure("python -c 'import textual.app'", textual, "s")
@@ -166,11 +165,11 @@ def growth(sites):
     costs = {}
     for size in GROWTH:
         site = sites(size)
-        runs = [run(ONCE, site.environment) for _ in range(SLOW_ROUNDS)]
+        (seconds,), megabytes = _in_turns(site, ONCE), megabytes_to_run(ONCE, site.environment)
         with _dashboard(site, "jobs") as screen:
             costs[size] = [
-                Figure("--once time", median(it.seconds for it in runs), "s"),
-                Figure("--once memory", median(it.megabytes for it in runs), "MB"),
+                Figure("--once time", seconds, "s"),
+                Figure("--once memory", megabytes, "MB"),
                 Figure("dashboard time to load", screen.loaded_after, "s"),
                 Figure("dashboard memory", screen.megabytes(), "MB"),
             ]

@@ -14,7 +14,7 @@ from gpufleet.views.scene import Scene
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 0.5
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 0.4
 PAUSE_PER_SECOND_OF_WORK = 10
 
 

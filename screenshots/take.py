@@ -41,7 +41,7 @@ SHOTS = {
     "prices": Shot("5", "podbay"),
     "problems": Shot("6", "scratch-7"),
     "groups": Shot("7", "pretraining"),
-    "details": Shot("4|'/pretrain-34b'|enter|d", "Scheduled"),
+    "details": Shot("4|'/pretrain-34b'|enter|d", "30m ago"),
     "waiting": Shot("4|'/sft-70b'|enter|d", "sft-70b"),
     "help": Shot("'?'", "Follow the log"),
     "logs": Shot("4|'/pretrain-34b'|enter|l|r|r|r", "retransmitting"),

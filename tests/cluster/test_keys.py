@@ -1,10 +1,7 @@
 """A job's life, by keys alone."""
 
-import os
 import re
 import shlex
-import shutil
-import subprocess
 
 import pytest
 
@@ -12,7 +9,6 @@ from gpufleet.fleet.opening import Options, open_fleet
 from tests.lab.image import IMAGE
 from tests.support.command import COMMAND
 from tests.support.dashboard import dashboard
-from tests.support.requirements import missing
 from tests.support.waiting import wait_for
 
 SCRIPT = "sh -c 'trap exit TERM; expr 6000 + 42; sleep 600 & wait'"
@@ -46,20 +42,10 @@ async def test_under_the_pilot(cluster):
             await user.until(lambda shown=shown: re.search(shown, user.text))
 
 
-def test_in_tmux(cluster, tmp_path):
-    if not shutil.which("tmux"):
-        missing("tmux")
-
-    def tmux(*arguments):
-        command = ["tmux", "-L", f"gpufleet-keys-{os.getpid()}", "-f", os.devnull, "-u", *arguments]
-        return subprocess.run(command, capture_output=True, text=True).stdout
-
-    try:
-        tmux("new-session", "-d", "-x", "120", "-y", "30", shlex.join(COMMAND))
-        wait_for(lambda: "4 GPUs" in tmux("capture-pane", "-p"), "the dashboard")
-        for keys, shown in STEPS:
-            for key in keys:
-                tmux("send-keys", *([key.title()] if key.isalpha() and key.isupper() else ["-l", key]))
-            wait_for(lambda shown=shown: re.search(shown, tmux("capture-pane", "-p")), shown)
-    finally:
-        tmux("kill-server")
+def test_in_tmux(cluster, tmux):
+    tmux.open(shlex.join(COMMAND), (120, 30))
+    wait_for(lambda: "4 GPUs" in tmux.screen, "the dashboard")
+    for keys, shown in STEPS:
+        for key in keys:
+            tmux("send-keys", *([key.title()] if key.isalpha() and key.isupper() else ["-l", key]))
+        wait_for(lambda shown=shown: re.search(shown, tmux.screen), shown)

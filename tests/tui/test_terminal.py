@@ -1,8 +1,8 @@
 import os
 import pty
+import re
 import select
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.requirements import missing
 from tests.support.waiting import wait_for
 
 # Takes the pty as its terminal and ignores SIGHUP, as under `nohup`.
@@ -173,32 +172,37 @@ def test_a_crash_is_reported_without_locals_or_secrets(start, key):
     assert terminal.is_restored()
 
 
-def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmp_path, home):
-    if not shutil.which("tmux"):
-        missing("tmux")
-
-    def tmux(*arguments):
-        command = ["tmux", "-L", f"gpufleet-test-{os.getpid()}", "-f", os.devnull, "-u", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stdout
-
-    def send(keys, shows):
-        tmux("send-keys", *keys)
-        wait_for(lambda: shows in tmux("capture-pane", "-p"), shows)
-
+def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmux, tmp_path, home):
     demo = f"trap '' HUP; echo $$ > pid; exec {DEMO}"
-    try:
-        tmux("new-session", "-d", "-x", "80", "-y", "24", "bash --norc")
-        send([f"sh -c {shlex.quote(demo)}", "Enter"], "scratch-7")
-        send(["2", "d"], "Nodes › h100-01")
-        send(["Escape", "5"], "─ Prices")
-        send(["n"], "best first")
-        send(["C-z"], "Stopped")
-        send(["fg", "Enter"], "best first")
-        send(["typed"], "Name    typed")
-    finally:
-        tmux("kill-server")
+    tmux.open()
+    tmux.send([f"sh -c {shlex.quote(demo)}", "Enter"], "scratch-7")
+    tmux.send(["2", "d"], "Nodes › h100-01")
+    tmux.send(["Escape", "5"], "─ Prices")
+    tmux.send(["n"], "best first")
+    tmux.send(["C-z"], "Stopped")
+    tmux.send(["fg", "Enter"], "best first")
+    tmux.send(["typed"], "Name    typed")
+    tmux("kill-server")
     wait_for(lambda: not is_running((tmp_path / "pid").read_text().strip()), "the dashboard's end")
     assert '"view":"prices"' in next(home.rglob("dashboard.json")).read_text()
+
+
+def test_on_a_bastion_it_copes_with_a_poor_terminal_resizing_suspending_and_a_shell(tmux, hosts):
+    hosts.start("bastion")
+    tmux.open(f"ssh -F {hosts.config} -t bastion env PS1=remote: LANG=C NO_COLOR=1 bash --norc")
+    tmux.send([], "remote:")
+    tmux.send([f"{DEMO} --view jobs --filter name:pretrain-34b", "Enter"], "running")
+    assert tmux.screen.isascii()
+    assert not re.search(r"\x1b\[(\d+;)*[349][0-8][;m]", tmux("capture-pane", "-p", "-e"))
+    for columns, rows in ((50, 12), (160, 45)):
+        tmux("resize-window", "-x", str(columns), "-y", str(rows))
+        wait_for(lambda last=rows - 1: "q quit" in "".join(tmux.screen.splitlines()[last:]), "the footer")
+    tmux.send(["C-z"], "Stopped")
+    tmux.send(["fg", "Enter"], "s shell")
+    tmux.send(["s"], "simulated shell")
+    tmux.send(["exit", "Enter"], "s shell")
+    tmux.send(["C-c"], "remote:")
+    tmux.send([f"{DEMO} --view gpus | head -1; echo code ${{PIPESTATUS[0]}}", "Enter"], "code 0")
 
 
 def test_over_a_real_sshd_a_dropped_connection_ends_the_dashboard(hosts, tmp_path):

@@ -8,7 +8,7 @@ demo: $(VENV)/.runs
 	$(BIN)/gpufleet --demo
 
 test: $(VENV)/.tests
-	$(BIN)/pytest -n 2 --dist loadgroup -q -rs
+	$(BIN)/pytest -n 2 --dist loadgroup -q
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .

@@ -30,6 +30,11 @@ class Clock:
 
 
 @pytest.fixture
+def still_demo():
+    """Here its jobs do come and go, by the test's own clock."""
+
+
+@pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setattr(DemoProvider, "clock", clock := Clock())
     return clock

@@ -30,6 +30,10 @@ class ThemedApp(App[ResultT]):
             self.register_theme(palette.theme)
         self.theme = choose_theme(theme, no_color=self.no_color, color_system=self.console.color_system)
 
+    def on_mount(self) -> None:
+        # After Ctrl-Z and `fg` the terminal is blank, and Textual does not always draw all of it again.
+        self.app_resume_signal.subscribe(self, lambda _: self.refresh(layout=True))
+
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._ascii_filters]
 

@@ -9,6 +9,8 @@ from gpufleet.providers.kubernetes.objects import PodSpec, Resources
 from gpufleet.providers.kubernetes.quantities import amounts
 
 NVIDIA_GPU = "nvidia.com/gpu"
+NEURON_CHIP = "aws.amazon.com/neuron"
+NEURON_DEVICE = "aws.amazon.com/neurondevice"  # an older name for the chip
 NEURON_CORE = "aws.amazon.com/neuroncore"
 SHARED_SUFFIX = ".shared"
 
@@ -18,8 +20,8 @@ _CARDS = frozenset(
         "amd.com/gpu",
         "google.com/tpu",
         "habana.ai/gaudi",
-        "aws.amazon.com/neuron",
-        "aws.amazon.com/neurondevice",
+        NEURON_CHIP,
+        NEURON_DEVICE,
         "gpu.intel.com/i915",
         "gpu.intel.com/xe",
     }

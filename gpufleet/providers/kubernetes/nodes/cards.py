@@ -4,6 +4,7 @@ Kubernetes only tells how many cards a pod holds. DRA and dcgm-exporter can tell
 holders are laid out in order of age, and the cards that this leaves in doubt are marked as guessed.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -42,6 +43,7 @@ class Layout:
         self._jobs: dict[int, dict[str | None, None]] = {}  # ordered sets, for the cards in use
         self._filled: dict[int, float] = {}
         self._perhaps_used: set[int] = set()
+        sighting = _credible(sighting, holders)
         unplaced = [holder for holder in holders if not self._place_if_known(holder, sighting)]
         certain = {card for card, filled in self._filled.items() if filled >= 1 - _ROUNDING}
         self._split = self._choose(hardware.split, self._all, sighting.split)
@@ -117,6 +119,16 @@ class Layout:
                 could_be_elsewhere += card in self._jobs
                 self._put(holder, card, holder.unit.fraction)
         self._perhaps_used.update([card for card in cards if card not in self._jobs][:could_be_elsewhere])
+
+
+def _credible(sighting: Sighting, holders: Sequence[Holder]) -> Sighting:
+    """Two pods cannot hold one whole card. A sample that says so is outdated, and would free another."""
+    if not sighting.cards_of:
+        return sighting
+    whole = {holder.pod for holder in holders if holder.pod and holder.unit.slice is None}
+    takers = Counter(card for pod in whole for card in sighting.cards_of.get(pod, ()))
+    sound = {pod: cards for pod, cards in sighting.cards_of.items() if all(takers[it] < 2 for it in cards)}
+    return sighting._replace(cards_of=sound)
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,9 @@ from gpufleet.catalogs.gpus import spec
 from gpufleet.providers.kubernetes.nodes import labels as read
 from gpufleet.providers.kubernetes.nodes.labels import Labels
 from gpufleet.providers.kubernetes.resources import (
+    NEURON_CHIP,
     NEURON_CORE,
+    NEURON_DEVICE,
     NVIDIA_GPU,
     SHARED_SUFFIX,
     Unit,
@@ -62,7 +64,7 @@ def read_hardware(
         return msgspec.structs.replace(described, count=count if has_cards else 0, unadvertised=has_cards)
     units = {resource: _unit(resource, labels, offered, name) for resource in offered}
     count, split, lost = _count(labels, units, offered, allocatable)
-    slices = {unit.slice: int(allocatable.get(name, 0)) for name, unit in units.items() if unit.slice}
+    slices = {unit.slice: int(allocatable.get(it, 0)) for it, unit in units.items() if unit.slice}
     return msgspec.structs.replace(described, count=count, split=split, lost=lost, units=units, slices=slices)
 
 
@@ -81,7 +83,7 @@ def _unit(resource: str, labels: Labels, offered: Mapping[str, int], model: str 
     unit = nominal_unit(resource) or Unit()
     if resource == "amd.com/gpu":
         return amd_unit(labels.get("amd.com/compute-memory-partition", "")) or unit
-    if resource == NEURON_CORE and (chips := offered.get("aws.amazon.com/neuron")):
+    if resource == NEURON_CORE and (chips := offered.get(NEURON_CHIP) or offered.get(NEURON_DEVICE)):
         return unit._replace(fraction=chips / offered[resource])
     if not resource.startswith("nvidia.com/"):
         return unit
@@ -102,18 +104,22 @@ def _shares(resource: str, labels: Labels, offered: Mapping[str, int]) -> int:
         return 1  # The shared devices were renamed, so these are the others.
     plain = resource.removesuffix(SHARED_SUFFIX)
     stated = read.number(labels, f"{plain}.replicas", "cloud.google.com/gke-max-shared-clients-per-gpu")
-    is_shared = resource != plain or labels.get(read.PRODUCT, "").endswith("-SHARED")
-    if not stated and is_shared and plain == NVIDIA_GPU and (cards := _labelled_count(labels)):
-        return max(1, offered[resource] // cards)
-    return stated or 1
+    if stated or plain != NVIDIA_GPU:
+        return stated or 1
+    if resource != plain or labels.get(read.PRODUCT, "").endswith("-SHARED"):
+        cards = _labelled_count(labels)
+    else:  # Without feature discovery, the only sign of sharing is more on offer than the machine has.
+        cards = None if read.single_mig_profile(labels) else read.number(labels, *read.MACHINE_COUNT_KEYS)
+    return max(1, offered[resource] // cards) if cards else 1
 
 
 def _count(
     labels: Labels, units: Mapping[str, Unit], offered: Mapping[str, int], allocatable: Mapping[str, float]
 ) -> tuple[int | None, int, int]:
     """Physical cards: all of them, those that are split, and those that are lost."""
-    # Neuron cores are the same hardware as Neuron chips.
-    counted = {name: unit for name, unit in units.items() if name != NEURON_CORE or len(units) == 1}
+    # One device plugin offers the same chips under all three names.
+    repeats = [name for name in (NEURON_CHIP, NEURON_DEVICE, NEURON_CORE) if name in units][1:]
+    counted = {name: unit for name, unit in units.items() if name not in repeats}
 
     def cards_behind(resources: Mapping[str, float], *, partition: bool) -> int:
         parts = (
@@ -127,12 +133,9 @@ def _count(
     healthy = cards_behind(allocatable, partition=False)
     labelled = _labelled_count(labels)
     only_mig = not whole and any(name.startswith("nvidia.com/") for name in units)
+    # Slices need not fill their cards, so their number does not tell how many there are.
     if whole + split > MOST_CARDS or (only_mig and not labelled):
-        return (
-            None,
-            0,
-            0,
-        )  # Slices need not fill their cards, so their number does not tell how many there are.
+        return None, 0, 0
     if split:
         split = max(split, (labelled or 0) - whole)
     elif labelled and labelled > whole and "google.com/tpu" not in units:

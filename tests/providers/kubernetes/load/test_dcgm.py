@@ -36,6 +36,12 @@ def test_a_card_that_still_shows_another_job_gets_no_reading():
     assert list(measure(two_jobs(), *SWAPPED, cards_will_move=False)) == [1]
 
 
+def test_an_outdated_sighting_of_two_pods_on_one_card_frees_no_card():
+    mapped = two_jobs()
+    readings = measure(mapped, line("DEV_GPU_UTIL", 0, 90, "a"), line("DEV_GPU_UTIL", 0, 5, "b"))
+    assert (mapped.node.counts, readings) == ((3, 2, 1, 0, 0), {})
+
+
 def test_without_pod_labels_load_is_given_only_where_it_can_be_nobody_elses():
     unlabelled = [line("DEV_GPU_UTIL", gpu, 50) for gpu in range(3)]
     assert measure(two_jobs(), *unlabelled) == {}

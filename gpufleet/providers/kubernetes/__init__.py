@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from gpufleet.errors import UsageError
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
@@ -37,8 +38,21 @@ class KubernetesSettings(Settings, frozen=True, kw_only=True):
         for model, rate in self.rates.items():
             if not 0 <= rate < float("inf"):
                 raise UsageError(f"rates: {rate} is no price for {model}", "Give US dollars per GPU-hour.")
-        if self.prometheus_url is not None and not self.prometheus_url.startswith(("http://", "https://")):
-            raise UsageError("prometheus_url is not a URL", "Write it as http://prometheus.example.com:9090.")
+        if self.prometheus_url is not None and not _is_web_address(self.prometheus_url):
+            raise UsageError(
+                "prometheus_url is not a URL",
+                "Write it as http://prometheus.example.com:9090, with any password percent-encoded.",
+            )
+
+
+def _is_web_address(url: str) -> bool:
+    """A `/`, `?` or `#` in a password ends the host early, and errors would show its first part as such."""
+    try:
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and has_host and url.count("@") == parts.netloc.count("@")
 
 
 def discover(search: Search[KubernetesSettings]) -> Mapping[str, KubernetesSettings]:

@@ -33,9 +33,8 @@ class Meter:
 
     def _measure(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Measurement]:
         if self._prometheus_url and nodes:
-            from gpufleet.providers.kubernetes.load.prometheus import (
-                query_prometheus,
-            )  # httpx is slow to import
+            # httpx is slow to import.
+            from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
 
             answers = query_prometheus(self._prometheus_url, nodes, deadline)
         else:

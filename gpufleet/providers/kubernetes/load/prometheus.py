@@ -79,6 +79,7 @@ def _fetch(url: str, host: str, deadline: Deadline) -> bytearray:
                 body += chunk
                 if len(body) > MAX_REPLY_BYTES:
                     raise ProviderError(f"Prometheus at {host} sent more than {MAX_REPLY_BYTES >> 20} MiB")
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    # The last two are for the proxy and the certificates that the environment names.
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError) as error:
         raise ProviderError(f"Prometheus at {host} cannot be reached: {error}", _FIX) from None
     return body

@@ -9,7 +9,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
+from gpufleet.errors import ProviderError, UsageError
+from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.load.dcgm import Measurement
 from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
 from tests.lab.cluster import rule
@@ -88,3 +89,22 @@ def test_a_wrong_prometheus_address_is_reported_without_its_password(prometheus)
     with pytest.raises(ProviderError, match="HTTP 404") as failure:
         query_prometheus(f"http://viewer:dummy-password@{prometheus}/graph", [], soon())
     assert "dummy-password" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["127.0.0.1", "http://[::1", "http://", "http://me:dummy/word@127.0.0.1", "http://me:1#dummy@127.0.0.1"],
+)
+def test_a_malformed_prometheus_address_is_refused_and_not_repeated(url):
+    with pytest.raises(UsageError, match="prometheus_url") as failure:
+        KubernetesSettings(prometheus_url=url)
+    assert "dummy" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("SSL_CERT_FILE", "/absent.pem"), ("ALL_PROXY", "ftp://127.0.0.1")]
+)
+def test_a_faulty_environment_is_a_failure_of_prometheus_alone(prometheus, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ProviderError, match="cannot be reached"):
+        query_prometheus(f"http://{prometheus}", [], soon())

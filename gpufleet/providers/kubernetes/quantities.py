@@ -1,6 +1,5 @@
 """Kubernetes quantities: `500m`, `1.5Gi`, `1e3`."""
 
-import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -9,6 +8,7 @@ from functools import lru_cache
 Quantities = Mapping[str, str | float]
 GIB = 2**30
 
+_LARGEST = 2.0**63  # The scheduler counts no further, and sums of larger amounts could be infinite.
 _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:[eE]([+-]?\d{1,3})|([KMGTPE]i|[numkMGTPE]))?", re.ASCII)
 _FACTORS = {
     **{suffix: Decimal(1000) ** power for power, suffix in enumerate(("n", "u", "m", "", *"kMGTPE"), -3)},
@@ -18,13 +18,13 @@ _FACTORS = {
 
 @lru_cache(maxsize=4096)
 def parse_quantity(quantity: str | float) -> float | None:
-    """None for anything that the API server would refuse, and for a value too large to be real."""
+    """None for anything that the API server would refuse."""
     parts = _QUANTITY.fullmatch(str(quantity).strip())
     if parts is None:
         return None
     number, exponent, suffix = parts.groups("")
     value = float(Decimal(f"{number}e{exponent or 0}") * _FACTORS[suffix])
-    return value if math.isfinite(value) else None
+    return max(-_LARGEST, min(value, _LARGEST))
 
 
 def amounts(quantities: Quantities) -> dict[str, float]:

@@ -4,9 +4,11 @@ import time
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
+import msgspec
+
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, TimedOut
-from gpufleet.model import Inventory, Node
+from gpufleet.model import Inventory, Job, Node
 from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.feeds import Feed, Feeds, Mode
@@ -110,6 +112,9 @@ class Survey:
         nodes, jobs = self._state.nodes(gaps), self._state.jobs()
         if gaps.pods_arriving:  # A Job whose pods have not been seen yet would pass for queued.
             jobs = tuple(job for job in jobs if job.replicas)
+        elif pods:
+            readable = {part.namespace for part in pods.parts if not part.refusal}
+            jobs = tuple(job if job.namespace in readable else _without_its_pods(job) for job in jobs)
         return Inventory(
             nodes=nodes,
             jobs=jobs,
@@ -145,6 +150,13 @@ class Survey:
         if not findings:
             return None
         return f"{'; '.join(findings)}. {_MORE_ACCESS if any(map(_is_forbidden, refused)) else ''}".rstrip()
+
+
+def _without_its_pods(job: Job) -> Job:
+    """With no pod to be seen, a running Job looks like one that waits for them."""
+    if job.status != "queued" or job.hindrance:
+        return job
+    return msgspec.structs.replace(job, status="unknown", reason="its pods cannot be listed", demand=None)
 
 
 def _may_rely_on_dra(nodes: Sequence[Node]) -> bool:

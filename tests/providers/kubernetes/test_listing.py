@@ -83,6 +83,16 @@ def test_nodes_without_their_pods_are_never_free(cluster, namespace, add_node, o
     assert listed_node(provider, "half-seen", lambda node: node.counts.used).counts == (8, 2, 0, 0, 6)
 
 
+def test_a_job_whose_pods_cannot_be_listed_does_not_pass_for_queued(cluster, namespace, open_kubernetes):
+    create_job(cluster, namespace, "placed", pod_spec(nodeName="elsewhere"))
+    create_job(cluster, namespace, "held", suspend=True)
+    reader = cluster.add_user(rules=[rule("list", "nodes"), rule("list", "jobs", "batch")])
+    provider = open_kubernetes(kubeconfig=reader)
+    job = listed_job(provider, namespace, "placed")
+    assert (job.status, job.demand, job.reason) == ("unknown", None, "its pods cannot be listed")
+    assert listed_job(provider, namespace, "held").status == "queued"
+
+
 def test_a_user_who_may_list_nothing_gets_an_error(cluster, open_kubernetes):
     with pytest.raises(ProviderError, match="neither nodes nor the pods in default"):
         open_kubernetes(kubeconfig=cluster.add_user()).inventory(soon())

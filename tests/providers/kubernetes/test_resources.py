@@ -21,9 +21,13 @@ def test_quantities_are_read(text, value):
     assert parse_quantity(text) == value
 
 
-@pytest.mark.parametrize("text", ["", "1K", "1GB", "1mi", "m", "1e999", "nan", "1 Gi"])
+@pytest.mark.parametrize("text", ["", "1K", "1GB", "1mi", "m", "nan", "1 Gi"])
 def test_what_the_server_would_refuse_is_no_quantity(text):
     assert parse_quantity(text) is None
+
+
+def test_an_absurd_amount_is_capped():
+    assert parse_quantity("1e999") == parse_quantity("9Ei") == 2**63
 
 
 @settings(derandomize=True, deadline=None)

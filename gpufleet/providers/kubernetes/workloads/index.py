@@ -94,8 +94,11 @@ class WorkloadIndex:
         if len(members) > 1:
             members.sort(key=by_age)
         batch_jobs = tuple([member for member in members if isinstance(member, BatchJob)])
-        # The newest speaks for all: older pods may be left over from an earlier workload of the same name.
-        top = self._tops[(batch_jobs or members)[-1].uid]
+        # The newest with an owner speaks for all: older pods may be left from an earlier one of this name.
+        for member in reversed(batch_jobs or members):
+            top = self._tops[member.uid]
+            if top.reference:
+                break
         head = self._members.get(top.reference.uid) if top.reference else None
         return Workload(
             top, head, tuple([member for member in members if isinstance(member, Pod)]), batch_jobs

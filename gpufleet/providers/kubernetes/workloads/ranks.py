@@ -26,6 +26,7 @@ _INDEX_LABELS = (
     "apps.kubernetes.io/pod-index",
 )
 _ORDER_LABELS = frozenset({*_ROLE_LABELS, *_INDEX_LABELS, COMPLETION_INDEX})
+_INDEX = re.compile(r"[0-9]{1,9}")
 _NUMBERED_NAME = re.compile(r"-(?:worker)?(\d{1,4})$")
 
 Slot = tuple[bool, str, tuple[int, ...]]  # leaders first, then by role, then by index
@@ -62,9 +63,7 @@ def _slot(pod: Pod) -> Slot:
         return _NO_SLOT
     role = next((labels[key].lower() for key in _ROLE_LABELS if key in labels), "")
     completion = labels.get(COMPLETION_INDEX) or pod.annotation(COMPLETION_INDEX)
-    indices = [
-        index for index in (*map(labels.get, _INDEX_LABELS), completion) if index and index.isdecimal()
-    ]
+    indices = [it for it in (*map(labels.get, _INDEX_LABELS), completion) if it and _INDEX.fullmatch(it)]
     if role and not indices and (numbered := _NUMBERED_NAME.search(pod.name)):
         indices = [numbered[1]]
     return role not in _LEADING_ROLES, role, tuple(map(int, indices))

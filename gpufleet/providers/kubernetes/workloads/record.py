@@ -138,7 +138,7 @@ class JobBuilder:
         requested = _in_cards(pod.accelerators, machine.hardware.units if machine else {})
         claimed = [self._claimed_cards(pod, name, machine) for name in pod.claims]
         if None in claimed:
-            return requested or (0 if pod.finished else None)
+            return requested or None
         # A request that DRA serves shows both as a request and as a claim.
         return _tidy(max(requested, sum(filter(None, claimed))))
 
@@ -158,7 +158,8 @@ class JobBuilder:
             missing = [] if pods else [(job, job.width) for job in workload.batch_jobs]
         asked = [self._cards(pod) for pod in pods]
         asked += [
-            None if job.has_claims else count * _in_cards(job.accelerators, {}) for job, count in missing
+            count * _in_cards(job.accelerators, {}) if job.accelerators or not job.has_claims else None
+            for job, count in missing
         ]
         return None if None in asked else _tidy(sum(filter(None, asked)))
 

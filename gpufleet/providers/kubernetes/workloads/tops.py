@@ -96,7 +96,8 @@ def _inferred_owner(member: Member, unread: Reference) -> Reference | None:
 def _ownerless_top(pod: Pod) -> Top:
     if not WORKLOAD_LABELS.keys().isdisjoint(pod.labels):
         for label, kind in WORKLOAD_LABELS.items():
-            if name := pod.labels.get(label):
+            # People write `job-name` on unrelated pods. A Job also leaves its UID on those that it made.
+            if (name := pod.labels.get(label)) and (label != "job-name" or "controller-uid" in pod.labels):
                 shown = pod.annotation(SKYPILOT_CLUSTER) or name
                 return Top(job_key(pod.namespace, kind, name), kind, shown, None)
     return Top(job_key(pod.namespace, "Pod", pod.name), "Pod", pod.name, None)

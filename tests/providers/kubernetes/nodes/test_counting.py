@@ -6,7 +6,19 @@ from hypothesis import strategies as st
 
 from gpufleet.model import Room, Slice
 from gpufleet.providers.kubernetes.nodes.index import Gaps
-from tests.support.manifests import GPU, H100, PRODUCT, Mapped, device, node, pod, resource_slice, thing
+from tests.support.manifests import (
+    GPU,
+    H100,
+    PRODUCT,
+    Mapped,
+    batch_job,
+    device,
+    node,
+    pod,
+    pod_spec,
+    resource_slice,
+    thing,
+)
 
 MIG = "nvidia.com/mig-1g.10gb"
 TIME_SLICED = {PRODUCT: "NVIDIA-L4-SHARED", "nvidia.com/gpu.count": "2", "nvidia.com/gpu.replicas": "5"}
@@ -122,6 +134,14 @@ def test_single_mig_does_not_tell_the_number_of_cards():
             "Trainium",
             (16, 1, 15, 0, 0),
         ),
+        (
+            {f"aws.amazon.com/neuron{name}": count for name, count in (("", 6), ("device", 6), ("core", 12))},
+            {},
+            "aws.amazon.com/neurondevice",
+            "Neuron",
+            (6, 1, 5, 0, 0),
+        ),
+        ({GPU: "20"}, {"karpenter.k8s.aws/instance-gpu-count": "4"}, GPU, None, (4, 1, 3, 0, 0)),
         ({f"{GPU}.shared": "10"}, TIME_SLICED, f"{GPU}.shared", "L4", (2, 1, 1, 0, 0)),
         ({GPU: "8"}, {"cloud.google.com/gke-max-shared-clients-per-gpu": "4"}, GPU, None, (2, 1, 1, 0, 0)),
         ({GPU: "7"}, {**H100, "nvidia.com/gpu.count": "8"}, GPU, "H100-SXM", (8, 1, 6, 1, 0)),
@@ -207,6 +227,13 @@ def test_dra_slices_share_their_parent_card():
     listed = resource_slice("n", [*parts, device("gpu-1")])
     record = Mapped(node(resources={}, labels={}), listed, claim("c", ["gpu-0-mig-1"])).node
     assert (record.counts, record.slices) == ((2, 1, 1, 0, 0), (Slice(name="mig-3g.20gb", total=2, used=1),))
+
+
+def test_a_job_whose_claims_cannot_be_read_asks_for_an_unknown_number_unless_it_names_one():
+    uses = {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "gpus"}]}
+    queued = [batch_job(f"queued-{n}", template={"spec": pod_spec(n, **uses)}) for n in (0, 4)]
+    jobs = dra_node(pod("ended", None, phase="Failed", **uses), *queued).jobs
+    assert {name: job.gpus for name, job in jobs.items()} == {"ended": None, "queued-0": None, "queued-4": 4}
 
 
 def test_dra_objects_that_cannot_be_read_leave_counts_unknown():

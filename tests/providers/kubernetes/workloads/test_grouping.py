@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.providers.kubernetes import kinds
-from tests.support.manifests import GPU, PRODUCT, Mapped, batch_job, node, pod, thing
+from tests.support.manifests import GPU, PRODUCT, Mapped, batch_job, container, node, pod, thing
 
 INDEX = "batch.kubernetes.io/job-completion-index"
 KUEUE = {"kueue.x-k8s.io/queue-name": "research"}
@@ -86,6 +86,32 @@ def test_skypilot_pods_form_one_job_with_the_head_first():
     job = Mapped(*pods).job
     assert (job.kind, job.name, job.owner) == ("SkyPilot", "dev", "fictional")
     assert [replica.name for replica in job.replicas] == ["head", "worker"]
+
+
+def test_a_job_name_label_groups_only_the_pods_that_a_job_once_made():
+    written = {"job-name": "train"}
+    orphan = pod("orphan", labels=written | {"controller-uid": "gone"})
+    jobs = Mapped(batch_job("train"), orphan, pod("notebook", labels=written)).jobs
+    pods = {name: [replica.name for replica in job.replicas] for name, job in jobs.items()}
+    assert pods == {"train": ["orphan"], "notebook": ["notebook"]}
+
+
+def test_a_later_copy_of_a_pod_does_not_hide_the_controller_from_a_teardown():
+    labels, owner = {"ray.io/cluster": "tune"}, thing("ray.io/v1", "RayCluster", "tune")
+    job = Mapped(owner, pod("head", labels=labels, owner=owner), pod("copy", labels=labels)).job
+    assert job.handle.top.reference.uid == owner["metadata"]["uid"]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"limits": {"cpu": "1e308"}},
+        {"containers": [container({GPU: "1e308"}), container({GPU: "1e308"})]},
+        {"meta": {"annotations": {INDEX: "9" * 5000}}},
+    ],
+)
+def test_a_pod_with_an_absurd_number_costs_no_other_its_row(odd):
+    assert set(Mapped(pod("odd", on="", phase="Pending", **odd), pod("sound")).jobs) == {"odd", "sound"}
 
 
 def test_ranks_follow_the_index_and_replaced_attempts_come_last():

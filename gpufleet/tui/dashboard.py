@@ -12,6 +12,7 @@ from gpufleet.model import Snapshot
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.dialogs.dialog import Dialog
+from gpufleet.tui.editing import key_of
 from gpufleet.tui.header import header_lines
 from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap
 from gpufleet.tui.navigation import TABS, Navigator
@@ -86,17 +87,17 @@ class Dashboard(Screen[None], inherit_bindings=False):
             if isinstance(dialog := self.app.screen, Dialog) and dialog.TAKES_TYPING_AHEAD:
                 dialog.post_message(events.Key(event.key, event.character))
             return
-        character = event.character if event.is_printable and not event.key.startswith("alt+") else None
+        key = key_of(event)
         if prompt := self._prompt:
-            prompt.insert(character) if character else prompt.edit(event.key)
+            prompt.press(key)
             self._prompt = prompt if prompt.open else None
             self._run(prompt.chosen if isinstance(prompt, PalettePrompt) else None)
         else:
-            self._run(self._keymap.command_for(character if character and character != " " else event.key))
+            self._run(self._keymap.command_for("space" if key == " " else key))
 
     def on_paste(self, event: events.Paste) -> None:
         if self._prompt:
-            self._prompt.insert(event.text)
+            self._prompt.paste(event.text)
             self.draw()
 
     def on_click(self, event: events.Click) -> None:

@@ -12,66 +12,49 @@ from gpufleet.text import plain
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.choices import Choice
+from gpufleet.tui.editing import EditedLine
 from gpufleet.tui.keys import Keymap
 from gpufleet.tui.navigation import Navigator
-from gpufleet.views.cells import Cell, Span, cell, fit, spread, text_width, width_of, wrap
+from gpufleet.views.cells import Cell, Span, cell, fit, spread, tail, width_of, wrap
 
 LONGEST_TEXT = 500
 PALETTE_ROWS = 8
 
 
-class Prompt(ABC):
-    def __init__(self, sign: str, text: str = "") -> None:
+class Prompt(EditedLine, ABC):
+    def __init__(self, sign: str) -> None:
+        super().__init__()
         self.open = True
-        self._sign, self._before, self._after = sign, text, ""  # the text on either side of the caret
-
-    @property
-    def text(self) -> str:
-        return self._before + self._after
+        self._sign = sign
 
     @abstractmethod
     def changed(self) -> None: ...
 
     @abstractmethod
-    def press(self, key: str) -> None:
+    def command(self, key: str) -> None:
         """A key that does not edit the text."""
 
     @abstractmethod
     def lines(self, width: int, height: int) -> list[Line]: ...
 
     def insert(self, text: str) -> None:
-        self._before += (text if text.isprintable() else plain(text))[: LONGEST_TEXT - len(self.text)]
+        super().insert((text if text.isprintable() else plain(text))[: LONGEST_TEXT - len(self.text)])
+
+    def paste(self, text: str) -> None:
+        self.insert(text)
         self.changed()
 
-    def edit(self, key: str) -> None:
-        before, after = self._before, self._after
-        edits = {
-            "backspace": (before[:-1], after),
-            "delete": (before, after[1:]),
-            "left": (before[:-1], before[-1:] + after),
-            "right": (before + after[:1], after[1:]),
-            "home": ("", before + after),
-            "ctrl+a": ("", before + after),
-            "end": (before + after, ""),
-            "ctrl+e": (before + after, ""),
-            "ctrl+u": ("", after),
-            "ctrl+w": (before[: before.rstrip().rfind(" ") + 1], after),
-        }
-        if key not in edits:
-            self.press(key)
-            return
-        self._before, self._after = edits[key]
-        if self.text != before + after:
+    def press(self, key: str) -> None:
+        text = self.text
+        if not self.edit(key):
+            self.command(key)
+        elif self.text != text:
             self.changed()
 
     def _input_line(self, hint: Cell, width: int) -> Line:
-        before = self._before
-        while before and text_width(before) > width - 5:
-            before = before[1:]
-        line = Line((Span(f" {self._sign}", "accent"), Span(before, "strong")))
-        line = line.then(cell(self._after[:1] or " ", "accent"), inverse=True).then(
-            cell(self._after[1:], "strong")
-        )
+        line = Line((Span(f" {self._sign}", "accent"), Span(tail(self.before, width - 5), "strong")))
+        line = line.then(cell(self.after[:1] or " ", "accent"), inverse=True)
+        line = line.then(cell(self.after[1:], "strong"))
         room = width - width_of(line.spans) - 1
         return line.then(fit(hint, room, "right")) if width_of(hint) + 2 <= room else line
 
@@ -91,11 +74,11 @@ class FilterPrompt(Prompt):
         except UsageError as error:
             self._error = str(error)
 
-    def press(self, key: str) -> None:
+    def command(self, key: str) -> None:
         if key in ("up", "down"):
             self._navigator.page.move(1 if key == "down" else -1)
         elif key == "tab" and not self.text:
-            self.insert(self._previous)
+            self.paste(self._previous)
         elif key == "escape":
             self._navigator.set_filter("")
             self.open = False
@@ -133,7 +116,7 @@ class PalettePrompt(Prompt):
         )
         self._matches, self._position = sorted(found, key=distance), 0
 
-    def press(self, key: str) -> None:
+    def command(self, key: str) -> None:
         step = {"down": 1, "tab": 1, "ctrl+n": 1, "up": -1, "shift+tab": -1, "ctrl+p": -1}.get(key)
         if step and self._matches:
             self._position = (self._position + step) % len(self._matches)

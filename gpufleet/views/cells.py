@@ -78,6 +78,11 @@ def _head(text: str, width: int) -> str:
     return text
 
 
+def tail(text: str, width: int) -> str:
+    """As much of its end as fits."""
+    return _head(text[::-1], max(0, width))[::-1]
+
+
 def cut(spans: Cell, width: int) -> Cell:
     """At most `width` columns, with a mark where something is left out."""
     if width_of(spans) <= width:
@@ -98,7 +103,7 @@ def cut_middle(spans: Cell, width: int) -> Cell:
     if len(spans) != 1 or width_of(spans) <= width or width < 2:
         return cut(spans, width)
     text, tone = spans[0]
-    end = _head(text[::-1], (width - 1) // 2)[::-1]
+    end = tail(text, (width - 1) // 2)
     return cell(_head(text, width - 1 - text_width(end)) + ELLIPSIS + end, tone)
 
 

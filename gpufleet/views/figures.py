@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
+from gpufleet.fleet.problems.promises import ENDING_SOON
 from gpufleet.model import CardHistory, CardState, Gpu, Problem, ProblemKind
 from gpufleet.units import brief_duration
 from gpufleet.views import glyphs
@@ -15,7 +16,6 @@ NOTHING = cell("-", "faint")
 BUSY_FROM = 60  # percent of load
 SPARKLINE_STEPS = 10
 SPARKLINE_CARDS = 16  # a larger job is sampled
-LEASE_WARNING_SECONDS = 30 * 60
 
 CARD_STATES: Mapping[CardState, Span] = {
     "used": Span(glyphs.USED, "busy"),
@@ -80,7 +80,7 @@ def lease(expires_at: datetime | None, scene: Scene) -> Cell:
     left = (expires_at - scene.now).total_seconds()
     if left <= 0:
         return cell("expired", "bad")
-    return cell(f"{countdown(left)} left", "warning" if left < LEASE_WARNING_SECONDS else "text")
+    return cell(f"{countdown(left)} left", "warning" if left < ENDING_SOON.total_seconds() else "text")
 
 
 def load_tone(load: float, scene: Scene, held: bool = True) -> Tone:

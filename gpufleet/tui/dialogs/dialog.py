@@ -10,16 +10,12 @@ from textual.screen import ModalScreen
 from gpufleet.text import plain_lines
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
+from gpufleet.tui.editing import key_of
 from gpufleet.views.cells import Cell, Span, Tone, cell, flow, wrap
 
 SMALLEST_WIDTH = 24
 _FAR = 10**9
 _SCROLLS = {"down": 1, "j": 1, "up": -1, "k": -1, "pagedown": 10, "pageup": -10, "end": _FAR, "home": -_FAR}
-
-
-def key_of(event: events.Key) -> str:
-    """The character that was typed, or else the key's name."""
-    return event.character if event.character and event.is_printable and "+" not in event.key else event.key
 
 
 def hints(keys: dict[str, str], width: int) -> list[Cell]:

@@ -14,7 +14,7 @@ KEPT_WEIGHT = 8_000_000  # about bytes
 _WEIGHT_OF_A_PEN = 64
 
 
-class Row(NamedTuple):
+class LogRow(NamedTuple):
     rank: int
     line: LogLine
 
@@ -29,21 +29,21 @@ class LogBuffer:
     def __init__(self) -> None:
         self.version = 0
         self._lock = threading.Lock()
-        self._rows: deque[Row] = deque()
+        self._rows: deque[LogRow] = deque()
         self._dropped = 0
         self._weight = 0
         self._decoders: dict[str, LogDecoder] = {}
-        self._pending: dict[str, Row] = {}
+        self._pending: dict[str, LogRow] = {}
 
     def add(self, chunk: LogChunk) -> None:
         name, rank = chunk.replica.name, chunk.replica.rank
         decoder = self._decoders.setdefault(name, LogDecoder())
         lines = decoder.feed(chunk.data) + (decoder.finish() if chunk.ended else [])
-        rows, pending = [Row(rank, line) for line in lines], decoder.pending
+        rows, pending = [LogRow(rank, line) for line in lines], decoder.pending
         with self._lock:
             self._append(rows)
             if pending:
-                self._pending[name] = Row(rank, pending)
+                self._pending[name] = LogRow(rank, pending)
             else:
                 self._pending.pop(name, None)
             self.version += 1
@@ -52,7 +52,7 @@ class LogBuffer:
         with self._lock:
             return range(self._dropped, self._dropped + len(self._rows) + len(self._pending))
 
-    def row(self, number: int) -> Row | None:
+    def row(self, number: int) -> LogRow | None:
         with self._lock:
             index = number - self._dropped
             if 0 <= index < len(self._rows):
@@ -63,12 +63,12 @@ class LogBuffer:
                 else None
             )
 
-    def rows(self) -> tuple[int, list[Row]]:
+    def rows(self) -> tuple[int, list[LogRow]]:
         """The first row's number, and every row."""
         with self._lock:
             return self._dropped, [*self._rows, *self._pending.values()]
 
-    def _append(self, rows: Iterable[Row]) -> None:
+    def _append(self, rows: Iterable[LogRow]) -> None:
         for row in rows:
             self._rows.append(row)
             self._weight += row.weight

@@ -13,7 +13,7 @@ from rich.style import Style
 from rich.text import Text
 from textual.strip import Strip
 
-from gpufleet.tui.logs.buffer import Row
+from gpufleet.tui.logs.buffer import LogRow
 from gpufleet.tui.theme import Palette
 from gpufleet.views.cells import Tone
 from gpufleet.views.logs.pen import Pen
@@ -40,7 +40,7 @@ def pattern_for(sought: str) -> re.Pattern[str]:
 
 
 @lru_cache(maxsize=256)
-def paint(row: Row, look: Look, is_match: bool = False) -> tuple[Strip, ...]:
+def paint(row: LogRow, look: Look, is_match: bool = False) -> tuple[Strip, ...]:
     styles = look.palette.styles
     gutter = [Segment("▌" if is_match else " ", styles["warning"])]
     if look.rank_digits:
@@ -59,7 +59,7 @@ def paint(row: Row, look: Look, is_match: bool = False) -> tuple[Strip, ...]:
     )
 
 
-def _styled(row: Row, look: Look) -> Text:
+def _styled(row: LogRow, look: Look) -> Text:
     text = Text.assemble(*((piece, _style(pen, look.palette)) for piece, pen in row.line.pieces()), end="")
     if look.sought:
         for match in pattern_for(look.sought).finditer(row.line.text):

@@ -1,4 +1,4 @@
-"""Reads one choice of a job's logs into a buffer, on a thread of its own."""
+"""Reads one part of a job's logs into a buffer, on a thread of its own."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ FEWEST_PER_REPLICA = 50
 
 
 @dataclass(frozen=True)
-class Selection:
+class LogScope:
     rank: int | None = None  # None: all
     container: str | None = None
     previous: bool = False
@@ -24,9 +24,9 @@ class Selection:
 
 
 class LogReader:
-    def __init__(self, fleet: Fleet, target: Target, selection: Selection, job: Job | None) -> None:
+    def __init__(self, fleet: Fleet, target: Target, scope: LogScope, job: Job | None) -> None:
         self.buffer = LogBuffer()
-        self.selection = selection
+        self.scope = scope
         self.job = job  # as last listed; a machine's is known once it has written something
         self.error = ""
         self.ended = False
@@ -37,19 +37,19 @@ class LogReader:
         self._deadline.cancel()
 
     def _options(self) -> LogOptions:
-        selection = self.selection
-        replicas = len(self.job.replicas) if self.job and selection.rank is None else 1
+        scope = self.scope
+        replicas = len(self.job.replicas) if self.job and scope.rank is None else 1
         return LogOptions(
-            follow=not selection.previous,
-            tail=None if selection.from_start else max(FEWEST_PER_REPLICA, FIRST_LINES // max(1, replicas)),
-            previous=selection.previous,
-            container=selection.container,
+            follow=not scope.previous,
+            tail=None if scope.from_start else max(FEWEST_PER_REPLICA, FIRST_LINES // max(1, replicas)),
+            previous=scope.previous,
+            container=scope.container,
         )
 
     def _read(self, fleet: Fleet, target: Target) -> None:
         try:
             with fleet.running.on_cancel(self.stop):
-                for chunk in stream_logs(fleet, target, self._options(), self._deadline, self.selection.rank):
+                for chunk in stream_logs(fleet, target, self._options(), self._deadline, self.scope.rank):
                     self.job = chunk.job
                     self.error = chunk.error or self.error
                     self.buffer.add(chunk)

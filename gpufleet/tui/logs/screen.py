@@ -14,12 +14,13 @@ from gpufleet.model import Job, Replica, Target
 from gpufleet.text import counted, plain
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
-from gpufleet.tui.dialogs.dialog import hints, key_of, paragraphs
+from gpufleet.tui.dialogs.dialog import hints, paragraphs
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.saving import save_as
+from gpufleet.tui.editing import key_of
 from gpufleet.tui.keys import WHEEL_ROWS
 from gpufleet.tui.logs.pane import LogPane
-from gpufleet.tui.logs.reader import LogReader, Selection
+from gpufleet.tui.logs.reader import LogReader, LogScope
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell, joined
 
@@ -36,14 +37,14 @@ class LogScreen(Screen[None], inherit_bindings=False):
     def __init__(self, fleet: Fleet, target: Target, replica: Replica | None = None) -> None:
         super().__init__()
         self._fleet, self._target = fleet, target
-        self._first_selection = Selection(rank=replica.rank if replica else None)
+        self._first_scope = LogScope(rank=replica.rank if replica else None)
         self._above, self.pane, self._below = Canvas(), LogPane(), Canvas()
         self._search: Field | None = None
         self._found = (0, 0)
         self._drawn: object = None
 
     def compose(self) -> ComposeResult:
-        self._read(self._first_selection, self._target if isinstance(self._target, Job) else None)
+        self._read(self._first_scope, self._target if isinstance(self._target, Job) else None)
         yield from (self._above, self.pane, self._below)
 
     def on_mount(self) -> None:
@@ -79,7 +80,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self._draw()
 
     def _commands(self) -> dict[str, Callable[[], object]]:
-        pane, selection, page = self.pane, self._reader.selection, max(1, self.pane.size.height - 1)
+        pane, scope, page = self.pane, self._reader.scope, max(1, self.pane.size.height - 1)
         commands: dict[str, Callable[[], object]] = {
             "escape": partial(self._seek, "") if pane.sought else self.dismiss,
             "q": self.dismiss,
@@ -97,11 +98,11 @@ class LogScreen(Screen[None], inherit_bindings=False):
             "n": partial(self._find, 1),
             "N": partial(self._find, -1),
             "s ctrl+s": self._save,
-            "r tab": partial(self._select, rank=_after(selection.rank, self._ranks(), 1)),
-            "R shift+tab": partial(self._select, rank=_after(selection.rank, self._ranks(), -1)),
-            "c": partial(self._select, container=_after(selection.container, self._containers(), 1)),
-            "p": partial(self._select, previous=not selection.previous),
-            "a": partial(self._select, from_start=not selection.from_start),
+            "r tab": partial(self._select, rank=_after(scope.rank, self._ranks(), 1)),
+            "R shift+tab": partial(self._select, rank=_after(scope.rank, self._ranks(), -1)),
+            "c": partial(self._select, container=_after(scope.container, self._containers(), 1)),
+            "p": partial(self._select, previous=not scope.previous),
+            "a": partial(self._select, from_start=not scope.from_start),
         }
         return {key: command for keys, command in commands.items() for key in keys.split()}
 
@@ -114,19 +115,19 @@ class LogScreen(Screen[None], inherit_bindings=False):
 
     def _containers(self) -> list[str | None]:
         """None stands for the default, which comes first."""
-        rank = self._reader.selection.rank
+        rank = self._reader.scope.rank
         replica = next((one for one in self._replicas() if rank in (None, one.rank)), None)
         return [None, *replica.containers[1:]] if replica and len(replica.containers) > 1 else []
 
-    def _read(self, selection: Selection, job: Job | None) -> None:
-        self._reader = LogReader(self._fleet, self._target, selection, job)
+    def _read(self, scope: LogScope, job: Job | None) -> None:
+        self._reader = LogReader(self._fleet, self._target, scope, job)
         self.pane.read_from(self._reader.buffer)
         self._found = (0, 0)
 
     def _select(self, **changes: Any) -> None:
-        if (selection := replace(self._reader.selection, **changes)) != self._reader.selection:
+        if (scope := replace(self._reader.scope, **changes)) != self._reader.scope:
             self._reader.stop()
-            self._read(selection, self._reader.job)
+            self._read(scope, self._reader.job)
 
     def _shift(self, columns: int) -> None:
         self.pane.left = max(0, self.pane.left + columns)
@@ -135,7 +136,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self.pane.wrap = not self.pane.wrap
 
     def _begin_search(self) -> None:
-        self._search = Field(sign="/")
+        self._search = Field()
 
     def _type(self, search: Field, key: str) -> None:
         if key in ("enter", "escape"):
@@ -170,27 +171,29 @@ class LogScreen(Screen[None], inherit_bindings=False):
 
     def _draw(self) -> None:
         width, ranks = self.app.size.width, self._ranks()
-        self.pane.rank_digits = len(str(ranks[-1])) if ranks and self._reader.selection.rank is None else 0
+        self.pane.rank_digits = len(str(ranks[-1])) if ranks and self._reader.scope.rank is None else 0
         self.pane.draw()
         self._above.show([frames.top(self._title(), self._status(), width)])
         error = paragraphs(self._reader.error, width - 2, "bad")[:ERROR_ROWS]
         below = [
             *(Line(cell(" ") + line) for line in error),
             frames.bottom(self._search_result(), self._extent(), width),
-            *(self._search.lines(width, 1) if self._search else self._hints(width)),
+            Line(cell(" /", "accent") + self._search.shown(width - 2))
+            if self._search
+            else self._hints(width),
         ]
         self._below.styles.height = len(below)
         self._below.show(below)
 
     def _title(self) -> Cell:
-        selection = self._reader.selection
-        ranks = f"all {len(self._ranks()) - 1} ranks" if selection.rank is None else f"rank {selection.rank}"
+        scope = self._reader.scope
+        ranks = f"all {len(self._ranks()) - 1} ranks" if scope.rank is None else f"rank {scope.rank}"
         parts = (
             cell("Log ", "accent") + cell(self._target.name, "strong"),
             cell(self._target.provider, "muted"),
             cell(ranks if self._ranks() else ""),
-            cell(plain(selection.container or "")),
-            cell("previous run" if selection.previous else "", "warning"),
+            cell(plain(scope.container or "")),
+            cell("previous run" if scope.previous else "", "warning"),
             cell("simulated" if self._fleet.simulated else "", "muted"),
         )
         return joined(parts, f" {glyphs.DOT} ")
@@ -218,8 +221,8 @@ class LogScreen(Screen[None], inherit_bindings=False):
         dropped = f", {numbers.start} older dropped" if numbers.start else ""
         return cell(f"{place}{counted(len(numbers), 'line')}{dropped}", "muted")
 
-    def _hints(self, width: int) -> list[Line]:
-        selection, restarted = self._reader.selection, any(replica.restarts for replica in self._replicas())
+    def _hints(self, width: int) -> Line:
+        scope, restarted = self._reader.scope, any(replica.restarts for replica in self._replicas())
         keys = {
             "esc": "clear" if self.pane.sought else "back",
             "/": "search",
@@ -228,11 +231,11 @@ class LogScreen(Screen[None], inherit_bindings=False):
             "w": "unwrap" if self.pane.wrap else "wrap",
             "r": "rank" * bool(self._ranks()),
             "c": "container" * bool(self._containers()),
-            "p": "this run" if selection.previous else "previous run" * restarted,
+            "p": "this run" if scope.previous else "previous run" * restarted,
             "s": "save",
-            "a": "newest only" if selection.from_start else "from start",
+            "a": "newest only" if scope.from_start else "from start",
         }
-        return [Line(cell(" ") + hints({key: label for key, label in keys.items() if label}, width - 1)[0])]
+        return Line(cell(" ") + hints({key: label for key, label in keys.items() if label}, width - 1)[0])
 
 
 def _after(current: T, choices: Sequence[T], step: int) -> T:

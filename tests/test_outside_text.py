@@ -119,6 +119,7 @@ async def test_every_screen():
     [
         ("nodes", "tier:on-demand", "x y"),
         ("nodes", "tier:on-demand", "S y"),
+        ("nodes", "status:stopped", "S y"),
         ("nodes", "tier:on-demand", "e enter y"),
         ("jobs", "status:running", "l c s"),
         ("jobs", "status:running", "N"),
@@ -137,6 +138,22 @@ async def test_every_dialog(view, filter_text, keys):
             await user.press(key)
             await user.pilot.pause()
             assert_harmless(user.text)
+
+
+async def test_the_dialogs_that_open_and_save_a_task(tmp_path):
+    (tmp_path / f"{KEY.replace('/', '')}.yaml").write_text(f"run: echo {SECRET}")
+    fleet = open_fleet(Options(providers=[NAME]))
+    async with dashboard(fleet, size=(220, 60)) as user:
+        for keys, shown in (
+            (["n", "ctrl+o"], "[x][red]"),
+            (["enter"], "Launch from =[x][red]"),
+            (["ctrl+s"], "Name the file"),
+            ([*"saved.yaml", "enter"], "Saved the task"),
+        ):
+            await user.press(*keys)
+            await user.sees(shown)
+            assert_harmless(user.text)
+    assert_harmless((tmp_path / "saved.yaml").read_text())
 
 
 def test_the_planted_text_is_not_harmless_as_it_is():

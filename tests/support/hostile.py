@@ -80,6 +80,7 @@ class Hostile(Provider):
 
     def inventory(self, deadline):
         nodes = [self._node("rented", rented=True), self._node("owned")]
+        nodes += [self._node("stopped", rented=True, status="stopped", spot=True)]
         nodes += [self._node(launch, rented=True, launch_id=launch) for launch in self._launches]
         running = filled(Replica, status="running", node=nodes[0].id, gpus=1, containers=(TEXT, f"2{TEXT}"))
         demand = filled(Demand, gpus=1, slice=None, constraints=Rules())
@@ -100,7 +101,7 @@ class Hostile(Provider):
         holders = (job_id(NAME, f"running{KEY}"),) if key == "rented" else ()
         card = filled(Gpu, index=0, state="used" if holders else "free", jobs=holders)
         more = {"launch_id": None, "labels": {TEXT: TEXT}, "created_at": LONG_AGO, **more}
-        actions = frozenset({"terminate", "stop", "shell"})
+        actions = frozenset({"terminate", "start" if key == "stopped" else "stop", "shell"})
         slices = (filled(Slice, total=1, used=0),)
         return filled(Node, key=key, cards=(card,), slices=slices, cost_per_hour=2.0, actions=actions, **more)
 

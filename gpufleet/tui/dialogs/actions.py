@@ -7,7 +7,7 @@ from typing import Any
 
 from textual.app import App
 
-from gpufleet.errors import FleetError, Rejected, explain
+from gpufleet.errors import FleetError, NoCapacity, Rejected, UsageError, explain
 from gpufleet.fleet.actions import leasing, power, teardown
 from gpufleet.fleet.actions.confirmation import Confirmation
 from gpufleet.fleet.fleet import Fleet
@@ -132,7 +132,7 @@ def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:
 
 
 def _report_failure(app: App[Any], what: str, error: Exception) -> None:
-    outcome = "was refused" if isinstance(error, Rejected) else "is unconfirmed"
+    outcome = "was refused" if isinstance(error, NoCapacity | Rejected | UsageError) else "is unconfirmed"
     alert(app, f"The {what} {outcome}", explain(error))
 
 

@@ -12,6 +12,7 @@ from textual.app import App
 from gpufleet.errors import UsageError, explain
 from gpufleet.fleet.actions.confirmation import Confirmation, Item
 from gpufleet.storage import write_private_file
+from gpufleet.text import plain
 from gpufleet.tui.dialogs.asking import Question, alert, confirm
 from gpufleet.tui.dialogs.background import in_background
 
@@ -38,7 +39,7 @@ def save_as(app: App[Any], what: str, suggested_name: str, content: Callable[[],
         replacing = Confirmation(f"Replace {path.name}?", [Item(str(path), "What it holds now is lost.")])
         return partial(confirm, app, replacing, "replace", partial(write, path))
 
-    suggestion = re.sub(r"[^\w.-]+", "-", suggested_name).lstrip(".-")
+    suggestion = re.sub(r"[^\w.-]+", "-", plain(suggested_name)).lstrip(".-")
     app.push_screen(Question(f"Save {what}", "Name the file.", accept, suggestion))
 
 

@@ -7,12 +7,14 @@ from textual.events import Paste
 from gpufleet.errors import NoCapacity
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.state.entries import Launch
+from gpufleet.model import Demand, Job, Replica
 from gpufleet.providers.demo.provider import Cloud
 from gpufleet.secret import MASK
-from gpufleet.tasks.request import Overrides, build_request
+from gpufleet.tasks.request import Overrides, build_request, parse_request
 from gpufleet.tui.dialogs.launch import LaunchScreen
+from gpufleet.tui.dialogs.launch.draft import draft_like
 from gpufleet.tui.dialogs.launch.layout import ENTRIES
-from tests.support.dashboard import dashboard
+from tests.support.dashboard import Scripted, dashboard, fleet_of
 
 
 @pytest.fixture(autouse=True)
@@ -171,6 +173,74 @@ async def test_a_waiting_job_opens_the_form_on_its_way_out():
         await user.press("enter")
         await user.sees("Launch sft-70b-2?")
         assert "8x H100-SXM on cirrus" in user.text
+
+
+async def test_launching_like_ones_own_job_repeats_its_whole_task():
+    async with form(name="mine", gpus="H100:2", command="echo again", env="A=1") as user:
+        await user.press("enter")
+        await user.sees("Launch mine?")
+        await user.press("y")
+        await user.sees("Launched mine")
+        await user.press("4")
+        await user.until(lambda: " mine " in user.selected.replace("▌", " "))
+        await user.press("N")
+        await user.sees("echo again")
+        await user.press("enter")
+        await user.sees("Launch mine-2?")
+        await user.press("y")
+        await user.sees("Launched mine-2")
+        (task,) = parse_request(launches(user)[-1].task_file, Overrides()).tasks
+        assert (task.gpus, task.run, task.env) == (2, "echo again", {"A": "1"})
+
+
+async def test_launching_like_someone_elses_job_says_that_its_command_is_not_known():
+    async with dashboard(open_fleet(Options(demo=True)), view="jobs") as user:
+        await user.press("N")
+        await user.sees("type its command")
+        await user.press("tab", "tab", "x")
+        await user.no_longer_sees("type its command")
+
+
+def ranks(*gpus):
+    return tuple(Replica(name=f"r{rank}", rank=rank, gpus=count) for rank, count in enumerate(gpus))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "expected"),
+    [
+        ("sft-70b", {"gpus": 16, "replicas": ranks(0, 8, 8)}, ("sft-70b-2", "8", "2")),
+        ("run-2", {"gpus": 32, "demand": Demand(replicas=4, gpus=8)}, ("run-3", "8", "4")),
+        ("run-2026", {"gpus": 4, "replicas": ranks(0) * 3}, ("run-2026-2", "4", "")),
+        ("cpu", {"gpus": 0}, ("cpu-2", "0", "")),
+        ("unread", {"gpus": None}, ("unread-2", "1", "")),
+    ],
+    ids=["a head without GPUs", "queued", "ended after retries", "no GPUs", "unknown size"],
+)
+def test_a_copy_has_the_next_name_and_the_same_gpus_per_node(folders, name, shape, expected):
+    original = Job(provider="prod", key=name, name=name, kind="Job", status="running", **shape)
+    with fleet_of(Scripted(), folders) as fleet:
+        texts = draft_like(fleet, original, None).texts
+    assert (texts["name"], texts["gpus"], texts["nodes"]) == expected
+
+
+async def test_a_click_chooses_a_place_and_flips_a_switch():
+    async with form(size=(100, 24), gpus="H100:8") as user:
+        await user.sees("$27.20/h")
+        await user.click("when the job succeeds")
+        await user.click("$27.20/h")
+        await user.sees("[x] when the job succeeds")
+        await user.press("enter")
+        await user.sees("on cirrus (us-east), $27.20/h")
+
+
+@pytest.mark.parametrize("size", [(60, 15), (40, 10)])
+async def test_a_short_form_keeps_the_places_the_keys_and_the_field_in_use(size):
+    async with form(gpus="H100:8") as user:
+        await user.pilot.resize_terminal(*size)
+        for entry in (*ENTRIES[2:], *ENTRIES[:2]):
+            await user.sees(f"▌{entry.label}")
+            assert all(text in user.text for text in ("$22.80/h", "enter launch", "esc close"))
+            await user.press("tab")
 
 
 @pytest.mark.parametrize("size", [(80, 24), (40, 12), (10, 4)])

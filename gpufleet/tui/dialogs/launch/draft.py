@@ -1,5 +1,7 @@
 """What is typed into the launch form, and the request and placement that it comes to."""
 
+import math
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -40,17 +42,6 @@ class Draft:
     def on(self, offer: Offer) -> "Draft":
         gpus = _gpus_text(offer.gpu_model, 1 if offer.owned else offer.gpus)
         return replace(self.typing(gpus=gpus), pick=offer)
-
-    @classmethod
-    def like(cls, job: Job, offer: Offer | None) -> "Draft":
-        nodes = max(1, len(job.replicas), job.demand.replicas if job.demand else 1)
-        texts = {
-            "name": f"{job.name}-2",
-            "gpus": _gpus_text(job.gpu_model, 1 if job.gpus is None else job.gpus / nodes),
-            "nodes": str(nodes) if nodes > 1 else "",
-            "image": job.image or "",
-        }
-        return cls(texts, pick=offer)
 
     def request(self) -> LaunchRequest:
         typed = self.texts.get
@@ -119,6 +110,37 @@ class Assessment:
             "max_price": "" if request.max_price is None else f"{request.max_price:.2f}",
         }
         return {name: plain(value) for name, value in values.items()}
+
+
+def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
+    """The user's own launch is repeated whole. Of any other job, only the size and image are known."""
+    name = _next_name(job.name)
+    for launch in fleet.journal.ledger.launches:
+        if launch.id == job.launch_id and launch.task_file:
+            return Draft({"name": name}, base=Base(job.name, launch.task_file), pick=offer)
+    per_node, nodes = _shape(job)
+    texts = {
+        "name": name,
+        "gpus": _gpus_text(job.gpu_model, per_node),
+        "nodes": str(nodes) if nodes > 1 else "",
+        "image": job.image or "",
+    }
+    return Draft(texts, pick=offer)
+
+
+def _next_name(name: str) -> str:
+    """`train-2` after `train`, and `train-3` after that."""
+    numbered = re.fullmatch(r"(.+)-([1-9]\d?)", name)
+    return f"{numbered[1]}-{int(numbered[2]) + 1}" if numbered else f"{name}-2"
+
+
+def _shape(job: Job) -> tuple[float, int]:
+    """GPUs per node, and nodes. A launcher or a head that has no GPU does not count."""
+    if not job.gpus:
+        return 1 if job.gpus is None else 0, 1
+    sizes = [job.demand.gpus if job.demand else 0, *(replica.gpus for replica in job.replicas)]
+    per_node = max(sizes) or job.gpus / max(1, len({replica.rank for replica in job.replicas}))
+    return per_node, math.ceil(job.gpus / per_node)
 
 
 def assess(fleet: Fleet, draft: Draft) -> Assessment:

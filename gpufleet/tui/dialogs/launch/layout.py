@@ -8,7 +8,7 @@ from gpufleet.model import Snapshot
 from gpufleet.tasks.fit import largest_fit
 from gpufleet.tasks.placement import Candidate, Outlook, describe_gpus
 from gpufleet.tui import frames
-from gpufleet.tui.canvas import Line
+from gpufleet.tui.canvas import Line, Link
 from gpufleet.tui.dialogs.dialog import bulleted, paragraphs
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.launch.draft import Assessment
@@ -18,6 +18,8 @@ from gpufleet.views.cells import Cell, Span, cell, fit, flow, spread, text_width
 
 LABEL_WIDTH = 9
 FREE_ROWS = 2
+FIXED_ROWS = 4  # the top and bottom, the advice, and the rule above the keys
+FEWEST_FOR_PLACES = 3
 
 
 class Entry(NamedTuple):
@@ -60,6 +62,31 @@ _OUTLOOKS: Mapping[Outlook, Span] = {
     "queue": Span(f"{glyphs.HALF} queues", "warning"),
     "sold out": Span(f"{glyphs.HOLLOW} no room", "muted"),
 }
+
+
+class Parts(NamedTuple):
+    """Those that can give way to the places on a short screen."""
+
+    entries: list[Line]
+    free: list[Line]
+    keys: list[Cell]
+
+    @property
+    def height(self) -> int:
+        return len(self.entries) + len(self.free) + len(self.keys)
+
+    def room_for_places(self, height: int) -> int:
+        return max(FEWEST_FOR_PLACES, height - FIXED_ROWS - self.height)
+
+    def within(self, height: int, focus: Entry) -> "Parts":
+        """First what is free goes, then all but the main keys, and then the fields scroll."""
+        room = height - FIXED_ROWS - FEWEST_FOR_PLACES
+        if self.height <= room:
+            return self
+        keys = self.keys[: max(1, room - len(self.entries))]
+        shown = max(1, room - len(keys))
+        first = max(0, next(at for at, row in enumerate(ROWS) if focus in row) - shown + 1)
+        return Parts(self.entries[first : first + shown], [], keys)
 
 
 def entry_lines(
@@ -128,7 +155,7 @@ def place_lines(assessment: Assessment, width: int, height: int) -> list[Line]:
     rows = [
         frames.inner(
             _place(one, name_width, inner, one == selected), selected=one == selected, thumb=y in thumb
-        )
+        )._replace(links=(Link(range(width), one.offer.id),))
         for y, one in enumerate(places[first : first + shown])
     ]
     title = cell("Where", "accent") + cell(", best first" if places else ": nowhere", "muted")

@@ -21,7 +21,7 @@ from gpufleet.tui.dialogs.background import in_background
 from gpufleet.tui.dialogs.dialog import Dialog, hints
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.launch import layout
-from gpufleet.tui.dialogs.launch.draft import Assessment, Base, Draft, assess
+from gpufleet.tui.dialogs.launch.draft import Assessment, Base, Draft, assess, draft_like
 from gpufleet.tui.dialogs.launch.layout import ENTRIES
 from gpufleet.tui.dialogs.launch.progress import ProgressDialog, RunningLaunch
 from gpufleet.tui.dialogs.launch.sheets import OpenDialog, PreviewDialog, find_bases
@@ -61,12 +61,13 @@ class LaunchScreen(Dialog):
         self._entry = ENTRIES[0]
         self._memory = _memories.setdefault(fleet, _Memory())
         kept = replace(self._memory.draft, pick=None)
-        self._fill(Draft.like(like, offer) if like else kept.on(offer) if offer else kept)
+        self._fill(draft_like(fleet, like, offer) if like else kept.on(offer) if offer else kept)
         self._assessment = Assessment(self._draft)
         self._assessing = False
         self._when_assessed: Callable[[], object] | None = None
         self._quoted: set[int] = set()
         self._complaint = ""
+        self._copied_without_command = like is not None and self._draft.base is None
         self._replaced: Draft | None = None  # by clearing or opening, until the next edit
 
     def on_mount(self) -> None:
@@ -76,20 +77,23 @@ class LaunchScreen(Dialog):
     def lines(self, width: int, height: int) -> list[Line]:
         assessment, base = self._assessment, self._draft.base
         title = cell("Launch", "accent") + cell(f" from {base.label}" if base else "", "strong")
-        above = [
+        parts = layout.Parts(
+            entries=layout.entry_lines(
+                self._fields, self._switches(), assessment.implied(), self._entry, width
+            ),
+            free=layout.free_lines(assessment.snapshot, width),
+            keys=self.footer(width - frames.FRAME_WIDTH),
+        ).within(min(height, TALLEST), self._entry)
+        return [
             frames.top(title, cell("simulated" if self._fleet.simulated else "", "warning"), width),
-            *layout.entry_lines(self._fields, self._switches(), assessment.implied(), self._entry, width),
+            *parts.entries,
             *frames.filled([self._advice()], width, 1),
-            *layout.free_lines(assessment.snapshot, width),
-        ]
-        footer = self.footer(width - frames.FRAME_WIDTH)
-        below = [
+            *parts.free,
+            *layout.place_lines(assessment, width, parts.room_for_places(min(height, TALLEST))),
             frames.divider((), width),
-            *frames.filled(footer, width, len(footer)),
+            *frames.filled(parts.keys, width, len(parts.keys)),
             frames.bottom(self._cautions(), hints({"esc": "close"}, width)[0], width),
         ]
-        room = max(2, min(height, TALLEST) - len(above) - len(below))
-        return [*above, *layout.place_lines(assessment, width, room), *below]
 
     def footer(self, width: int) -> list[Cell]:
         keys = {"enter": "launch", "tab": "next", "arrows": "place", "^p": "preview", "^o": "open"}
@@ -121,10 +125,13 @@ class LaunchScreen(Dialog):
             self._change(self._draft.typing(**{self._entry.name: typed_into.text}))
 
     def on_click(self, event: events.Click) -> None:
-        name = self.canvas.command_at(event.x, event.y) if event.widget is self.canvas else None
+        name = self.canvas.command_at(*(event.screen_offset - self.canvas.region.offset))
         self._entry = next((entry for entry in ENTRIES if entry.name == name), self._entry)
-        if name and self._entry.switch:
+        if name == self._entry.name and self._entry.switch:
             self._edit(" ")
+        for place in self._assessment.places:
+            if name == place.offer.id:
+                self._pick(place.offer)
         self.draw()
 
     def _fill(self, draft: Draft) -> None:
@@ -142,6 +149,10 @@ class LaunchScreen(Dialog):
     def _advice(self) -> Cell:
         if self._complaint:
             return cell(f"{glyphs.FAILED} {self._complaint}", "bad")
+        if self._copied_without_command and not self._draft.texts.get("command"):
+            return cell(
+                f"{glyphs.WARNING} Only the job's size and image are known: type its command.", "warning"
+            )
         return cell(f"{glyphs.INSIDE} {self._entry.help}", "muted")
 
     def _cautions(self) -> Cell:
@@ -157,9 +168,11 @@ class LaunchScreen(Dialog):
         places, selected = self._assessment.places, self._assessment.selected
         if places:
             position = places.index(selected) + step if selected in places else 0
-            offer = places[max(0, min(position, len(places) - 1))].offer
-            self._assessment = self._assessment.picking(offer)
-            self._change(replace(self._draft, pick=offer))
+            self._pick(places[max(0, min(position, len(places) - 1))].offer)
+
+    def _pick(self, offer: Offer) -> None:
+        self._assessment = self._assessment.picking(offer)
+        self._change(replace(self._draft, pick=offer))
 
     def _edit(self, key: str) -> None:
         name = self._entry.name
@@ -281,7 +294,7 @@ class LaunchScreen(Dialog):
         )
 
     def _load(self, base: Base | None) -> None:
-        replaced = self._draft
+        replaced, self._copied_without_command = self._draft, False
         self._fill(Draft(base=base))
         self._change(self._draft)
         self._replaced = replaced if any(replaced.texts.values()) or replaced.base else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpufleet.model import ProviderState
 from gpufleet.text import counted
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.keys import Keymap
@@ -12,6 +13,7 @@ from gpufleet.views.scene import Scene
 
 MOST_ERROR_LINES = 3
 LONGEST_FILTER = 18
+CAPACITY_TABS = ("overview", "nodes", "gpus", "groups")
 
 
 def _brand(scene: Scene, read_only: bool) -> Line:
@@ -63,8 +65,18 @@ def _tabs(scene: Scene, current: str, keymap: Keymap, width: int) -> Line:
     return line
 
 
+def _is_news(provider: ProviderState, tab: str) -> bool:
+    """Someone who may never list nodes is told so where capacity is missing, not above their jobs all day."""
+    lasting = provider.status == "partial" and provider.nodes_hidden
+    return bool(provider.error) and (not lasting or tab in CAPACITY_TABS)
+
+
 def _errors(scene: Scene, tab: str, keymap: Keymap, width: int) -> list[Line]:
-    errors = summary.provider_errors(scene)
+    errors = [
+        Span(f"{it.name}: {it.error}", "bad" if it.status == "error" else "warning")
+        for it in scene.snapshot.providers
+        if _is_news(it, tab)
+    ]
     if tab == "prices":
         failing = (it for it in scene.snapshot.providers if it.offers_error and it.offers_error != it.error)
         errors += [Span(f"{it.name} prices: {it.offers_error}", "warning") for it in failing]

@@ -80,14 +80,5 @@ def health(provider: ProviderState, scene: Scene, *, credit: bool = True) -> Cel
     return joined((state, _credit(provider) if credit else ()))
 
 
-def provider_errors(scene: Scene) -> list[Span]:
-    """Why each provider is not fully read, in words that name the fix."""
-    return [
-        Span(f"{it.name}: {it.error}", "bad" if it.status == "error" else "warning")
-        for it in scene.snapshot.providers
-        if it.error
-    ]
-
-
 def is_simulated(scene: Scene) -> bool:
     return any(provider.simulated for provider in scene.snapshot.providers)

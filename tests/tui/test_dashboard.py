@@ -237,3 +237,14 @@ async def test_the_map_calls_idle_what_the_config_does(folders, idle_below, word
     provider = Scripted([node("a", used=8, free=0, load=20)])
     async with dashboard(fleet_of(provider, folders, idle=Idle(load_percent=idle_below))) as user:
         assert f" {word} " in next(line for line in user.lines if "─ Fleet" in line)
+
+
+@pytest.mark.parametrize(("nodes_hidden", "above_jobs"), [(True, False), (False, True)])
+async def test_only_a_lasting_lack_of_rights_is_left_off_the_jobs(folders, nodes_hidden, above_jobs):
+    provider = Scripted(jobs=[job("mine")], partial="Ask for more rights", nodes_hidden=nodes_hidden)
+    async with dashboard(fleet_of(provider, folders)) as user:
+        await user.sees("Ask for more rights")
+        await user.press("4")
+        await user.sees("mine")
+        assert "prod partial" in user.text
+        assert ("Ask for more rights" in user.text) == above_jobs

@@ -163,6 +163,7 @@ def test_a_job_that_the_scheduler_cannot_place_says_why(
     provider = open_kubernetes()
     job = listed_job(provider, namespace, "waits", lambda job: words in (job.reason or ""))
     assert (job.status, job.hindrance.kind) == ("queued", kind)
+    assert job.hindrance.message.startswith("no node fits: ") is (kind == "placement")
     assert fits_now(provider.inventory(soon()).nodes, job.demand) is (kind == "volume")
 
 

@@ -1,16 +1,11 @@
 """A pod's STATUS as kubectl shows it, and what keeps the pod from running."""
 
-import re
-
 from gpufleet.model import Hindrance, HindranceKind, JobStatus
 from gpufleet.providers.kubernetes.objects import ContainerStatus, PodObject, Terminated
+from gpufleet.providers.kubernetes.workloads.scheduler import read_verdict
 
 KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
-# After its verdict, the scheduler lists the remedies that did not help.
-_AFTERTHOUGHTS = re.compile(r" (?:preemption: |no new claims to deallocate|still not schedulable)")
-# A claim is checked before any node is, so the count of nodes in front of that verdict only misleads.
-_NO_NODE_COUNTED = re.compile(r"^0/\d+ nodes are available: (\D[^.]*(?:\.\S[^.]*)*).*")
 _STATUSES: dict[str, JobStatus] = {"Running": "running", "Succeeded": "succeeded", "Failed": "failed"}
 _WAITING_KINDS: dict[str, HindranceKind] = {
     "ErrImagePull": "image",
@@ -111,10 +106,7 @@ def _scheduling_hindrance(pod: PodObject) -> Hindrance:
     verdict = pod.status.condition("PodScheduled", "False")
     if verdict is None:
         return Hindrance(kind="placement", message="the scheduler has not looked at it yet", since=created)
-    message = _AFTERTHOUGHTS.split(verdict.message)[0] or verdict.reason
-    kind: HindranceKind = "volume" if "persistentvolume" in message.lower().replace(" ", "") else "placement"
-    if kind == "volume":
-        message = _NO_NODE_COUNTED.sub(r"\1", message)
+    kind, message = read_verdict(verdict.message or verdict.reason)
     return Hindrance(kind=kind, message=message, since=verdict.last_transition_time or created)
 
 

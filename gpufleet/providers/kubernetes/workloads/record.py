@@ -17,6 +17,7 @@ from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
 from gpufleet.providers.kubernetes.workloads.pods import STATIC_POD, Member, Pod, by_age
 from gpufleet.providers.kubernetes.workloads.ranks import ranked
 from gpufleet.providers.kubernetes.workloads.remarks import Remarks
+from gpufleet.providers.kubernetes.workloads.scheduler import in_plain_words
 from gpufleet.providers.kubernetes.workloads.tops import Top
 
 # The first of these that a live pod has is the workload's. Pods that are all Pending make it `queued`.
@@ -86,7 +87,7 @@ class JobBuilder:
             image=(pods or batch_jobs)[0].image,
             replicas=self._replicas(ranks, earlier),
             demand=demand,
-            hindrance=hindrance,
+            hindrance=_plainly(hindrance) if hindrance else None,
             exit_code=telling.exit_code if telling and status in FINISHED else None,
             created_at=(head or min((*pods, *batch_jobs), key=by_age)).created_at,
             started_at=min([pod.started_at for pod in pods if pod.started_at], default=None),
@@ -234,6 +235,13 @@ def _status(workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, i
     if missing or not workload.pods:
         return "queued"
     return "failed" if any(pod.status == "failed" for pod in workload.pods) else "succeeded"
+
+
+def _plainly(hindrance: Hindrance) -> Hindrance:
+    """Rows show this. The job's `reason` keeps the scheduler's own words, for the details and for scripts."""
+    if hindrance.kind != "placement":
+        return hindrance
+    return msgspec.structs.replace(hindrance, message=in_plain_words(hindrance.message))
 
 
 def _most_telling(pods: Sequence[Pod], live: Sequence[Pod], status: JobStatus) -> Pod | None:

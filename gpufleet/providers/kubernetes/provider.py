@@ -25,19 +25,19 @@ from gpufleet.model import (
     Target,
     Task,
 )
-from gpufleet.providers.kubernetes import KubernetesSettings, details, leases
+from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
 from gpufleet.providers.kubernetes.feeds import Mode
 from gpufleet.providers.kubernetes.load.meter import Meter
 from gpufleet.providers.kubernetes.load.sightings import Sightings
 from gpufleet.providers.kubernetes.survey import Survey, own_namespaces
-from gpufleet.providers.kubernetes.teardown import Teardown, teardown_notes
 from gpufleet.providers.protocols import LogOptions, Progress, Provider
 from gpufleet.storage import Folders
 
 if TYPE_CHECKING:
     from gpufleet.providers.kubernetes.launch.launcher import Launcher
+    from gpufleet.providers.kubernetes.teardown import Teardown
 
 CACHE_LAG_SECONDS = 30  # For this long after a write, listings bypass the API server's cache.
 
@@ -96,22 +96,28 @@ class KubernetesProvider(Provider[KubernetesSettings]):
             self._launcher.hand_over(plan, launched, bundle, progress, deadline)
 
     def teardown_notes(self, target: Target) -> Sequence[str]:
+        from gpufleet.providers.kubernetes.teardown import teardown_notes
+
         return list(teardown_notes(_as_job(target)))
 
     def terminate(self, target: Target, deadline: Deadline) -> Sequence[str]:
         with self._writing():
-            return Teardown(self._client, _as_job(target), deadline).request()
+            return self._teardown(target, deadline).request()
 
     def remains(self, target: Target, deadline: Deadline) -> str | None:
         with self._writing():  # The cluster is still acting on the deletion.
-            return Teardown(self._client, _as_job(target), deadline).remains()
+            return self._teardown(target, deadline).remains()
 
     def set_lease(self, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
+        from gpufleet.providers.kubernetes.leases import set_lease
+
         with self._writing():
-            leases.set_lease(self._client, job, expires_at, deadline)
+            set_lease(self._client, job, expires_at, deadline)
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
-        return details.describe(self._client, target, deadline)
+        from gpufleet.providers.kubernetes.details import describe
+
+        return describe(self._client, target, deadline)
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
         from gpufleet.providers.kubernetes.logs import pod_logs
@@ -151,6 +157,11 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         from gpufleet.providers.kubernetes.launch.launcher import Launcher
 
         return Launcher(self.name, self.settings, self._client)
+
+    def _teardown(self, target: Target, deadline: Deadline) -> "Teardown":
+        from gpufleet.providers.kubernetes.teardown import Teardown
+
+        return Teardown(self._client, _as_job(target), deadline)
 
     @contextmanager
     def _survey(self, mode: Mode, deadline: Deadline) -> Iterator[Survey]:

@@ -69,7 +69,7 @@ def amd_unit(mode: str) -> Unit | None:
 
 
 def accelerators(requests: Mapping[str, float]) -> tuple[tuple[str, int], ...]:
-    return tuple((name, int(count)) for name, count in requests.items() if count >= 1 and nominal_unit(name))
+    return tuple([(name, int(n)) for name, n in requests.items() if n >= 1 and nominal_unit(name)])
 
 
 def pod_requests(spec: PodSpec) -> dict[str, float]:

@@ -85,9 +85,10 @@ class Measurement:
         """
         handle: ListedNode = self._node.handle
         layout = Layout(handle.hardware, handle.holders, self.sighting())
+        guessed = layout.guessed()
         for shown, real in zip(self._node.cards or (), layout.cards("free"), strict=True):
             samples = self._samples.get(shown.index)
-            if samples and shown.index not in layout.guessed and (cards_will_move or shown.jobs == real.jobs):
+            if samples and shown.index not in guessed and (cards_will_move or shown.jobs == real.jobs):
                 yield _reading(self._node.id, shown.index, samples)
             elif samples and (fault := _fault(samples)):
                 yield Reading(node=self._node.id, index=shown.index, fault=fault)

@@ -45,17 +45,20 @@ class Layout:
         self._perhaps_used: set[int] = set()
         sighting = _credible(sighting, holders)
         unplaced = [holder for holder in holders if not self._place_if_known(holder, sighting)]
-        certain = {card for card, filled in self._filled.items() if filled >= 1 - _ROUNDING}
+        self._in_doubt = [
+            card for card in self._all if unplaced and self._filled.get(card, 0) < 1 - _ROUNDING
+        ]
         self._split = self._choose(hardware.split, self._all, sighting.split)
         whole = [card for card in self._all if card not in self._split]
         self._lost = self._choose(hardware.lost, whole, sighting.faulty)
         whole.sort(key=self._lost.__contains__)
         self._guess([holder for holder in unplaced if not holder.unit.partition], whole)
         self._guess([holder for holder in unplaced if holder.unit.partition], sorted(self._split))
-        in_doubt = [card for card in self._all if card not in certain] if unplaced else []
-        # Where one job holds every card in doubt, it does not matter which is which.
-        alike = len({self._job_ids(card) for card in in_doubt}) == 1 and not self._perhaps_used
-        self.guessed = frozenset(() if alike else in_doubt)
+
+    def guessed(self) -> frozenset[int]:
+        """The cards whose jobs may be wrong. Where one job holds them all, their order does not matter."""
+        alike = len({self._job_ids(card) for card in self._in_doubt}) == 1 and not self._perhaps_used
+        return frozenset(() if alike else self._in_doubt)
 
     def cards(self, idle: CardState, *, down: bool = False) -> tuple[Gpu, ...]:
         """`idle` is the state of a healthy card that nobody is known to hold."""
@@ -108,16 +111,18 @@ class Layout:
 
     def _guess(self, holders: Sequence[Holder], cards: Sequence[int]) -> None:
         """Pack tightly, which gives the fewest cards that can be in use; note how many more could be."""
+        if not holders:
+            return
         could_be_elsewhere = 0
         for holder in sorted(holders, key=lambda holder: -holder.unit.fraction):
             room = 1 - holder.unit.fraction + _ROUNDING
-            for _ in range(holder.units):
-                fitting = [card for card in cards if self._filled.get(card, 0) <= room]
-                if not fitting:
-                    break
-                card = next((card for card in fitting if card in self._jobs), fitting[0])
-                could_be_elsewhere += card in self._jobs
-                self._put(holder, card, holder.unit.fraction)
+            left = holder.units
+            fitting = [card for card in cards if self._filled.get(card, 0) <= room]
+            for card in sorted(fitting, key=self._jobs.__contains__, reverse=True):
+                while left and self._filled.get(card, 0) <= room:
+                    left -= 1
+                    could_be_elsewhere += card in self._jobs
+                    self._put(holder, card, holder.unit.fraction)
         self._perhaps_used.update([card for card in cards if card not in self._jobs][:could_be_elsewhere])
 
 

@@ -111,7 +111,7 @@ def is_spot(labels: Labels) -> bool:
 
 
 def first(labels: Labels, *keys: str) -> str | None:
-    return next((labels[key] for key in keys if labels.get(key)), None)
+    return next(filter(None, map(labels.get, keys)), None)
 
 
 def number(labels: Labels, *keys: str, unit: str = "") -> int | None:

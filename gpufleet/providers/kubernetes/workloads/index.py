@@ -93,16 +93,17 @@ class WorkloadIndex:
         members = [self._members[uid] for uid in self._groups[key]]
         if len(members) > 1:
             members.sort(key=by_age)
-        batch_jobs = tuple([member for member in members if isinstance(member, BatchJob)])
+        pods = tuple([member for member in members if isinstance(member, Pod)])
+        batch_jobs: tuple[BatchJob, ...] = ()
+        if len(pods) < len(members):
+            batch_jobs = tuple([member for member in members if isinstance(member, BatchJob)])
         # The newest with an owner speaks for all: older pods may be left from an earlier one of this name.
         for member in reversed(batch_jobs or members):
             top = self._tops[member.uid]
             if top.reference:
                 break
         head = self._members.get(top.reference.uid) if top.reference else None
-        return Workload(
-            top, head, tuple([member for member in members if isinstance(member, Pod)]), batch_jobs
-        )
+        return Workload(top, head, pods, batch_jobs)
 
     def _note_waiting(self, workload: Workload) -> None:
         if any(not job.suspension for job, _ in missing_pods(workload)):
@@ -111,7 +112,7 @@ class WorkloadIndex:
         self.wants_kueue |= any(KUEUE_QUEUE_LABEL in member.labels for member in members)
 
     def _group(self, member: Member) -> str | None:
-        if not isinstance(member, Pod | BatchJob):
+        if not isinstance(member, (Pod, BatchJob)):
             return None
         top = self._tops[member.uid] = find_top(member, self._members.get)
         self._groups[top.key].add(member.uid)

@@ -39,7 +39,8 @@ def kubectl_status(pod: PodObject) -> str:
         if state.phase not in ("Succeeded", "Failed"):
             return "Terminating"
     word = state.reason or state.phase
-    if (unscheduled := state.condition("PodScheduled", "False")) and unscheduled.reason == "SchedulingGated":
+    unscheduled = None if pod.spec.node_name else state.condition("PodScheduled", "False")
+    if unscheduled and unscheduled.reason == "SchedulingGated":
         word = unscheduled.reason
     if state.init_container_statuses and (initialising := _init_status(pod)):
         word = initialising

@@ -88,7 +88,7 @@ def by_age(member: Member) -> tuple[datetime, str]:
 def read_owner(metadata: Metadata, owner_labels: Sequence[str]) -> str | None:
     labels, annotations = metadata.labels, metadata.annotations
     for key in owner_labels:
-        if owner := labels.get(key) or annotations.get(key):
+        if (key in labels or key in annotations) and (owner := labels.get(key) or annotations.get(key)):
             return owner
     return None
 
@@ -120,9 +120,7 @@ def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
         ip=state.pod_ip,
         image=main_image(spec, containers),
         containers=containers,
-        restarts=sum(
-            part.restart_count for part in (*state.init_container_statuses, *state.container_statuses)
-        ),
+        restarts=sum([it.restart_count for it in state.init_container_statuses + state.container_statuses]),
         exit_code=exit_code,
         failure=_failure(item, raw_status) if status == "failed" else None,
         started_at=state.start_time,

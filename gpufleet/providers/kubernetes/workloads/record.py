@@ -1,8 +1,8 @@
 """The `Job` record of a workload."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cache, lru_cache
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ _LIVE_STATUSES: Mapping[JobStatus, JobStatus] = {
     "queued": "queued",
     "unknown": "unknown",
 }
+_node_id = lru_cache(maxsize=8192)(node_id)  # A node's replicas then share one string, too.
 
 
 class Workload(NamedTuple):
@@ -58,19 +59,26 @@ class JobBuilder:
         self._remarks = remarks
 
     def build(self, workload: Workload, earlier: Job | None) -> Job:
+        """It runs for every workload of a cluster, so what only a waiting or ended one needs is skipped."""
         ranks = ranked(workload.pods)
-        pods = tuple([pod for _, pod in ranks])
-        workload = workload._replace(pods=pods) if len(pods) > 1 else workload
-        top, head, _, batch_jobs = workload
-        live = [pod for pod in pods if not pod.finished]
-        missing = list(missing_pods(workload))
+        if len(ranks) > 1:
+            workload = workload._replace(pods=tuple([pod for _, pod in ranks]))
+        top, head, pods, batch_jobs = workload
+        live = [pod for pod in pods if pod.status not in FINISHED]
+        missing = missing_pods(workload)
         status = _status(workload, live, missing)
-        active = status not in FINISHED and status != "terminating"
-        hindrance = self._hindrance(workload, live, missing) if active else None
-        demand = self._demand(live, missing) if active else None
-        members = (*([head] if head else ()), *pods[:1], *batch_jobs[:1])
+        ended = status in FINISHED
+        active = not ended and status != "terminating"
+        waits = active and (missing or [pod for pod in live if pod.hindrance])
+        hindrance = self._hindrance(workload, live, missing) if waits else None
+        demand = self._demand(live, missing) if waits else None
+        members: tuple[Member, ...] = ((head,) if head else ()) + pods[:1] + batch_jobs[:1]
+        owner = launch_id = None
+        for member in members:
+            owner, launch_id = owner or member.owner, launch_id or member.labels.get(LAUNCH_ID_LABEL)
         batch_head, telling = workload.batch_head, _most_telling(pods, live, status)
-        ended: Sequence[BatchJob | Pod] = (*batch_jobs, *pods) if status in FINISHED else ()
+        may_use_gpus = batch_jobs or [pod for pod in pods if pod.accelerators or pod.claims]
+        starts = [pod.started_at for pod in pods if pod.started_at]
         return Job(
             provider=self._provider,
             key=top.key,
@@ -80,24 +88,24 @@ class JobBuilder:
             raw_status=(batch_head or telling or batch_jobs[0]).raw_status,
             reason=hindrance.message if hindrance else _failure(workload) if status == "failed" else None,
             namespace=members[0].namespace,
-            owner=_first([member.owner for member in members]),
+            owner=owner,
             labels=members[0].labels or members[-1].labels,
-            gpus=self._gpus(workload, live, missing),
-            gpu_model=self._gpu_model(workload, demand),
+            gpus=self._gpus(workload, live, missing) if may_use_gpus else 0,
+            gpu_model=self._gpu_model(workload, demand) if may_use_gpus or demand else None,
             image=(pods or batch_jobs)[0].image,
             replicas=self._replicas(ranks, earlier),
             demand=demand,
             hindrance=_plainly(hindrance) if hindrance else None,
-            exit_code=telling.exit_code if telling and status in FINISHED else None,
-            created_at=(head or min((*pods, *batch_jobs), key=by_age)).created_at,
-            started_at=min([pod.started_at for pod in pods if pod.started_at], default=None),
-            finished_at=max([member.finished_at for member in ended if member.finished_at], default=None),
+            exit_code=telling.exit_code if telling and ended else None,
+            created_at=(head or _oldest(pods + batch_jobs)).created_at,
+            started_at=min(starts) if starts else None,
+            finished_at=_finished_at(workload) if ended else None,
             lease_expires_at=batch_head.expires_at if batch_head else None,
             enforces_own_lease=batch_head is not None,
-            launch_id=_first([member.labels.get(LAUNCH_ID_LABEL) for member in members]),
+            launch_id=launch_id or None,
             actions=_actions(
                 logs=bool(pods) or active,
-                shell=any(pod.status == "running" for pod in live),
+                shell="running" in [pod.status for pod in live],
                 terminate=status != "terminating" and not (pods and pods[0].annotation(STATIC_POD)),
             ),
             handle=workload,
@@ -120,7 +128,7 @@ class JobBuilder:
             rank=rank,
             status=pod.status,
             raw_status=pod.raw_status,
-            node=sys.intern(node_id(self._provider, pod.node)) if pod.node else None,
+            node=_node_id(self._provider, pod.node) if pod.node else None,
             hostname=f"{_dashed(pod.ip)}.{pod.namespace}.pod.{self._dns_zone}" if pod.ip else None,
             gpus=(self._cards(pod) or 0) if holds else 0,
             cpus=pod.cpus if holds else 0,
@@ -205,16 +213,15 @@ class JobBuilder:
         return next(filter(None, verdicts), None)
 
 
-def missing_pods(workload: Workload) -> Iterator[tuple[BatchJob, int]]:
+def missing_pods(workload: Workload) -> list[tuple[BatchJob, int]]:
     """Each batch Job that wants more pods than it has, and how many."""
     if not workload.batch_jobs:
-        return
+        return []
     pods_of: dict[str, list[Pod]] = {}
     for pod in workload.pods:
         pods_of.setdefault(pod.controller.uid if pod.controller else "", []).append(pod)
-    for job in workload.batch_jobs:
-        if count := job.pods_missing(pods_of.get(job.uid, ())):
-            yield job, count
+    counts = ((job, job.pods_missing(pods_of.get(job.uid, ()))) for job in workload.batch_jobs)
+    return [(job, count) for job, count in counts if count]
 
 
 def _status(workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> JobStatus:
@@ -253,6 +260,15 @@ def _most_telling(pods: Sequence[Pod], live: Sequence[Pod], status: JobStatus) -
     return next(troubled, None) or next(alike, None) or (live or pods)[0]
 
 
+def _oldest(members: Sequence[Member]) -> Member:
+    return min(members, key=by_age) if len(members) > 1 else members[0]
+
+
+def _finished_at(workload: Workload) -> datetime | None:
+    members: Sequence[BatchJob | Pod] = (*workload.batch_jobs, *workload.pods)
+    return max([member.finished_at for member in members if member.finished_at], default=None)
+
+
 def _failure(workload: Workload) -> str | None:
     """A Job that ran out of tries says less than the pod that used the last one."""
     of_job = _first([job.failure for job in workload.batch_jobs])
@@ -284,10 +300,8 @@ def _first(values: list[str | None]) -> str | None:
 def _dashed(ip: str) -> str:
     if ":" not in ip:
         return ip.replace(".", "-")
-    try:
-        return ip_address(ip).exploded.replace(
-            ":", "-"
-        )  # In full, since a label cannot start or end with a dash.
+    try:  # In full, since a label cannot start or end with a dash.
+        return ip_address(ip).exploded.replace(":", "-")
     except ValueError:
         return ip.replace(":", "-")
 

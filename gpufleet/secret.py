@@ -1,10 +1,14 @@
 """Values that must never be shown or stored."""
 
+import re
 import threading
+from typing import Any
 
 MASK = "********"
 # Masking "1" or "true" wherever it occurs would garble the output and hide nothing.
 SHORTEST_MASKED = 6
+# Such as `us-east-1` or `llama3-70b`, and unlike any generated key.
+_PLAIN_WORD = re.compile(r"[a-z]{0,12}[0-9]{0,4}[a-z]?|[A-Z]{0,12}[0-9]{0,4}[A-Z]?")
 _SHORTEST_BEGINNING = 3
 
 _remembering = threading.Lock()
@@ -41,6 +45,23 @@ def redact(text: str) -> str:
         if value in text:
             text = text.replace(value, MASK)
     return text
+
+
+def redact_name(name: str) -> str:
+    """Masks all secrets but plain words: after `--secret AWS_REGION`, a region must keep its name."""
+    for value in _longest_first:
+        if value in name and not all(map(_PLAIN_WORD.fullmatch, re.split(r"[-_./]", value))):
+            name = name.replace(value, MASK)
+    return name
+
+
+def redact_data(data: Any) -> Any:
+    """As `redact`, for all the text in JSON data."""
+    if isinstance(data, dict):
+        return {redact_data(key): redact_data(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [redact_data(item) for item in data]
+    return redact(data) if isinstance(data, str) else data
 
 
 def redact_unfinished(text: str) -> str:

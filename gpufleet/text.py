@@ -2,7 +2,7 @@
 
 import re
 
-from gpufleet.secret import redact
+from gpufleet.secret import redact, redact_name
 
 _ESCAPE_SEQUENCE = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor movement
@@ -16,9 +16,12 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u200e\u200f\u202a-\u202e\u2066-\u20
 
 def plain(text: str) -> str:
     """One line, with no control characters and no secrets."""
-    if not text.isprintable():
-        text = _CONTROLS.sub("", _LINE_BREAKS.sub(" ", _ESCAPE_SEQUENCE.sub("", text))).strip()
-    return redact(text)
+    return redact(text if text.isprintable() else _without_controls(text))
+
+
+def plain_name(text: str) -> str:
+    """As `plain`, for a name that is compared, stored or sent back to its source."""
+    return redact_name(text if text.isprintable() else _without_controls(text))
 
 
 def plain_lines(text: str) -> str:
@@ -29,3 +32,7 @@ def plain_lines(text: str) -> str:
 def counted(count: float, noun: str) -> str:
     """`1 node`, `2 nodes`, `0.5 GPUs`."""
     return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
+
+
+def _without_controls(text: str) -> str:
+    return _CONTROLS.sub("", _LINE_BREAKS.sub(" ", _ESCAPE_SEQUENCE.sub("", text))).strip()

@@ -3,7 +3,14 @@
 import msgspec
 
 from gpufleet.secret import redact
-from gpufleet.text import plain
+from gpufleet.text import plain, plain_name
+
+# Fields that are compared, stored or sent back to a source, and not only read.
+_NAMES = frozenset(
+    {"provider", "type", "name", "namespace", "node", "subject", "launch_id", "address", "hostname"}
+    | {"region", "tier", "instance_type", "gpu_model", "model", "slice"}
+    | {"kind", "status", "state", "source", "cost_source", "remedy", "outcome"}
+)
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -16,8 +23,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
             return  # As nearly always, and much quicker to tell of all fields at once.
         for name, value in zip(self.__struct_fields__, values, strict=True):
             # A key goes back to its source as it came, and is only shown as part of an id.
-            if type(value) is str and name != "key" and (safe := plain(value)) != value:
-                msgspec.structs.force_setattr(self, name, safe)
+            if type(value) is str and name != "key":
+                msgspec.structs.force_setattr(self, name, (plain_name if name in _NAMES else plain)(value))
 
 
 def node_id(provider: str, key: str) -> str:
@@ -35,4 +42,4 @@ def volume_id(provider: str, key: str) -> str:
 def _identify(provider: str, kind: str, key: str) -> str:
     if not key.isprintable():
         key = key.encode("unicode_escape").decode()  # Dropping characters could make two keys equal.
-    return plain(f"{provider}/{kind}/{key}")
+    return plain_name(f"{provider}/{kind}/{key}")

@@ -9,7 +9,7 @@ from gpufleet.fleet.actions.leasing import enforcement_note
 from gpufleet.fleet.actions.placing import Placement, describe_candidate, preview, refuse_a_double
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Plan
-from gpufleet.secret import MASK, Secret, redact
+from gpufleet.secret import MASK, Secret, redact_data
 from gpufleet.tasks.placement import Candidate
 from gpufleet.text import counted, plain
 from gpufleet.units import dollars, exact_duration
@@ -21,14 +21,7 @@ def masked_request(plan: Plan) -> Any:
     def mask(value: object) -> str:
         return MASK if isinstance(value, Secret) else str(value)
 
-    def scrub(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {scrub(key): scrub(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [scrub(inner) for inner in value]
-        return redact(value) if isinstance(value, str) else value
-
-    return scrub(msgspec.to_builtins(plan.request, enc_hook=mask))
+    return redact_data(msgspec.to_builtins(plan.request, enc_hook=mask))
 
 
 def launch_warnings(fleet: Fleet, placement: Placement, plan: Plan) -> list[str]:

@@ -31,12 +31,12 @@ def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> b
 
 
 def is_big_enough(offer: Offer, task: Task) -> bool:
-    if task.instance_type:
-        return offer.key.lower() == task.instance_type.lower() and offer.gpus >= task.gpus
-    if not task.gpus:
-        right_cards = offer.gpus == 0  # Nobody means to rent GPUs for a task that asks for none.
-    else:
+    if task.gpus:
         right_cards = offer.gpus >= task.gpus and _is_right_card(task, offer.gpu_model, offer.gpu_memory_gib)
+    else:  # Nobody means to rent GPUs for a task that asks for none, unless it names their machine.
+        right_cards = offer.gpus == 0 or bool(task.instance_type)
+    if task.instance_type:
+        return right_cards and offer.key.lower() == task.instance_type.lower()
     sizes = ((offer.cpus, task.cpus), (offer.memory_gib, task.memory_gib))
     return right_cards and all(has is None or has >= (needs or 0) for has, needs in sizes)
 

@@ -52,7 +52,8 @@ REFUSED = {"volumes": "gpufleet attaches no volumes. On Kubernetes, mount a clai
 
 _LISTS = ("any_of", "ordered")
 _PLACE_KEYS = ("cloud", "region", "zone")
-# In this format, all that follows these in `infra` is one name, slashes included.
+# Words of SkyPilot's grammar, whichever providers are installed: what follows them in `infra` is one name,
+# slashes included.
 _ONE_NAME_FOLLOWS = ("k8s", "kubernetes", "ssh")
 
 Fields = Mapping[str, Located]
@@ -73,7 +74,11 @@ def read_resources(section: Located, flags: Fields, base: Task, findings: Findin
     tasks: list[Task] = []
     prices: set[float | None] = set()
     for entry in entries:
-        fields = _overlay(_overlay(outer, entry), flags)
+        written = _overlay(outer, entry)
+        fields = _overlay(written, flags)
+        if "region" not in fields and (region := _word_of(written.get("region"))):
+            why = f"it is {_word_of(written['cloud'])}'s, and {fields['cloud'].text()} was chosen"
+            findings.warn(written["region"], f"the region {region} is ignored: {why}")
         choices = findings.read(fields.get("accelerators"), read_accelerators) or Choices()
         if choices.ordered and list_key == "any_of":
             findings.warn(fields["accelerators"], "inside `any_of`, the order of `accelerators` is ignored")

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpufleet.documents import dump_yaml
 from gpufleet.model import GitSource, Task
-from gpufleet.secret import redact
+from gpufleet.secret import redact, redact_data
 from gpufleet.tasks.accelerators import Accelerator
 from gpufleet.tasks.images import CONTAINER_PREFIX
 from gpufleet.tasks.resources import PRIORITY_LABEL, QUEUE_LABEL
@@ -18,7 +18,7 @@ from gpufleet.units import exact_duration
 def task_file_text(tasks: Sequence[Task], *, ordered: bool, max_price: float | None) -> str:
     """The alternatives may differ only in their resources; the rest is taken from the first."""
     task = tasks[0]
-    # A secret's value may also have been pasted into a script or a variable.
+    # A secret's value may also have been pasted into a script, a variable, a label or an overlay.
     env = {name: redact(value) for name, value in task.env.items()}
     secrets = dict.fromkeys(task.secrets)
     if task.registry:
@@ -41,7 +41,7 @@ def task_file_text(tasks: Sequence[Task], *, ordered: bool, max_price: float | N
         secrets=secrets,
         setup=redact(task.setup or ""),
         run=redact(task.run or ""),
-        config={**task.config, **_present(**{OWN_SECTION: own})},
+        config={**redact_data(dict(task.config)), **_present(**{OWN_SECTION: own})},
     )
     return dump_yaml(document)
 
@@ -58,6 +58,7 @@ def _workdir(workdir: Path | GitSource | None) -> object:
 
 def _resources(task: Task) -> dict[str, Any]:
     accelerator = Accelerator(task.gpus, task.gpu_model, task.gpu_memory_gib, task.gpu_vendor)
+    labels = {key: redact(value) for key, value in task.labels.items()}
     return _present(
         accelerators=task.gpus and str(accelerator),
         **_place(task),
@@ -69,7 +70,7 @@ def _resources(task: Task) -> dict[str, Any]:
         ports=list(task.ports),
         use_spot=task.spot,
         network_tier="best" if task.fast_network else None,
-        labels={**task.labels, **_present(**{QUEUE_LABEL: task.queue, PRIORITY_LABEL: task.priority_class})},
+        labels=labels | _present(**{QUEUE_LABEL: task.queue, PRIORITY_LABEL: task.priority_class}),
     )
 
 

@@ -56,6 +56,11 @@ def test_spot_is_a_candidate_only_when_asked_for():
     assert ranked(task(spot=True), free=0).candidates[0].price_per_hour == 9
 
 
+def test_an_instance_type_does_not_waive_the_gpu_that_was_asked_for():
+    assert prices(ranked(task(model="A100", instance_type="8xA100-80GB-SXM")).candidates) == [(12, "now")]
+    assert not ranked(task(model="H100", instance_type="8xA100-80GB-SXM")).candidates
+
+
 def test_alternatives_go_by_price_unless_they_are_ordered():
     either = task(), task(model="A100")
     assert ranked(*either, free=0).candidates[0].price_per_hour == 12

@@ -205,7 +205,8 @@ config: {gpufleet: {lease: 1h, down: true, max_price: 9}}
         infra="prod",
         command=("echo", "a b"),
     )
-    assert asked == LaunchRequest(tasks=(task,), max_price=2.5)
+    dropped = "task:5: the region us-east-2 is ignored: it is aws's, and prod was chosen"
+    assert asked == LaunchRequest(tasks=(task,), max_price=2.5, warnings=(dropped,))
 
 
 def test_blank_fields_of_the_form_change_nothing():
@@ -403,6 +404,25 @@ def test_a_secret_pasted_into_the_command_is_not_saved():
     assert "pasted-key-1" not in dump_request(
         parse("secrets: {KEY: pasted-key-1}", command=["a", "--key=pasted-key-1"])
     )
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "config: {kubernetes: {pod_config: {spec: {containers: [{args: [pasted-key-2]}]}}}}",
+        "resources: {labels: {note: pasted-key-2}}",
+    ],
+)
+def test_a_secret_pasted_into_an_overlay_or_a_label_is_not_saved(place):
+    assert "pasted-key-2" not in dump_request(parse(f"secrets: {{KEY: pasted-key-2}}\n{place}"))
+
+
+def test_a_region_that_the_provider_flag_drops_is_told():
+    text = "resources: {infra: lambda/us-east-1}"
+    assert parse(text, provider="lambda").warnings == ()
+    moved = parse(text, provider="team")
+    assert moved.tasks[0].region is None
+    assert moved.warnings == ("task:1: the region us-east-1 is ignored: it is lambda's, and team was chosen",)
 
 
 @pytest.mark.parametrize("name", ["hello", "serve", "allreduce"])

@@ -33,8 +33,13 @@ class Database:
 
     def read(self, query: Callable[[sqlite3.Connection], R]) -> R | None:
         """None if there is no file: reading creates none, so that it works on a read-only home."""
-        if not os.path.exists(self.path):  # noqa: PTH110 (Path.exists raises on a folder we may not enter)
+        try:
+            self.path.stat()
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:  # A home that is out of reach, as when an NFS ticket has run out.
+            fix = "Check that its folder is mounted, and that you may enter it."
+            raise StateError(f"Cannot use {self.path}: {error.strerror}", fix) from error
         return self._transact(query, "DEFERRED")
 
     def write(self, change: Callable[[sqlite3.Connection], R]) -> R:

@@ -101,15 +101,18 @@ class Journal:
             # A job's id can be another account's too. A machine's is its own, whichever key listed it.
             return target_id == teardown.target and (teardown.rented or account == teardown.account)
 
+        def may_be_a_later_job(entry: Launch | Lease) -> bool:
+            return not teardown.rented and entry.at > teardown.at
+
         def change(database: sqlite3.Connection) -> None:
             for launch in self._select(database, Launch, "open = 1"):
-                if is_about_it(launch.target, launch.account):
+                if is_about_it(launch.target, launch.account) and not may_be_a_later_job(launch):
                     _put(database, replace(launch, state="ended", ended_at=now))
             for other in self._select(database, Teardown, "open = 1"):
                 if is_about_it(other.target, other.account):
                     _put(database, replace(other, state="done", ended_at=now, error=None, process=None))
             for lease in self._select(database, Lease):
-                if is_about_it(lease.id, lease.account):
+                if is_about_it(lease.id, lease.account) and not may_be_a_later_job(lease):
                     database.execute("DELETE FROM leases WHERE id = ?", (lease.id,))
 
         self._write(change)

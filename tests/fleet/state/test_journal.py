@@ -184,3 +184,26 @@ def test_a_version_1_load_history_opens_whole(tmp_path):
     assert (recent.last_step * recent.step_seconds, long.last_step * long.step_seconds) == (1796115600,) * 2
     assert (list(recent.load), list(recent.memory)) == ([90, NO_SAMPLE, 0], [50, NO_SAMPLE, 1])
     assert (list(long.load), list(long.memory)) == ([90, 0], [50, 1])
+
+
+def test_a_journal_that_cannot_be_reached_is_not_taken_for_an_empty_one(pods, run, journal_file):
+    run(*LAUNCH, "--lease", "1h")
+    journal = Journal(folder := journal_file.parent, (warnings := []).append, lambda: None)
+    assert journal.ledger.leases
+    folder.rename(folder.with_name("away"))
+    folder.symlink_to(folder)  # It fails as a lost NFS home does, and for root too.
+    assert journal.reload().leases
+    assert "cannot be read" in warnings[0]
+    assert "Cannot use" in run("reap", expect=1).err
+
+
+def test_a_jobs_end_leaves_alone_the_launch_and_lease_of_a_later_job_of_its_name(tmp_path):
+    journal, now = Journal(tmp_path, pytest.fail, lambda: None), datetime.now(UTC)
+    usual = {"provider": "prod", "account": "a", "name": "train", "rented": False}
+    journal.put(teardown := Teardown(id="t", target="prod/job/train", at=now, **usual))
+    later = Launch(id="l", at=now + timedelta(seconds=3), lease_seconds=60, **usual)
+    journal.begin_launch(later, lambda open_launches: None)
+    journal.record_created("l", "prod/job/train", "train")
+    journal.record_gone(teardown, now + timedelta(seconds=5))
+    ledger = journal.ledger
+    assert (len(ledger.teardowns), len(ledger.launches), len(ledger.leases)) == (0, 1, 1)

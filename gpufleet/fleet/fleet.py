@@ -192,7 +192,9 @@ class Fleet:
         self.require_writable("open a shell")
         if "shell" not in target.actions:
             raise FleetError(f"{target.name} offers no shell now: it is {target.status}")
-        return self.sources[target.provider].able_to(OpensShell, "open a shell").shell(target, replica)
+        source = self.sources[target.provider]
+        with source.blamed():
+            return source.able_to(OpensShell, "open a shell").shell(target, replica)
 
     def snooze(self, problem: Problem, seconds: float) -> None:
         """Zero seconds wakes it."""

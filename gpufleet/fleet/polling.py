@@ -48,6 +48,7 @@ class Poller:
         self._once("load", lambda: self._follow_load(focus))
 
     def hurry_rows(self) -> None:
+        """Cuts the pause between two listings short. A watch has none: it reports each change by itself."""
         self._rows_alarm.set()
 
     def hurry(self) -> None:

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
@@ -108,10 +108,16 @@ class Source:
         grace: float = GRACE_SECONDS,
     ) -> R:
         """One call into the provider, within its own time limit. Whatever goes wrong is a FleetError."""
-        try:
+        with self.blamed():
             bounded(lambda _: self.provider, deadline, self.name)
             with deadline.within(seconds or self.provider.timeout_seconds) as step:
                 return bounded(work, step, self.name, grace)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Around the provider's code: whatever it raises comes out as a FleetError."""
+        try:
+            yield
         except (Exception, SystemExit) as error:
             _log.debug("%s failed", self.name, exc_info=error)
             if isinstance(error, FleetError):

@@ -5,7 +5,20 @@ from datetime import datetime
 from typing import Any, TypeVar, get_args
 
 from gpufleet.errors import ProviderError
-from gpufleet.model import CardState, Credit, Gpu, Inventory, Job, Node, Offer, Reading, Replica, Volume
+from gpufleet.model import (
+    CardState,
+    Credit,
+    Gpu,
+    Inventory,
+    Job,
+    Launched,
+    Node,
+    Offer,
+    Plan,
+    Reading,
+    Replica,
+    Volume,
+)
 
 RecordT = TypeVar("RecordT")
 
@@ -41,6 +54,18 @@ def vet_offers(offers: Iterable[object]) -> list[Offer]:
 
 def vet_reading(reading: object) -> Reading:
     return _vetted(reading, Reading, _is_sound_reading, "readings")
+
+
+def vet_plan(plan: object) -> Plan:
+    return _vetted(plan, Plan, lambda _: True, "plan")
+
+
+def vet_launched(launched: object) -> Launched:
+    return _vetted(launched, Launched, _is_sound_launched, "submit")
+
+
+def vet_log_data(data: object) -> bytes:
+    return _vetted(bytes(data) if isinstance(data, bytearray) else data, bytes, lambda _: True, "logs")
 
 
 def _new_among(rows: Sequence[object], known: Sequence[Node | Job | Volume]) -> Iterator[object]:
@@ -104,6 +129,10 @@ def _is_sound_volume(volume: Volume) -> bool:
 
 def _is_sound_offer(offer: Offer) -> bool:
     return type(offer.gpus) is int and isinstance(offer.price_per_hour, _NUMBER) and _are_moments(offer.as_of)
+
+
+def _is_sound_launched(launched: Launched) -> bool:
+    return launched.kind in ("node", "job") and type(launched.key) is type(launched.name) is str
 
 
 def _is_sound_reading(reading: Reading) -> bool:

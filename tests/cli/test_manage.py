@@ -274,3 +274,13 @@ def test_an_open_fleet_flags_a_pod_that_bills_without_running_and_keeps_it_throu
         pods.fail("list_machines", 429, times=math.inf)
         stale = fleet.collect(120)
     assert (stale.providers[0].status, stale.totals.cost_per_hour) == ("stale", 35.12)
+
+
+@pytest.mark.parametrize(("command", "status"), [("stop", "RUNNING"), ("start", "EXITED")])
+@pytest.mark.parametrize(("fault", "code"), [(503, 5), ("drop", 5), (403, 1)])
+def test_a_stop_or_start_with_no_clear_answer_says_that_it_may_be_billing(
+    pods, run, command, status, fault, code
+):
+    pods.add_machine("box", status=status)
+    pods.fail("act", fault, times=math.inf)
+    assert ("may be running and billing" in run(command, "box", "--yes", expect=code).err) == (code == 5)

@@ -26,6 +26,7 @@ from gpufleet.fleet.fleet import Fleet, Notice
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Launch, Process
+from gpufleet.fleet.vetting import vet_launched
 from gpufleet.model import Launched, Node, Plan, Task, job_id, node_id
 from gpufleet.providers.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.bundle import pack
@@ -173,7 +174,9 @@ class _Attempt:
     def _submit(self, plan: Plan) -> Launched:
         provider = self._source.able_to(Launches, "launch")
         try:
-            return self._source.call(lambda step: provider.submit(plan, step), self._deadline, SUBMIT_SECONDS)
+            return self._source.call(
+                lambda step: vet_launched(provider.submit(plan, step)), self._deadline, SUBMIT_SECONDS
+            )
         except (NoCapacity, Rejected) as error:
             self._amend(state="refused", error=explain(error))
             raise

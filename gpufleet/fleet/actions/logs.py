@@ -10,6 +10,7 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, UsageError, explain
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.state.entries import is_same
+from gpufleet.fleet.vetting import vet_log_data
 from gpufleet.model import Job, Node, Replica, Target
 from gpufleet.providers.protocols import LogOptions, TailsLogs
 from gpufleet.threads import spawn
@@ -30,7 +31,7 @@ class LogChunk:
 
 
 def job_for_logs(fleet: Fleet, target: Target) -> Job:
-    """A machine stands for the job that it was launched with, or else for its only or newest one."""
+    """A machine stands for the job that it was launched with, or else for its only one."""
     if isinstance(target, Job):
         return target
     jobs = [job for job in fleet.jobs_on(target) if "logs" in job.actions]
@@ -170,9 +171,9 @@ class _Streams:
         error = None
         try:
             for data in self._provider.logs(self._job, replica, self._options, self._deadline):
-                if not self._put(LogChunk(self._job, replica, data)):
+                if not self._put(LogChunk(self._job, replica, vet_log_data(data))):
                     return
-        except Exception as failure:
+        except (Exception, SystemExit) as failure:
             error = explain(failure)
         self._put(LogChunk(self._job, replica, ended=True, error=error))
 

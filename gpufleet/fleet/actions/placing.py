@@ -11,6 +11,7 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.reconciling import REQUEST_LAG
 from gpufleet.fleet.source import Source
 from gpufleet.fleet.state.entries import Launch
+from gpufleet.fleet.vetting import vet_plan
 from gpufleet.model import Offer, Plan, Snapshot, Task
 from gpufleet.providers.protocols import Launches, Sells
 from gpufleet.tasks.placement import Candidate, Ranking, describe_gpus, rank
@@ -96,10 +97,10 @@ def place(fleet: Fleet, request: LaunchRequest, snapshot: Snapshot, *, wait: boo
 def plan_launch(fleet: Fleet, task: Task, offer: Offer, launch_id: str) -> Plan:
     provider = fleet.sources[offer.provider].able_to(Launches, "launch")
     try:
-        return provider.plan(task, offer, launch_id)
+        return vet_plan(provider.plan(task, offer, launch_id))
     except FleetError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Rejected(f"{offer.provider} failed to plan the launch: {explain(error)}") from error
 
 

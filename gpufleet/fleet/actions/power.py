@@ -1,7 +1,10 @@
 """Stopping a rented machine, and starting it again."""
 
+from collections.abc import Callable
+from functools import partial
+
 from gpufleet.deadline import Deadline
-from gpufleet.errors import Rejected
+from gpufleet.errors import Rejected, TimedOut, Uncertain, explain
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text, summarise
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Action, Node
@@ -9,16 +12,16 @@ from gpufleet.providers.protocols import StopsAndStarts
 
 
 def confirm_stop(fleet: Fleet, node: Node) -> Confirmation:
-    notes = list(_provider(fleet, node, "stop").stop_notes(node))
+    provider = _provider(fleet, node, "stop")
+    with fleet.sources[node.provider].blamed():
+        notes = list(provider.stop_notes(node))
     if running := [job.name for job in fleet.jobs_on(node) if not job.finished]:
         notes.insert(0, f"Ends what runs on it: {', '.join(running)}.")
     return Confirmation(f"Stop {node.name}?", [Item(node.name, summarise(node), notes)])
 
 
 def stop(fleet: Fleet, node: Node, deadline: Deadline) -> str:
-    provider = _provider(fleet, node, "stop")
-    fleet.sources[node.provider].call(lambda step: provider.stop(node, step), deadline)
-    fleet.pollers[node.provider].hurry_rows()
+    _send(fleet, node, "stop", partial(_provider(fleet, node, "stop").stop, node), deadline)
     return f"{node.provider} is stopping {node.name}."
 
 
@@ -31,10 +34,20 @@ def confirm_start(fleet: Fleet, node: Node, deadline: Deadline) -> Confirmation:
 
 
 def start(fleet: Fleet, node: Node, deadline: Deadline) -> str:
-    provider = _provider(fleet, node, "start")
-    fleet.sources[node.provider].call(lambda step: provider.start(node, step), deadline)
-    fleet.pollers[node.provider].hurry_rows()
+    _send(fleet, node, "start", partial(_provider(fleet, node, "start").start, node), deadline)
     return f"{node.provider} is starting {node.name}."
+
+
+def _send(
+    fleet: Fleet, node: Node, action: Action, request: Callable[[Deadline], None], deadline: Deadline
+) -> None:
+    try:
+        fleet.sources[node.provider].call(request, deadline)
+    except (Uncertain, TimedOut) as error:
+        cause = f"The {action} of {node.name} has an unknown outcome: {explain(error)}"
+        raise Uncertain(cause, "It may be running and billing: check its status.") from error
+    finally:
+        fleet.pollers[node.provider].hurry_rows()
 
 
 def _provider(fleet: Fleet, node: Node, action: Action) -> StopsAndStarts:

@@ -61,7 +61,9 @@ def tear_down(
 
 
 def teardown_notes(fleet: Fleet, target: Target) -> list[str]:
-    notes = list(fleet.sources[target.provider].able_to(Terminates, "tear down").teardown_notes(target))
+    source = fleet.sources[target.provider]
+    with source.blamed():
+        notes = list(source.able_to(Terminates, "tear down").teardown_notes(target))
     if isinstance(target, Node):
         running = [job.name for job in fleet.jobs_on(target) if not job.finished]
         return [f"Ends what runs on it: {', '.join(running)}.", *notes] if running else notes
@@ -163,7 +165,10 @@ class _Removal:
         self._progress(f"Tearing down {self._target.name}")
         provider = self._source.able_to(Terminates, "tear down")
         try:
-            notes = self._source.call(lambda step: provider.terminate(self._target, step), self._deadline)
+            notes = self._source.call(
+                lambda step: [str(note) for note in provider.terminate(self._target, step) or ()],
+                self._deadline,
+            )
         except Rejected as error:
             self._obstacle = explain(error)
             return self._may_have_arrived

@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gpufleet import __version__
 
@@ -24,6 +24,10 @@ _AFTER = "after_"
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("type", None, _not_blank)  # for each argument that names no type of its own
+
     def error(self, message: str) -> NoReturn:
         if wrong := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
             message += _suggestion(wrong[1], re.findall(r"[\w-]+", wrong[2]), 0.6)
@@ -99,6 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"gpufleet {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", prog="gpufleet")
+    commands.type = str  # It is handed every word of a command, which then names the one at fault.
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -124,7 +129,7 @@ def _add_global_options(parser: argparse.ArgumentParser, prefix: str) -> None:
 
     add("--demo", False, "use a simulated fleet; reads no real config or network", action="store_true")
     summary = "the config file (default: ~/.config/gpufleet/config.yaml)"
-    add("--config", None, summary, type=_file_name, metavar="FILE")
+    add("--config", None, summary, metavar="FILE")
     add("--context", [], "a kube context to use; may be repeated", action="append", metavar="NAME")
     add("--all-contexts", False, "use every kube context", action="store_true")
     add("--provider", [], "use only this provider; may be repeated", action="append", metavar="NAME")
@@ -143,7 +148,11 @@ def _add_once_options(parser: argparse.ArgumentParser) -> None:
     add("--view", choices=VIEWS, type=str.lower, help="what to print, or where the dashboard opens")
     add("--format", choices=("table", "json", "csv", "prometheus"), type=str.lower, help="default: table")
     add(
-        "--filter", default="", metavar="TEXT", help="such as 'h100', 'provider:prod status:ready' or '!test'"
+        "--filter",
+        default="",
+        type=str,
+        metavar="TEXT",
+        help="such as 'h100', 'provider:prod status:ready' or '!test'",
     )
     add("--group-by", choices=GROUPS, type=str.lower, help="sum GPUs, load and cost by this")
     add("--check", action="store_true", help="print the problems, and exit 4 if there are any")
@@ -220,9 +229,10 @@ def _asking(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
-def _file_name(text: str) -> str:
-    if not text.strip():  # An unset variable in a script must not fall back to another config.
-        raise argparse.ArgumentTypeError("the file's name is empty")
+def _not_blank(text: str) -> str:
+    """An unset variable in a script must not lift a price cap or a lease, or fall back to another config."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty. Give it a value, or leave it out")
     return text
 
 

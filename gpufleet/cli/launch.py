@@ -1,13 +1,15 @@
 """`gpufleet launch`."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from gpufleet.cli import exit_codes, records
 from gpufleet.cli.console import ProgressLine, confirm, require_a_way_to_confirm, say
 from gpufleet.cli.formats import as_columns, as_json
 from gpufleet.cli.session import interruptible, look_up
+from gpufleet.cli.streams import only_data_on_stdout
 from gpufleet.documents import dump_yaml
 from gpufleet.errors import NoCapacity, UsageError
 from gpufleet.fleet.actions import launching
@@ -28,6 +30,12 @@ _OUTLOOKS = {"now": "fits now", "maybe": "capacity unknown", "queue": "will queu
 
 
 def launch(fleet: Fleet, arguments: Namespace) -> int:
+    output = sys.stdout
+    with only_data_on_stdout():  # Plugins and policy hooks are called all the way through.
+        return _launch(fleet, arguments, output)
+
+
+def _launch(fleet: Fleet, arguments: Namespace, output: TextIO) -> int:
     request = _request(arguments)
     if not arguments.dry_run:
         fleet.require_writable("launch")
@@ -40,16 +48,16 @@ def launch(fleet: Fleet, arguments: Namespace) -> int:
     snapshot = fleet.snapshot()
     placement = place(fleet, request, snapshot, wait=arguments.wait)
     if arguments.dry_run:
-        return _dry_run(fleet, placement, snapshot, as_data=arguments.format == "json")
+        return _dry_run(fleet, placement, snapshot, output, as_data=arguments.format == "json")
     confirm(confirm_launch(fleet, placement), arguments)
     with interruptible(fleet) as deadline, ProgressLine() as progress:
         result = launching.launch(fleet, placement, progress, deadline)
     say(f"{result.message}\n  gpufleet logs {result.name} --follow\n  gpufleet down {result.name}")
     if arguments.format == "json":
         launched = {"id": result.target_id, "name": result.name, "launch_id": result.launch_id}
-        print(as_json(launched | _candidate_data(result.candidate, snapshot)))
+        print(as_json(launched | _candidate_data(result.candidate, snapshot)), file=output)
     else:
-        print(result.target_id)
+        print(result.target_id, file=output)
     return exit_codes.OK
 
 
@@ -73,7 +81,7 @@ def _request(arguments: Namespace) -> LaunchRequest:
     return build_request(Path(arguments.task_file) if arguments.task_file else None, overrides)
 
 
-def _dry_run(fleet: Fleet, placement: Placement, snapshot: Snapshot, *, as_data: bool) -> int:
+def _dry_run(fleet: Fleet, placement: Placement, snapshot: Snapshot, output: TextIO, *, as_data: bool) -> int:
     data: dict[str, Any] = {
         "candidates": [_candidate_data(candidate, snapshot) for candidate in placement.candidates],
         "request": None,
@@ -87,14 +95,14 @@ def _dry_run(fleet: Fleet, placement: Placement, snapshot: Snapshot, *, as_data:
         plan = preview(fleet, placement)
     except NoCapacity:
         if as_data:
-            print(as_json(data))
+            print(as_json(data), file=output)
         raise
     data.update(request=masked_request(plan), warnings=launch_warnings(fleet, placement, plan))
     data["changes"] += plan.changes
     if as_data:
-        print(as_json(data))
+        print(as_json(data), file=output)
     else:
-        print(plain_lines(_dry_run_text(placement, data)))
+        print(plain_lines(_dry_run_text(placement, data)), file=output)
         for warning in data["warnings"]:
             say(f"warning: {warning}")
     return exit_codes.OK

@@ -57,8 +57,16 @@ def _hardware(snapshot: Snapshot) -> Iterator[_Gauge]:
     yield _Gauge("gpus_unpriced", "Cards with no known price.", unpriced)
     yield _Gauge("nodes_uncounted", "Nodes whose cards cannot be counted.", uncounted)
     yield _Gauge("cost_dollars_per_hour", "The known cost of the nodes.", costs)
-    fits = [({"model": model}, gpus) for model, gpus in largest_fit(snapshot.nodes).items()]
+    fits = [({"model": model}, gpus) for model, gpus in _known_fits(snapshot.nodes).items()]
     yield _Gauge("largest_fit_gpus", "The most cards that one job could have on one owned node now.", fits)
+
+
+def _known_fits(nodes: Sequence[Node]) -> dict[str | None, int]:
+    """Without the models of which more might fit, on cards whose holders cannot be read."""
+    fits = largest_fit(nodes)
+    unread = (node for node in nodes if node.counts.unknown and not node.rented)
+    in_doubt = {it.gpu_model for it in unread if it.counts.free + it.counts.unknown > fits[it.gpu_model]}
+    return {model: gpus for model, gpus in fits.items() if model not in in_doubt}
 
 
 def _jobs(snapshot: Snapshot) -> Iterator[_Gauge]:

@@ -11,7 +11,7 @@ import pytest
 
 from gpufleet.fleet.actions import launching
 from gpufleet.secret import MASK
-from tests.support.command import COMMAND
+from tests.support.command import COMMAND, gpufleet
 from tests.support.spending import (
     LAUNCH,
     change_key,
@@ -202,3 +202,28 @@ def test_a_rented_machine_counts_as_its_launchers_spend(vendor, run, monkeypatch
     monkeypatch.setenv("LOGNAME", "test-user")
     run(*LAUNCH, "--", "true")
     assert "test-user" in run("--once", "--group-by", "owner").out
+
+
+@pytest.mark.parametrize("cloud", ["lambda_cloud"], indirect=True)
+def test_a_secret_that_is_also_the_name_of_a_region_or_provider_spoils_neither_request_nor_lease(vendor):
+    region = gpufleet(*LAUNCH, "--dry-run", "--format", "json").json["candidates"][0]["region"]
+    environment = os.environ | {"REGION": region, "CLOUD": "lambda"}
+    ran = gpufleet(*LAUNCH, "--secret", "REGION", "--secret", "CLOUD", "--lease", "1h", env=environment)
+    (machine,) = vendor.created
+    assert (machine.region, ran.out.strip()) == (region, id_of(vendor, machine))
+    assert next_run().nodes[0].lease_expires_at
+
+
+@pytest.mark.parametrize(
+    "flag", ["--max-price", "--lease", "--name", "--gpus", "--nodes", "--image", "--env", "--secret"]
+)
+def test_a_flag_left_empty_by_an_unset_variable_rents_nothing(pods, run, flag):
+    assert f"argument {flag}: it is empty" in run(*LAUNCH, flag, "", expect=2).err
+    assert not pods.calls
+
+
+def test_what_a_policy_hook_prints_stays_out_of_the_data(pods, home, run, monkeypatch):
+    monkeypatch.setattr("gpufleet.tasks.hooks.load_hook", lambda name: lambda task: print("checking"))
+    configure(home, pods, policy={"hooks": ["chatty"]})
+    assert run(*LAUNCH, "--dry-run", "--format", "json").json["candidates"]
+    assert run(*LAUNCH).out.strip() == id_of(pods, pods.created[0])

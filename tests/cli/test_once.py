@@ -312,6 +312,13 @@ def test_prometheus_escapes_label_values(run, canned):
     assert samples_of(run("--format", "prometheus"))['largest_fit_gpus{model="x\\"} 1 \\\\"}'] == 8
 
 
+def test_prometheus_has_no_largest_fit_where_unread_cards_could_make_it_larger(run, canned):
+    unread = node("a", cards=cards(unknown=8))
+    canned(prod=inventory(unread, node("b", free=4), node("c", gpu_model="L4", cards=cards(used=1))))
+    fits = {key: value for key, value in samples_of(run("--format", "prometheus")).items() if "fit" in key}
+    assert fits == {'largest_fit_gpus{model="L4"}': 0}
+
+
 def test_what_a_plugin_prints_stays_out_of_the_data(run, canned):
     canned(prod=lambda deadline: print("listing...") or inventory(node("a")))
     ran = run("--format", "json")

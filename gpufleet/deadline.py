@@ -37,7 +37,7 @@ class Deadline:
         if self.cancelled:
             raise Cancelled
         if self.ended:
-            raise TimedOut(f"Timed out after {self._seconds:.3g}s waiting for {waiting_for}")
+            raise TimedOut(f"Timed out after {round(self._seconds or 0, 2):g}s waiting for {waiting_for}")
 
     def wait(self, seconds: float) -> bool:
         """Pause, and say whether there is still time to go on."""

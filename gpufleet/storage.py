@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,10 +38,17 @@ def make_private_folder(folder: Path) -> Path:
 
 def write_private_file(path: Path, content: bytes) -> None:
     """Replace a file in one step, so that another copy of gpufleet sees the old content or the new."""
+    write_private_parts(path, [content])
+
+
+def write_private_parts(path: Path, parts: Iterable[bytes]) -> None:
+    """The file appears only once it is whole and on disk."""
     descriptor, temporary = tempfile.mkstemp(dir=make_private_folder(path.parent), prefix=".new-")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
+            file.writelines(parts)
+            file.flush()
+            os.fsync(descriptor)
         Path(temporary).replace(path)
     except BaseException:
         Path(temporary).unlink(missing_ok=True)

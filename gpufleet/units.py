@@ -23,6 +23,11 @@ def parse_duration(text: str) -> int:
     return round(seconds)
 
 
+def parse_lease(text: str) -> int | None:
+    """A duration, or `off` for none."""
+    return None if text.strip().lower() == "off" else parse_duration(text)
+
+
 def parse_dollars(text: str) -> float:
     """The amount in `2.10`, `$2.10` or `1,200.50`. `2,10` is refused: the comma could mean either."""
     amount = text.strip().removeprefix("$").strip()

@@ -11,7 +11,7 @@ from gpufleet.fleet.actions import leasing, power, reaping, teardown
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.names import resolve, resolve_machine
 from gpufleet.model import Job, Snapshot
-from gpufleet.units import parse_duration
+from gpufleet.units import parse_lease
 
 _CODES = {"unconfirmed": exit_codes.UNCERTAIN, "refused": exit_codes.FAILED, "failed": exit_codes.FAILED}
 
@@ -54,7 +54,7 @@ def start(fleet: Fleet, arguments: Namespace) -> int:
 
 
 def lease(fleet: Fleet, arguments: Namespace) -> int:
-    seconds = None if arguments.duration.strip().lower() == "off" else parse_duration(arguments.duration)
+    seconds = parse_lease(arguments.duration)
     snapshot = _prepare(fleet, arguments, "change a lease", arguments.name)
     if seconds is None and (stray := leasing.unreachable_lease(fleet, snapshot, arguments.name)):
         confirm(leasing.confirm_forgetting(stray), arguments)

@@ -6,15 +6,12 @@ from typing import Annotated, Any
 import msgspec
 
 from gpufleet.documents import Located, nearest
+from gpufleet.providers.loader import ENTRY_POINT_GROUP
 from gpufleet.tasks.findings import Findings
 from gpufleet.tasks.resources import Price
-from gpufleet.units import parse_duration
+from gpufleet.units import parse_lease
 
 OWN_SECTION = "gpufleet"
-
-
-def parse_lease(text: str) -> int | None:
-    return None if text.strip().lower() == "off" else parse_duration(text)
 
 
 Lease = Annotated[int | None, parse_lease]
@@ -32,7 +29,7 @@ class OwnSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_provider_sections(config: Located, findings: Findings) -> dict[str, Any]:
     """The sections that an installed type of provider will read, and answer for."""
-    types = entry_points(group="gpufleet.providers").names
+    types = entry_points(group=ENTRY_POINT_GROUP).names
     sections = {}
     for key, section in config.given().items():
         if key in types:

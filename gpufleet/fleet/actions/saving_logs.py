@@ -1,7 +1,6 @@
 """Keeping a job's log before its machine goes."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from gpufleet.fleet.state.database import StateError
 from gpufleet.model import Job
 from gpufleet.providers.protocols import LogOptions, TailsLogs
 from gpufleet.secret import Secret, redact
-from gpufleet.storage import make_private_folder
+from gpufleet.storage import write_private_parts
 
 MAX_LINE_BYTES = 16 * 2**20  # A longer one is masked in parts.
 
@@ -25,26 +24,15 @@ def save_log(fleet: Fleet, job: Job, secret_names: Sequence[str], deadline: Dead
     for secret_name in secret_names:  # Their values are stored nowhere, but may be exported here too.
         Secret(os.environ.get(secret_name, ""))
 
-    def download(step: Deadline) -> Path:
+    def download(step: Deadline) -> None:
         logs = (provider.logs(job, replica, LogOptions(), step) for replica in job.replicas)
         try:
-            return _write_whole(path, (text for log in logs for text in _masked(log)))
+            write_private_parts(path, (text for log in logs for text in _masked(log)))
         except OSError as error:
             raise StateError(f"Cannot write {path}: {error.strerror or error}") from error
 
-    return source.call(download, deadline, seconds)
-
-
-def _write_whole(path: Path, parts: Iterable[bytes]) -> Path:
-    descriptor, unfinished = tempfile.mkstemp(dir=make_private_folder(path.parent), prefix=".new-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(descriptor)
-        return Path(unfinished).replace(path)
-    finally:
-        Path(unfinished).unlink(missing_ok=True)
+    source.call(download, deadline, seconds)
+    return path
 
 
 def _masked(chunks: Iterable[bytes]) -> Iterator[bytes]:

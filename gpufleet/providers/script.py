@@ -10,6 +10,7 @@ SKYPILOT_NODE_IPS     with several nodes, their names, which it turns into addre
 
 import json
 import math
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,15 +79,21 @@ _stay_until=$(($(date +%s) + ${{GPUFLEET_PEER_LINGER_SECONDS:-{PEER_LINGER_SECON
 """
 _STAY_FOR_PEERS = 'while [ "$(date +%s)" -lt "$_stay_until" ]; do step sleep 1; done\n'
 
+# The empty helper sets aside those of the machine, which could store the token.
 _CLONE = """\
 command -v git >/dev/null || fail "the workdir is a git repository, but there is no git here: \
 use an image that has git, or a local workdir"
 _with_token='!f() { echo username=x-access-token; echo "password=$GIT_TOKEN"; }; f'
-remote_git() { step env GIT_TERMINAL_PROMPT=0 git ${GIT_TOKEN:+-c "credential.helper=$_with_token"} "$@"; }
+_helper=credential.helper
+remote_git() {
+  [ -z "$GIT_TOKEN" ] || [ -z "$_helper" ] || set -- -c "$_helper=" -c "$_helper=$_with_token" "$@"
+  step env GIT_TERMINAL_PROMPT=0 git "$@"
+}
 [ -d .git ] || remote_git clone -q -- "$_url" . || fail "cannot clone $_url"
 [ -z "$_ref" ] || git checkout -q "$_ref" -- 2>/dev/null ||
   { remote_git fetch -q origin "$_ref" && git checkout -q FETCH_HEAD; } || fail "$_url has no ref $_ref"
-[ ! -f .gitmodules ] || step env GIT_TERMINAL_PROMPT=0 git submodule -q update --init --recursive ||
+_helper=${_server:+credential.$_server.helper}
+[ ! -f .gitmodules ] || remote_git submodule -q update --init --recursive ||
   fail "cannot clone the submodules of $_url"
 """
 
@@ -153,7 +160,7 @@ def job_environment(task: Task, *, launch_id: str, provider: str, region: str | 
         "PET_NPROC_PER_NODE": str(max(1, gpus)),
         **dict.fromkeys(RANK_VARIABLES, "0"),
         **dict.fromkeys((*MASTER_VARIABLES, *PEER_VARIABLES), "127.0.0.1"),
-        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(MASTER_PORT)),
+        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), task.env.get("MASTER_PORT", str(MASTER_PORT))),
     }
     return {name: value for name, value in {**provided, **task.env}.items() if name not in task.secrets}
 
@@ -188,7 +195,10 @@ def _clone(source: GitSource) -> str:
     ref = source.ref or ""
     if ref.startswith("-"):
         raise Rejected(f"The workdir's ref {ref!r} is not a branch, a tag or a commit")
-    return f"_url={shlex.quote(source.url)} _ref={shlex.quote(ref)}\n{_CLONE}"
+    # A submodule can be anywhere, and only one on the repository's own server is sent the token.
+    web = re.match(r"(https?://)(?:[^/]*@)?([^/]+)", source.url)
+    server = web[1] + web[2] if web else ""
+    return f"_url={shlex.quote(source.url)} _ref={shlex.quote(ref)} _server={shlex.quote(server)}\n{_CLONE}"
 
 
 def _destination(path: str) -> str:

@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -153,6 +153,14 @@ def test_the_environment_has_skypilots_and_torchruns_variables_but_no_secret():
     assert "KEY" not in env
 
 
+def test_torchrun_is_given_the_tasks_own_port():
+    task = Task(name="t", env={"MASTER_PORT": "7"})
+    assert (
+        job_environment(task, launch_id="0123456789ab", provider="prod", region=None)["PET_MASTER_PORT"]
+        == "7"
+    )
+
+
 def test_setup_and_run_share_files_but_not_exports_and_go_on_after_an_error(image, home):
     result = image.run(setup="export A=1; false\necho kept > file", run='false\necho "$PWD" "[$A]"; cat file')
     assert (result.returncode, result.stdout, result.stderr) == (0, f"{home}/sky_workdir []\nkept\n", "")
@@ -250,7 +258,10 @@ def test_git_failures_name_their_cause(image, repository, tmp_path):
     assert f"has no ref {AWKWARD}" in failure(repository, AWKWARD)
 
 
-def test_a_private_repository_is_cloned_with_the_secret_git_token(image, repository):
+@contextmanager
+def private_server(repository):
+    """Serves the repository to the token `t0ken` alone, and yields its URL."""
+
     class Private(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
             if self.headers["Authorization"] == f"Basic {base64.b64encode(b'x-access-token:t0ken').decode()}":
@@ -259,15 +270,51 @@ def test_a_private_repository_is_cloned_with_the_secret_git_token(image, reposit
             self.send_header("WWW-Authenticate", "Basic")
             return self.end_headers()
 
-    image.add("git")
     handler = functools.partial(Private, directory=repository / ".git")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        source = GitSource(url=f"http://127.0.0.1:{server.server_port}/")
-        without = image.run(workdir=source, run="cat version")
-        with_token = image.run({"GIT_TOKEN": "t0ken"}, workdir=source, run="cat version")
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()
+
+
+def test_a_private_repository_is_cloned_with_the_secret_git_token_which_git_does_not_store(
+    image, repository, home
+):
+    image.add("git")
+    (home / ".gitconfig").write_text("[credential]\nhelper = store\n")
+    with private_server(repository) as url:
+        without = image.run(workdir=GitSource(url=url), run="cat version")
+        with_token = image.run({"GIT_TOKEN": "t0ken"}, workdir=GitSource(url=url), run="cat version")
     assert (without.returncode, with_token.stdout) == (1, "default")
+    assert not (home / ".git-credentials").exists()
+
+
+@pytest.mark.parametrize("same_server", [True, False])
+def test_the_git_token_opens_submodules_only_on_the_workdirs_own_server(
+    repository, tmp_path, home, same_server
+):
+    image = Image("dash", tmp_path / "image", home)
+    for program in ("git", "basename", "uname"):  # `git submodule` is a script.
+        image.add(program)
+    with private_server(repository) as url, private_server(repository) as other:
+        (repository / ".gitmodules").write_text(
+            f'[submodule "part"]\npath = part\nurl = {url if same_server else other}\n'
+        )
+        git(repository, "add", ".gitmodules")
+        git(
+            repository,
+            "update-index",
+            "--add",
+            "--cacheinfo",
+            f"160000,{git(repository, 'rev-parse', 'v1')},part",
+        )
+        git(repository, "commit", "-m", "submodule")
+        git(repository, "update-server-info")
+        result = image.run({"GIT_TOKEN": "t0ken"}, workdir=GitSource(url=url), run="cat part/version")
+    assert result.stdout == ("tag" if same_server else ""), result.stderr
+    assert same_server or "cannot clone the submodules" in result.stderr
 
 
 @pytest.mark.parametrize("phase", ["setup", "run"])

@@ -14,6 +14,7 @@ from gpufleet.providers.plugin import Settings
 from gpufleet.secret import Secret
 
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_KEY_LIKE = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{24}")
 _HEADER_VALUE = re.compile(r"[!-~]{1,4096}")
 
 
@@ -26,8 +27,11 @@ class CloudSettings(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.api_key_env and self.api_key_file:
             raise UsageError("Both api_key_env and api_key_file are set", "Keep one.")
-        if self.api_key_env is not None and not _VARIABLE_NAME.fullmatch(self.api_key_env):
+        # Later errors name the place, so a key that was written in its stead must not get that far.
+        if self.api_key_env is not None and not _names_a_variable(self.api_key_env):
             raise UsageError("api_key_env is not a variable's name", "Give the name, not the key itself.")
+        if self.api_key_file and not _names_a_file(self.api_key_file):
+            raise UsageError("api_key_file is not a file's name", "Give the name, not the key itself.")
         if self.base_url is not None and not _is_base_url(self.base_url):
             raise UsageError(
                 "base_url is not the address of an API",
@@ -38,6 +42,14 @@ class CloudSettings(Settings, frozen=True, kw_only=True):
 
 
 CloudSettingsT = TypeVar("CloudSettingsT", bound=CloudSettings)
+
+
+def _names_a_variable(text: str) -> bool:
+    return bool(_VARIABLE_NAME.fullmatch(text)) and (text in os.environ or not _KEY_LIKE.search(text))
+
+
+def _names_a_file(path: Path) -> bool:
+    return os.path.lexists(path) or not _KEY_LIKE.search(path.name)
 
 
 def _is_base_url(text: str) -> bool:

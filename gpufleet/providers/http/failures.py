@@ -13,6 +13,7 @@ from http import HTTPStatus
 from gpufleet.errors import Cancelled, ProviderError, Rejected, Uncertain
 from gpufleet.providers.http.fields import Fields, parse
 from gpufleet.providers.http.vendor import Complaint, Vendor
+from gpufleet.secret import redact
 
 LONGEST_QUOTE = 500  # characters of a vendor's message
 
@@ -99,12 +100,12 @@ def reply_failure(vendor: Vendor, reply: Reply, key_source: str) -> ProviderErro
     """Explain a reply whose status is not a success."""
     status, content = reply.status, reply.json()
     complaint = vendor.read_complaint(content or Fields())
-    said = f"HTTP {status}: {complaint.message[:LONGEST_QUOTE]}" if complaint.message else f"HTTP {status}"
+    said = f"HTTP {status}: {_quote(complaint.message)}" if complaint.message else f"HTTP {status}"
     if status == HTTPStatus.TOO_MANY_REQUESTS:
         wait = f"in {math.ceil(reply.retry_after)}s" if reply.retry_after else "shortly"
         return RateLimited(f"{vendor.name} is limiting the rate of requests (HTTP 429)", f"Try again {wait}.")
     if status in _REDIRECTS:
-        place = reply.headers.get("location", "another address")[:LONGEST_QUOTE]
+        place = _quote(reply.headers.get("location", "another address"))
         return Unreached(
             f"{vendor.name} redirects to {place} (HTTP {status})", "If you trust it, point base_url there."
         )
@@ -121,7 +122,11 @@ def reply_failure(vendor: Vendor, reply: Reply, key_source: str) -> ProviderErro
             fix,
         )
     cause, fix = _refusal(vendor, status, key_source)
-    return Refused(f"{cause} ({said})", fix or (complaint.advice or "")[:LONGEST_QUOTE], status, complaint)
+    return Refused(f"{cause} ({said})", fix or _quote(complaint.advice or ""), status, complaint)
+
+
+def _quote(text: str) -> str:
+    return redact(text)[:LONGEST_QUOTE]  # In this order: a secret that was cut would not be recognised.
 
 
 def _refusal(vendor: Vendor, status: int, key_source: str) -> tuple[str, str]:

@@ -223,6 +223,13 @@ def test_a_failure_names_its_cause(shop, api, fault, message):
         api.read("/things", soon())
 
 
+def test_a_long_secret_that_the_vendor_repeats_is_masked_before_its_message_is_cut(shop, api):
+    token = "long-token-" * 60
+    shop.fail("buy", Reply(422, {"message": f"bad value {token}"}))
+    with pytest.raises(Rejected, match=r"bad value \*{8}\)"):
+        api.create("/things", soon(), {"token": Secret(token)})
+
+
 def test_a_redirect_is_reported_and_not_followed(shop, api):
     shop.fail("look", Reply(301, headers={"Location": f"{shop.base_url}/moved"}))
     with pytest.raises(Unreached, match=r"redirects to .*/moved"):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +94,21 @@ def test_a_damaged_key_is_discovered_and_explained_without_being_quoted(home, co
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(UsageError, match=next(iter(settings))):
         runpod.RunPodSettings(**settings)
+
+
+@pytest.mark.parametrize("key", ["rpa_" + "A1B2" * 11, "A1B2" * 10, f"secret_work_{'1f' * 16}.{'aB3' * 10}"])
+@pytest.mark.parametrize(("setting", "kind"), [("api_key_env", str), ("api_key_file", Path)])
+def test_a_key_written_where_its_place_belongs_is_refused_without_being_quoted(key, setting, kind):
+    with pytest.raises(UsageError, match=f"{setting}.*not the key itself") as caught:
+        key_of(runpod, **{setting: kind(key)})
+    assert key not in str(caught.value)
+
+
+def test_a_place_whose_name_looks_like_a_key_is_used_if_it_exists(home, monkeypatch):
+    name = "A1B2" * 10
+    monkeypatch.setenv(name, "the-key")
+    (home / name).write_text("the-key")
+    assert key_of(runpod, api_key_env=name) == key_of(runpod, api_key_file=home / name) == "the-key"
 
 
 def test_discovery_imports_nothing_heavy():

@@ -46,7 +46,8 @@ def plan_on_one_machine(task: Task, offer: Offer, launch_id: str) -> Plan:
 
 def run_of(plan: Plan, kind: str, now: float) -> Run:
     task = plan.task
-    command = tuple(map(redact, task.command or _last_command(task.run or "")))
+    words = task.command or _last_command(task.run or "")
+    command = tuple(redact(word).encode(errors="replace").decode() for word in words)  # as it can be stored
     imitation = imitate(command)
     activity: Activity = "command" if imitation else "train" if command else "idle"
     return Run(

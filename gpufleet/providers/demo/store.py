@@ -28,7 +28,7 @@ class WorldStore:
     def read(self, now: float) -> World:
         try:
             return self._load(now)
-        except (OSError, msgspec.DecodeError):
+        except (OSError, ValueError):
             return self._fresh(now)
 
     @contextmanager
@@ -55,7 +55,7 @@ class WorldStore:
             return self._load(now)
         except FileNotFoundError:
             return self._fresh(now)
-        except msgspec.DecodeError:
+        except ValueError:
             set_aside(self._path)
             return self._fresh(now)
 

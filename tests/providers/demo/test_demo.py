@@ -252,6 +252,14 @@ def test_damaged_state_is_set_aside_and_no_secret_is_stored(site, folders):
     assert "demo-secret-1" not in (state / "world.json").read_text()
 
 
+def test_bytes_that_are_not_text_break_neither_a_launch_nor_the_stored_world(site, folders):
+    launch(site("prod"), command=("echo", "caf\udce9"))
+    stored = folders.below("prod").state / "world.json"
+    stored.write_bytes(stored.read_bytes().replace(b"mine", b"\xff"))
+    assert job(site("prod"), "mine") is None
+    assert launch(site("prod")).name == "mine"
+
+
 def test_only_a_job_that_restarted_has_a_previous_log_and_events_say_so(site):
     research = site("research")
     assert "OutOfMemoryError" in log_of(research, "depth-net", previous=True)

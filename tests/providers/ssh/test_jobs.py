@@ -113,6 +113,19 @@ def test_teardown_ends_all_of_a_job_and_nothing_else_and_keeps_its_files(hosts, 
     assert job.launch_id in note
 
 
+def test_teardown_spares_a_job_that_this_one_launched(driver, ssh_user, tmp_path, home, monkeypatch):
+    user = ssh_user("localhost")
+    sweep = user.launch("sweep", command=("true",))
+    with monkeypatch.context() as inside_the_sweep:
+        inside_the_sweep.setenv("GPUFLEET_JOB", f"{tmp_path}/gpufleet-job-{sweep.launch_id}")
+        user.launch("trial", run=UNTIL_TOLD)
+    try:
+        user.end(sweep)
+    finally:
+        (home / "go").touch()
+    assert user.finished("trial").exit_code == 0
+
+
 def test_a_job_that_is_still_starting_can_be_torn_down(hosts, ssh_user, tmp_path):
     host = hosts.start()
     user = ssh_user("gpu-01")

@@ -10,6 +10,7 @@ flock 7 && (
     printf '%s\n' "$record" >"$folder/job.json" &&
     printf 'created %s\nruntime %s\n' "$(date +%s)" "$runtime" >"$folder/state"
 ) || { rm -rf "$folder"; fail "cannot write to $root. Free some disk there"; }
+unset GPUFLEET_JOB # If a job launches this one, its teardown must not take the supervisor along.
 printf '%s\n' "$supervisor" | setsid sh >>"$folder/log" 2>&1 3<&- 9<&- &
 exec 7<&-
 while supervised && [ -z "$(recorded supervisor)" ]; do sleep 0.05; done

@@ -10,7 +10,7 @@ from gpufleet.catalogs.gpus import canonical_name
 from gpufleet.model import Action, Node, NodeStatus, Offer, Volume, cards
 from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.http.renting import split_name
-from gpufleet.providers.machine.rented import Login
+from gpufleet.providers.machine.login import Login
 
 _STATUSES: dict[str | None, NodeStatus] = {
     "pending": "starting",

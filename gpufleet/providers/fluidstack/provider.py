@@ -16,7 +16,7 @@ from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.http.renting import launched, marked_name, preparing, size_warnings, sold_out
 from gpufleet.providers.http.vendor import Complaint, Vendor
 from gpufleet.providers.http.vm_cloud import VmCloud
-from gpufleet.providers.machine.rented import Login
+from gpufleet.providers.machine.login import Login
 from gpufleet.storage import Folders
 
 MOST_PAGES = 200

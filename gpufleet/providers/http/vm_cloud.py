@@ -59,11 +59,10 @@ class VmCloud(Cloud[CloudSettingsT], RentedProvider[CloudSettingsT]):
         if not shutil.which("ssh"):
             yield Check(outcome="failed", finding="There is no ssh here", fix="Install the OpenSSH client.")
             return
-        self.keys.check()
-        if not self.keys.existing():
-            yield Check(outcome="ok", finding="There is no SSH key yet: the first launch makes one")
+        if found := self.keys.usable(deadline):
+            yield Check(outcome="ok", finding=f"Machines are entered with {found[0]}")
         else:
-            yield Check(outcome="ok", finding=f"Machines are entered with {self.keys.existing()[0]}")
+            yield Check(outcome="ok", finding="No SSH key works without a prompt: the first launch makes one")
 
     def _name_of(self, public: str, deadline: Deadline) -> str | None:
         listing = self.content(self.api.read(self.ssh_keys_path, deadline, priority=Priority.USER))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpufleet.errors import UsageError
 from gpufleet.providers.http.credentials import CloudSettings, KeyPlaces
+from gpufleet.providers.machine.names import is_user_name
 from gpufleet.providers.plugin import Plugin
 
 
@@ -16,7 +17,7 @@ class LambdaSettings(CloudSettings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not re.fullmatch(r"[A-Za-z_][\w-]*", self.ssh_user, re.ASCII):
+        if not is_user_name(self.ssh_user):
             raise UsageError(f"ssh_user {self.ssh_user!r} is not a user's name")
         if not 0 < self.ssh_port < 65536:
             raise UsageError("ssh_port must be from 1 to 65535")

@@ -18,7 +18,7 @@ from gpufleet.providers.http.vm_cloud import VmCloud
 from gpufleet.providers.identity import login_name
 from gpufleet.providers.lambda_cloud import KEYS, LambdaSettings, mapping
 from gpufleet.providers.lambda_cloud.first_seen import FirstSeen
-from gpufleet.providers.machine.rented import Login
+from gpufleet.providers.machine.login import Login
 from gpufleet.storage import Folders
 
 LONGEST_NAME = 64

@@ -39,21 +39,24 @@ class Keys:
         if self.configured and not self.existing():
             raise Rejected(f"ssh_key: there is no file {self.configured}", "Correct or remove that setting.")
 
-    def public_key(self, deadline: Deadline) -> str:
-        """The best key that works without a prompt. With none, and none configured, it makes one."""
+    def usable(self, deadline: Deadline) -> tuple[Path, str] | None:
+        """The best key that works without a prompt, and its public half. A configured one must."""
         self.check()
         for path in self.existing():
             if public := _usable_public_key(path, deadline):
-                return public
-        if not self.configured:
-            self._create(deadline)
-        path = self.configured or self._own
-        if not self.configured and (public := _usable_public_key(path, deadline)):
+                return path, public
+        if self.configured:
+            raise _unusable(self.configured)
+        return None
+
+    def public_key(self, deadline: Deadline) -> str:
+        """That of the usable key, which is made if there is none."""
+        if found := self.usable(deadline):
+            return found[1]
+        self._create(deadline)
+        if public := _usable_public_key(self._own, deadline):
             return public
-        raise Rejected(
-            f"The SSH key {path} cannot be used without a prompt, so the machine could not be entered",
-            "Load it with ssh-add, and check that it is a private key which only you can read.",
-        )
+        raise _unusable(self._own)
 
     @property
     def _own(self) -> Path:
@@ -73,6 +76,13 @@ class Keys:
             raise Rejected(
                 f"Cannot create an SSH key in {self.state}: {error.strerror}", "Set ssh_key."
             ) from error
+
+
+def _unusable(path: Path) -> Rejected:
+    return Rejected(
+        f"The SSH key {path} cannot be used without a prompt, so a machine could not be entered",
+        "Load it with ssh-add, and check that it is a private key which only you can read.",
+    )
 
 
 def _usable_public_key(path: Path, deadline: Deadline) -> str | None:

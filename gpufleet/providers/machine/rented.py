@@ -4,7 +4,6 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,15 @@ from gpufleet.errors import ProviderError, Rejected
 from gpufleet.model import Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, Target, Task
 from gpufleet.providers.machine import jobs, records
 from gpufleet.providers.machine.booting import await_ssh
-from gpufleet.providers.machine.connection import Connection, Connections, Route, path_option
+from gpufleet.providers.machine.connection import Connection, Connections, Route
 from gpufleet.providers.machine.keys import Keys
-from gpufleet.providers.machine.launching import Order, persist, see_started, start_job
+from gpufleet.providers.machine.launching import persist, see_started, start_job
+from gpufleet.providers.machine.login import Login
+from gpufleet.providers.machine.names import is_user_name
+from gpufleet.providers.machine.order import Order
 from gpufleet.providers.machine.planning import check_task, has_job, job_preview
 from gpufleet.providers.machine.probe import PROBE_SECONDS
+from gpufleet.providers.machine.report import Report
 from gpufleet.providers.machine.sightings import Sightings
 from gpufleet.providers.plugin import SettingsT
 from gpufleet.providers.protocols import LogOptions, Progress, Provider
@@ -30,15 +33,9 @@ BOOT_SECONDS = 3600
 # How long a listing waits for a machine's jobs.
 FIRST_LOOK_SECONDS = 12.0  # at a machine that has been entered before
 STRANGER_SECONDS = 3.0  # at any other
-LATER_LOOK_SECONDS = 2.0
+LATER_LOOK_SECONDS = 2.0  # while a recent look can stand in
+RECENT_SECONDS = 60
 _FRESH_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Login:
-    address: str
-    user: str = "ubuntu"
-    port: int = 22
 
 
 class RentedProvider(Provider[SettingsT]):
@@ -138,10 +135,10 @@ class RentedProvider(Provider[SettingsT]):
         sightings = self._sightings.look(open_to_us, deadline)
         nodes, found = [], list(listing.jobs)
         for node in listing.nodes:
-            sighting = sightings.get(node.key)
-            held = records.jobs_of(sighting.report, node) if sighting and sighting.report else []
+            report = (sightings[node.key].report if node.key in sightings else None) or Report()
+            held = records.jobs_of(report, node)
             found += [job for job, _ in held]
-            nodes.append(self._with_jobs(node, held))
+            nodes.append(self._as_entered(node, held, report.fault))
         heard = {key for key, sighting in sightings.items() if sighting.report and not sighting.error}
         unread = frozenset(node.id for node in nodes if node.key not in heard)
         return replace(listing, nodes=nodes, jobs=found, jobs_unread_on=unread)
@@ -205,17 +202,19 @@ class RentedProvider(Provider[SettingsT]):
     def _environment(self, task: Task, offer: Offer, launch_id: str) -> dict[str, str]:
         return job_environment(task, launch_id=launch_id, provider=self.name, region=offer.region)
 
-    def _with_jobs(self, node: Node, held: Sequence[tuple[Job, set[int]]]) -> Node:
+    def _as_entered(self, node: Node, held: Sequence[tuple[Job, set[int]]], driver_fault: str | None) -> Node:
         def jobs_on(index: int) -> tuple[str, ...]:
             return tuple(job.id for job, indices in held if index in indices)
 
         if not self._is_open(node):
             return node
         cards = node.cards and tuple(replace(card, jobs=jobs_on(card.index)) for card in node.cards)
-        return replace(node, cards=cards, actions=node.actions | {"shell"})
+        # It explains the missing load, but is no `fault`: that would call rent wasted while a job may run on.
+        reason = node.reason or (driver_fault if cards else None)
+        return replace(node, cards=cards, reason=reason, actions=node.actions | {"shell"})
 
     def _patience(self, key: str) -> float:
-        if self._sightings.has_tried(key):
+        if self._sightings.has_tried(key, within=RECENT_SECONDS):
             return LATER_LOOK_SECONDS
         return FIRST_LOOK_SECONDS if self._pinned_key(key).exists() else STRANGER_SECONDS
 
@@ -237,15 +236,12 @@ class RentedProvider(Provider[SettingsT]):
         pinned = self._pinned_key(node.key)
         with suppress(OSError):  # A read-only home must not hide machines that bill.
             make_private_folder(pinned.parent)
+        if not is_user_name(login.user):
+            login = Login(login.address, port=login.port)
         options = (
-            f"User={login.user if login.user.replace('-', '_').isidentifier() else Login.user}",
-            f"Port={login.port}",
-            *(path_option("IdentityFile", key) for key in self.keys.existing()),
+            *login.options(self.keys.existing(), pinned, pinned.name),
             "IdentitiesOnly=yes",
-            f"HostKeyAlias={pinned.name}",
-            path_option("UserKnownHostsFile", pinned),
             "GlobalKnownHostsFile=/dev/null",
-            "StrictHostKeyChecking=accept-new",
             "CheckHostIP=no",
         )
         return self._connections.to(Route(login.address, options, forget_key=f"delete {pinned}"))

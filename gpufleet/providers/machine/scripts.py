@@ -8,10 +8,10 @@ _FOLDER = Path(__file__).with_name("shell")
 ASKPASS = _FOLDER / "askpass.sh"
 
 
-def script(*names: str, **variables: object) -> str:
-    """These scripts in order, after `base` and an assignment for each variable."""
-    assignments = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in variables.items())
-    return assignments + "".join(map(_read, ("base", *names)))
+def script(name: str, /, **variables: object) -> str:
+    """This script, after `base` and an assignment for each variable."""
+    assignments = "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in variables.items())
+    return assignments + _read("base") + _read(name)
 
 
 @cache

@@ -56,8 +56,12 @@ class Sightings:
                 sighting.done.wait(min(left, 0.1))
         return sightings
 
-    def has_tried(self, key: str) -> bool:
-        return key in self._latest
+    def has_tried(self, key: str, within: float) -> bool:
+        """Whether its first probe is under way, or its latest ended that few seconds ago."""
+        sighting = self._latest.get(key)
+        return sighting is not None and (
+            sighting.ended_at is None or time.monotonic() - sighting.ended_at < within
+        )
 
     def forget(self, key: str) -> None:
         with self._lock:

@@ -8,7 +8,8 @@ from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain
 from gpufleet.model import FINISHED, Offer, Plan, Task
 from gpufleet.providers.machine.connection import Connection
 from gpufleet.providers.machine.failures import ScriptFailed
-from gpufleet.providers.machine.launching import Order, start_job
+from gpufleet.providers.machine.launching import start_job
+from gpufleet.providers.machine.order import Order
 from gpufleet.providers.machine.planning import check_task, has_job, job_preview
 from gpufleet.providers.machine.report import Card, Report
 from gpufleet.providers.script import job_environment

@@ -47,6 +47,19 @@ def test_trouble_with_the_key_is_known_to_have_rented_nothing(vendor, folders, o
     assert not vendor.calls_of("launch")
 
 
+def test_doctor_names_the_key_that_a_launch_would_use(vendor, folders, home):
+    def last_check(**settings):
+        return list(vendor.provider(folders, **settings).checks(soon()))[-1]
+
+    (home / ".ssh").mkdir()
+    locked = new_key(home / ".ssh/id_ed25519", passphrase="locked up")
+    refusal = last_check(ssh_key=str(locked))
+    assert (refusal.outcome, "ssh-add" in refusal.fix) == ("warning", True)
+    assert "the first launch makes one" in last_check().finding
+    assert not folders.state.exists()
+    assert str(new_key(home / ".ssh/id_ecdsa")) in last_check().finding
+
+
 def test_a_machine_that_does_not_answer_is_listed_with_unknown_load(vendor, folders, key):
     vendor.add_machine("silent")
     provider = vendor.provider(folders, ssh_key=str(key))

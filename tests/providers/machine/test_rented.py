@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -7,7 +8,8 @@ from gpufleet.errors import ProviderError, Rejected
 from gpufleet.model import Inventory, Launched, Node, Offer, Task, cards
 from gpufleet.providers.machine import booting, rented
 from gpufleet.providers.machine.keys import Keys, same_key
-from gpufleet.providers.machine.rented import Login, RentedProvider
+from gpufleet.providers.machine.login import Login
+from gpufleet.providers.machine.rented import RentedProvider
 from gpufleet.providers.plugin import Settings
 from gpufleet.providers.protocols import LogOptions
 from gpufleet.secret import Secret
@@ -151,6 +153,32 @@ def test_load_is_read_where_the_key_opens_the_machine(hosts, cloud):
     hosts.start_vm("192.0.2.2")
     readings = provider.readings([mine, theirs], soon())
     assert [(reading.node, reading.load) for reading in readings] == [(mine.id, 0), (mine.id, 87)]
+
+
+def test_a_broken_driver_is_told_of_on_a_machine_that_has_cards(hosts, cloud):
+    provider, without_cards = cloud(vm()), cloud(vm(cards=()))
+    rent(hosts, provider).driver.fail(18, "Failed to initialize NVML: Driver/library version mismatch")
+    assert "Reboot" in wait_for(lambda: provider.inventory(soon()).nodes[0].reason)
+    assert without_cards.inventory(soon()).nodes[0].reason is None
+
+
+def test_a_listing_after_a_long_pause_waits_to_see_work_that_began_meanwhile(hosts, cloud, monkeypatch):
+    provider = cloud(vm())
+    machine = rent(hosts, provider)
+    wait_for(lambda: not provider.inventory(soon()).jobs_unread_on)
+    machine.driver.add_process(0, 1)
+    monkeypatch.setattr(rented, "LATER_LOOK_SECONDS", 0)
+    monkeypatch.setattr(rented, "RECENT_SECONDS", 0)
+    assert len(provider.inventory(soon()).jobs) == 1
+
+
+@pytest.mark.parametrize(("user", "used"), [("first.last", "first.last"), ("a b", "ubuntu")])
+def test_the_vendors_user_name_is_used_if_it_is_one(cloud, monkeypatch, user, used):
+    provider, commands = cloud(vm()), []
+    monkeypatch.setattr(provider, "login", lambda node: Login(ADDRESS, user))
+    monkeypatch.setattr("subprocess.run", lambda argv, check: commands.append(argv) or Mock())
+    provider.shell(vm(), None)
+    assert f"User={used}" in commands[0]
 
 
 def test_a_silent_machine_neither_fails_the_listing_nor_makes_it_partial(hosts, cloud, monkeypatch):

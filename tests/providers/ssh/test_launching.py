@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.model import RegistryLogin
-from gpufleet.providers.machine import launching
+from gpufleet.providers.machine import order
 from gpufleet.providers.machine.report import Card
 from gpufleet.providers.ssh.picking import neighbours
 from gpufleet.secret import Secret
@@ -176,7 +176,7 @@ def test_a_workdir_arrives_with_progress(hosts, ssh_user, tmp_path, image):
 
 
 def test_a_job_whose_files_never_come_gives_its_cards_back(hosts, ssh_user, tmp_path, monkeypatch):
-    monkeypatch.setattr(launching, "UPLOAD_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(order, "UPLOAD_SILENCE_SECONDS", 1)
     hosts.start()
     user = ssh_user("gpu-01")
     user.provider.submit(user.plan(workdir=tmp_path, run="true"), soon())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
+from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from gpufleet.deadline import Deadline
@@ -14,6 +15,8 @@ from gpufleet.threads import begin
 
 EXTRAS_SECONDS = 10
 
+_NOT_FOR_THIS_KEY = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+
 T = TypeVar("T")
 
 
@@ -22,6 +25,7 @@ class Periodic(Generic[T]):
 
     def __init__(self, seconds: float, fetch: Callable[[Deadline], T], until_known: T) -> None:
         self.value = until_known
+        self.known = False  # the last fetch succeeded
         self.failure: ProviderError | None = None  # of the last fetch, unless the key may not see this at all
         self._seconds = seconds
         self._fetch = fetch
@@ -31,12 +35,12 @@ class Periodic(Generic[T]):
         if time.monotonic() < self._due_at:
             return
         try:
-            self.value = self._fetch(deadline)
-        except Refused:
-            pass
+            self.value, self.known = self._fetch(deadline), True
         except ProviderError as error:
-            self.failure = error
-            return
+            self.known = False
+            if not (isinstance(error, Refused) and error.status in _NOT_FOR_THIS_KEY):
+                self.failure = error
+                return
         self.failure, self._due_at = None, time.monotonic() + self._seconds
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gpufleet.errors import UsageError
 from gpufleet.providers.http.credentials import CloudSettings, KeyPlaces
+from gpufleet.providers.machine.names import is_user_name
 from gpufleet.providers.plugin import Plugin
 
 SMALLEST_VOLUME_GB = 10
@@ -26,12 +27,8 @@ class RunPodSettings(CloudSettings, frozen=True, kw_only=True):
             raise UsageError(f"disk_gb must be at least 1, and volume_gb at least {SMALLEST_VOLUME_GB}")
         if not re.fullmatch(r"(/[\w.-]+)+", self.volume_path):
             raise UsageError(f"volume_path {self.volume_path!r} is not a folder", "Write it as /workspace.")
-        if not is_login(self.ssh_user):
+        if not is_user_name(self.ssh_user):
             raise UsageError(f"ssh_user {self.ssh_user!r} is not a user's name")
-
-
-def is_login(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*", name, re.ASCII))
 
 
 def _key_in_config(text: str) -> str | None:

@@ -32,12 +32,10 @@ def with_spend(credit: Credit, billing: Sequence[Node | Volume]) -> Credit:
     return replace(credit, spend_per_hour=max(listed, credit.spend_per_hour or 0) or None)
 
 
-def with_attachment(volumes: Sequence[Volume], pods: Sequence[Pod], *, has_endpoints: bool) -> list[Volume]:
-    """A volume that no pod has may still be an endpoint's."""
-    mounted, otherwise = (
-        {key for pod in pods for key in pod.network_volumes},
-        None if has_endpoints else False,
-    )
+def with_attachment(volumes: Sequence[Volume], pods: Sequence[Pod], *, only_pods: bool) -> list[Volume]:
+    """A volume that no pod has may still be an endpoint's, unless the account has `only_pods`."""
+    mounted = {key for pod in pods for key in pod.network_volumes}
+    otherwise = False if only_pods else None
     return [replace(volume, attached=volume.key in mounted or otherwise) for volume in volumes]
 
 

@@ -21,8 +21,8 @@ _NETWORK_VOLUME_BEYOND = 0.05
 _IN_STOCK: dict[str | None, bool] = {"NONE": False, "LOW": True, "MEDIUM": True, "HIGH": True}
 
 
-def stopped_volume_per_hour(size_gb: float | None) -> float:
-    return (size_gb or 0) * _STOPPED_VOLUME / HOURS_PER_MONTH
+def stopped_volume_per_hour(size_gb: float) -> float:
+    return size_gb * _STOPPED_VOLUME / HOURS_PER_MONTH
 
 
 def network_volume_per_hour(size_gb: float) -> float:

@@ -3,7 +3,6 @@
 from gpufleet.model import Details, Fact
 from gpufleet.providers.http.fields import Fields
 from gpufleet.providers.runpod import RunPodSettings
-from gpufleet.providers.runpod.catalog import stopped_volume_per_hour
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.providers.runpod.shell import ssh_login
 from gpufleet.units import dollars
@@ -30,15 +29,17 @@ def describe(pod: Pod, record: Fields, settings: RunPodSettings) -> Details:
 
 
 def teardown_notes(pod: Pod) -> list[str]:
-    lost = f"container disk and its volume ({_volume(pod)}) are" if pod.volume_gb else "container disk is"
+    lost = (
+        f"container disk and its volume ({_volume(pod)}) are" if pod.volume_gb != 0 else "container disk is"
+    )
     return [f"Its {lost} deleted.", *_network_volumes(pod)]
 
 
 def stop_notes(pod: Pod) -> list[str]:
-    per_day = dollars(stopped_volume_per_hour(pod.volume_gb) * 24)
+    price = f" about {dollars(pod.stopped_rate * 24)} a day" if pod.stopped_rate else ""
     notes = {
         "Its container disk is wiped.": True,
-        f"Its volume ({_volume(pod)}) is kept, and bills about {per_day} a day.": pod.volume_gb,
+        f"Its volume ({_volume(pod)}) is kept, and bills{price}.": pod.volume_gb != 0,
         "Its command ends, and is not run again.": pod.state_folder,
         "Someone else may rent its GPUs, and it then cannot start.": pod.gpus,
     }
@@ -46,7 +47,7 @@ def stop_notes(pod: Pod) -> list[str]:
 
 
 def _volume(pod: Pod) -> str:
-    return f"{pod.volume_gb or 0:g} GB at {pod.volume_path}"
+    return "if it has one" if pod.volume_gb is None else f"{pod.volume_gb:g} GB at {pod.volume_path}"
 
 
 def _network_volumes(pod: Pod) -> list[str]:

@@ -17,7 +17,8 @@ from gpufleet.providers.http.renting import (
     sold_out,
 )
 from gpufleet.providers.identity import login_name
-from gpufleet.providers.runpod import RunPodSettings, is_login, registry
+from gpufleet.providers.machine.names import is_user_name
+from gpufleet.providers.runpod import RunPodSettings, registry
 from gpufleet.providers.runpod.api import RUNPOD
 from gpufleet.providers.runpod.catalog import TIERS
 from gpufleet.providers.runpod.pods import (
@@ -56,7 +57,7 @@ def plan_pod(task: Task, offer: Offer, launch_id: str, settings: RunPodSettings)
         "startSsh": True,
         "env": _environment(task, offer, launch_id, settings, wrapped=bool(command)),
         **(wrap(command, launch_id) if command else {}),
-        **({"registry": registry.login_name(launch_id)} if task.registry else {}),
+        **({"registry": registry.stored_name(launch_id)} if task.registry else {}),
     }
     if len(encode(request)) > MAX_REQUEST_BYTES:
         raise Rejected(
@@ -77,7 +78,7 @@ def submit_pod(api: Api, plan: Plan, deadline: Deadline) -> Launched:
             login_id = registry.add_login(api, login, plan.launch_id, deadline)
         return _create(api, plan, {**plan.request, "registry": login_id}, deadline)
     except Uncertain as error:  # A pod may need the login.
-        note = registry.how_to_remove(registry.login_name(plan.launch_id))
+        note = registry.how_to_remove(registry.stored_name(plan.launch_id))
         raise Uncertain(error.cause, f"{error.fix} {note}".strip()) from None
     except (NoCapacity, Rejected) as error:
         fix = " ".join([error.fix, *registry.remove_login(api, plan.launch_id, deadline)]).strip()
@@ -91,7 +92,7 @@ def _check(task: Task, offer: Offer, settings: RunPodSettings) -> None:
         raise Rejected("RunPod runs a job on one node", "Launch it on Kubernetes, or set num_nodes to 1.")
     if offer.tier not in TIERS:
         raise Rejected(f"RunPod has no tier called {offer.tier}", f"Choose {' or '.join(TIERS)}.")
-    if not is_login(task.env.get(SSH_USER_VARIABLE, settings.ssh_user)):
+    if not is_user_name(task.env.get(SSH_USER_VARIABLE, settings.ssh_user)):
         raise Rejected(f"{SSH_USER_VARIABLE} is not a user's name")
 
 

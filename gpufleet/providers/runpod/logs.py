@@ -37,13 +37,20 @@ class PodLog:
         self._pod = pod
         self._finished = finished
         self._tail = options.tail
-        self._query = _query(pod, options, finished)
+        self._source = _source(options)
+        self._awaits_mark = finished and self._source == "container"
+        lines = None if options.tail is None else options.tail + self._awaits_mark
+        self._query: Query = (
+            _query_since(self._source, pod.created_at)
+            if lines is None or lines > LONGEST_TAIL
+            else {"source": self._source, "tail": lines}
+        )
         self._last_id: str | None = None
         self._sent_with_last_id: Counter[str] = Counter()
 
     def read(self, deadline: Deadline, priority: Priority = Priority.USER) -> Iterator[bytes]:
         """What has been logged so far."""
-        if self._finished and self._tail is None and self._query["source"] == "container":
+        if self._awaits_mark and self._tail is None:
             yield from self._up_to_end_mark(deadline, priority)
             return
         lines = self._until_now(deadline, priority)
@@ -51,6 +58,7 @@ class PodLog:
 
     def follow(self, deadline: Deadline, has_ended: Callable[[Deadline], bool]) -> Iterator[bytes]:
         failures, ended = 0, self._finished or self._pod.halted
+        began = datetime.now(UTC)
         while True:
             try:
                 for output, _ in self._lines(deadline, END_SECONDS if ended else RECHECK_SECONDS):
@@ -58,6 +66,10 @@ class PodLog:
                     yield output
                 if ended or self.exit_code is not None:
                     return
+                if not self._sent_with_last_id:
+                    # With no line to resume from, asking for a tail again would lose what comes meanwhile.
+                    since = began if self._tail == 0 else self._pod.created_at
+                    self._query = _query_since(self._source, since)
                 ended, failures = has_ended(deadline), 0  # If so, once more for its last lines.
             except ProviderError as error:
                 if isinstance(error, Refused) and error.not_found:
@@ -82,12 +94,10 @@ class PodLog:
 
     def _until_now(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
         asked_at = datetime.now(UTC)
-        awaits_mark = self._finished and self._query["source"] == "container"
-        for output, written_at in self._lines(
-            deadline, END_SECONDS if awaits_mark else CAUGHT_UP_SECONDS, priority
-        ):
+        quiet_seconds = END_SECONDS if self._awaits_mark else CAUGHT_UP_SECONDS
+        for output, written_at in self._lines(deadline, quiet_seconds, priority):
             yield output
-            if not awaits_mark and written_at and written_at > asked_at + LARGEST_CLOCK_ERROR:
+            if not self._awaits_mark and written_at and written_at > asked_at + LARGEST_CLOCK_ERROR:
                 return  # A busy log is never silent.
 
     def _lines(
@@ -133,14 +143,15 @@ def exit_code_in_log(api: Api, pod: Pod, deadline: Deadline) -> int | None:
     return log.exit_code
 
 
-def _query(pod: Pod, options: LogOptions, finished: bool) -> Query:
+def _source(options: LogOptions) -> str:
     if options.previous:
         raise ProviderError("RunPod keeps one log per pod, with no previous run apart")
     source = options.container or LOG_SOURCES[0]
     if source not in LOG_SOURCES:
         raise ProviderError(f"A pod has no log called {source}", f"Choose {' or '.join(LOG_SOURCES)}.")
-    lines = None if options.tail is None else options.tail + (finished and source == "container")  # the mark
-    if lines is None or lines > LONGEST_TAIL:
-        since = pod.created_at or datetime.fromtimestamp(0, UTC)
-        return {"source": source, "since": since.strftime("%Y-%m-%dT%H:%M:%SZ")}
-    return {"source": source, "tail": lines}
+    return source
+
+
+def _query_since(source: str, time: datetime | None) -> Query:
+    since = time or datetime.fromtimestamp(0, UTC)
+    return {"source": source, "since": since.strftime("%Y-%m-%dT%H:%M:%SZ")}

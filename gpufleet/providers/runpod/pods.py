@@ -41,7 +41,7 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
     region: str | None
     image: str | None
     disk_gb: float | None
-    volume_gb: float | None
+    volume_gb: float | None  # 0 where it is known to have no volume
     volume_path: str | None
     network_volumes: tuple[str, ...]
     has_registry_login: bool
@@ -61,6 +61,7 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
         for secret_name in (env[SECRETS_VARIABLE].text or "").split():
             Secret(env[secret_name].text or "")  # From now on it is masked, also in the pod's log.
         has_only_cpus = record["cpu"].present and not gpu.present
+        has_no_volume = mounts.is_object and not mounts["persistent"].present
         return cls(
             id=key,
             name=name,
@@ -72,7 +73,7 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
             region=record["dataCenterId"].text,
             image=record["image"].text,
             disk_gb=record["disk"].amount,
-            volume_gb=mounts["persistent"]["size"].amount,
+            volume_gb=0 if has_no_volume else mounts["persistent"]["size"].amount,
             volume_path=mounts["persistent"]["path"].text,
             network_volumes=tuple(filter(None, (m["volumeId"].text for m in mounts["network"].members))),
             has_registry_login=record["registry"].present,
@@ -99,6 +100,10 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
         return self.gone or self.status in ("stopped", "down")
 
     @property
+    def stopped_rate(self) -> float | None:
+        return None if self.volume_gb is None else stopped_volume_per_hour(self.volume_gb)
+
+    @property
     def gpu_model(self) -> str | None:
         return canonical_name(self.gpu_type) if self.gpu_type else None
 
@@ -118,6 +123,9 @@ class Sighting(NamedTuple):
 
 def to_node(provider: str, pod: Pod, sighting: Sighting, job: Job | None) -> Node:
     stopped, ready = pod.status == "stopped", pod.status == "ready"
+    cost = (
+        pod.stopped_rate if stopped else pod.rate
+    )  # A stopped pod's record can keep the rate at which it ran.
     return Node(
         provider=provider,
         key=pod.id,
@@ -130,9 +138,8 @@ def to_node(provider: str, pod: Pod, sighting: Sighting, job: Job | None) -> Nod
         gpu_model=pod.gpu_model,
         cards=_cards(provider, pod, job),
         rented=True,
-        # A stopped pod's record can keep the rate at which it ran.
-        cost_per_hour=stopped_volume_per_hour(pod.volume_gb) if stopped else pod.rate,
-        cost_source="list" if stopped else "billed" if pod.rate else None,
+        cost_per_hour=cost,
+        cost_source=None if cost is None else "list" if stopped else "billed",
         instance_type=pod.gpu_type,
         region=pod.region,
         address=sighting.address if ready else None,

@@ -73,7 +73,8 @@ class RunPod(Cloud[RunPodSettings]):
         jobs = {pod.id: to_job(self.name, pod, self._observer.stage(pod)) for pod in pods}
         nodes = [to_node(self.name, pod, self._observer.sighting(pod), jobs[pod.id]) for pod in pods]
         endpoints, failure = self._endpoints.value, self._endpoints.failure
-        volumes = account.with_attachment(self._volumes.value, pods, has_endpoints=bool(endpoints or failure))
+        only_pods = self._endpoints.known and not endpoints
+        volumes = account.with_attachment(self._volumes.value, pods, only_pods=only_pods)
         return Inventory(
             nodes=nodes,
             jobs=[*filter(None, jobs.values()), *endpoints],
@@ -155,14 +156,18 @@ class RunPod(Cloud[RunPodSettings]):
 
     def further_checks(self, deadline: Deadline) -> Iterator[Check]:
         if not serverless.has_sdk():
-            yield Check(outcome="ok", finding="Serverless queue depth is off: it needs gpufleet[runpod]")
+            yield Check(
+                outcome="ok",
+                finding="Serverless queue depth is off: it needs the runpod package",
+                fix="To have it, add that to gpufleet's environment, as with `pipx inject gpufleet runpod`.",
+            )
         if not self.api.read("/account/ssh-keys", deadline)["keys"].members:
             yield Check(
                 outcome="warning",
                 finding="The account has no SSH key, so no shell can be opened",
                 fix="Add your public key under Settings in RunPod's console.",
             )
-        in_use = {registry.login_name(pod.launch_id) for pod in self._pods(deadline)[0] if pod.launch_id}
+        in_use = {registry.stored_name(pod.launch_id) for pod in self._pods(deadline)[0] if pod.launch_id}
         for name in sorted(set(registry.own_logins(self.api, deadline).values()) - in_use):
             yield Check(outcome="warning", finding=f"No pod uses {name}", fix=registry.how_to_remove(name))
 

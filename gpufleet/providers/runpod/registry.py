@@ -11,13 +11,13 @@ _PREFIX = "gpufleet-"
 _WHERE = "under Settings in RunPod's console"
 
 
-def login_name(launch_id: str) -> str:
+def stored_name(launch_id: str) -> str:
     return _PREFIX + launch_id
 
 
 def add_login(api: Api, login: RegistryLogin, launch_id: str, deadline: Deadline) -> str:
     """Store it and return its id."""
-    body = {"name": login_name(launch_id), "username": login.username, "password": login.password}
+    body = {"name": stored_name(launch_id), "username": login.username, "password": login.password}
     if key := api.change("POST", "/registries", deadline, body)["id"].text:
         return key
     raise unreadable(RUNPOD, "no id for the registry login")
@@ -27,10 +27,10 @@ def remove_login(api: Api, launch_id: str, deadline: Deadline) -> list[str]:
     """Remove a launch's login, or return a note on how to."""
     try:
         for key, name in own_logins(api, deadline).items():
-            if name == login_name(launch_id):
+            if name == stored_name(launch_id):
                 api.change("DELETE", f"/registries/{segment(key)}", deadline)
     except FleetError:
-        return [how_to_remove(login_name(launch_id))]
+        return [how_to_remove(stored_name(launch_id))]
     return []
 
 

@@ -21,6 +21,7 @@ SDK_SECONDS = 6
 QUEUE_URL_VARIABLE = "RUNPOD_ENDPOINT_BASE_URL"
 
 _QUEUE_URL = "https://api.runpod.ai/v2"
+_SCALED_TO_ZERO = "scaled to zero"
 
 
 def has_sdk() -> bool:
@@ -87,7 +88,7 @@ def _to_job(provider: str, key: str, record: Fields, workers: Fields, depth: int
         reason=", ".join(facts),
         gpus=per_worker * max(1, running or 0, always_on or 0),
         image=record["image"].text,
-        cost_per_hour=0.0 if raw_status == "scaled to zero" and always_on == 0 else None,
+        cost_per_hour=0.0 if raw_status == _SCALED_TO_ZERO and always_on == 0 else None,
         created_at=record["createdAt"].time,
     )
 
@@ -97,4 +98,4 @@ def _status(workers: Fields) -> tuple[JobStatus, str | None]:
         return "unknown", None
     if workers["running"].count:
         return "running", "serving"
-    return ("starting", "initializing") if workers["initializing"].count else ("running", "scaled to zero")
+    return ("starting", "initializing") if workers["initializing"].count else ("running", _SCALED_TO_ZERO)

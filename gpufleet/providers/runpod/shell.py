@@ -6,11 +6,11 @@ from pathlib import Path
 
 from gpufleet.errors import ProviderError
 from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.machine.connection import Connections, Route, path_option
+from gpufleet.providers.machine.connection import Connections, Route
 from gpufleet.providers.machine.keys import Keys
-from gpufleet.providers.machine.names import is_host_name
-from gpufleet.providers.machine.rented import Login
-from gpufleet.providers.runpod import RunPodSettings, is_login
+from gpufleet.providers.machine.login import Login
+from gpufleet.providers.machine.names import is_host_name, is_user_name
+from gpufleet.providers.runpod import RunPodSettings
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.storage import make_private_folder
 
@@ -24,7 +24,7 @@ def ssh_login(pod: Pod, record: Fields, settings: RunPodSettings) -> Login | Non
         return None
     for way, user in ((direct, pod.ssh_user or settings.ssh_user), (proxy, proxy["username"].text or "")):
         host, port = way["host"].text or "", way["port"].count
-        if port and is_host_name(host) and is_login(user):
+        if port and is_host_name(host) and is_user_name(user):
             return Login(host, user, port)
     return None
 
@@ -35,14 +35,8 @@ def open_shell(pod: Pod, record: Fields, settings: RunPodSettings, state: Path) 
         raise ProviderError(f"SSH to {pod.name} is not ready", "Wait until its container runs.")
     # Pods reuse addresses, and get a new host key with each fresh container disk.
     this_start = hashlib.sha256(ascii((pod.id, record["startedAt"].text, login.address)).encode())
-    options = (
-        f"User={login.user}",
-        f"Port={login.port}",
-        *(path_option("IdentityFile", key) for key in _private_keys(settings, state)),
-        f"HostKeyAlias=runpod-{this_start.hexdigest()[:16]}",
-        path_option("UserKnownHostsFile", make_private_folder(state) / "known_hosts"),
-        "StrictHostKeyChecking=accept-new",
-    )
+    alias = f"runpod-{this_start.hexdigest()[:16]}"
+    options = login.options(_private_keys(settings, state), make_private_folder(state) / "known_hosts", alias)
     with closing(Connections()) as connections:
         return connections.to(Route(login.address, options)).interact()
 

@@ -65,7 +65,8 @@ class Upload:
     def _try(self, command: Sequence[str], deadline: Deadline) -> ProviderError | None:
         """Return a failure that may pass, and raise any other."""
         try:
-            output = execute(self._api, self._pod_id, command, deadline, Priority.USER)
+            # As the user's own it would take every turn for minutes, and leases need listings meanwhile.
+            output = execute(self._api, self._pod_id, command, deadline, Priority.LISTING)
         except Refused as error:
             if error.status != NO_CONTAINER or self._has_halted(deadline):
                 raise _failed(error.cause) from None

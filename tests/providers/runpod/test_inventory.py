@@ -62,6 +62,14 @@ def test_a_cluster_member_is_listed_and_a_stopped_pod_costs_only_its_storage(run
     assert (stopped.cost_per_hour, stopped.counts.unavailable) == (pytest.approx(0.10), 8)
 
 
+@pytest.mark.parametrize(("mounts", "cost"), [({}, 0), (None, None), ({"persistent": {"size": "?"}}, None)])
+def test_a_stopped_pod_is_free_only_if_it_is_known_to_have_no_volume(runpod, provider, mounts, cost):
+    runpod.add_machine("stopped", status="EXITED", mounts=mounts)
+    node = only_node(provider)
+    assert (node.cost_per_hour, node.cost_source) == (cost, None if cost is None else "list")
+    assert ("volume" in provider.teardown_notes(node)[0]) == (cost is None)
+
+
 def test_a_cpu_pod_has_no_cards(runpod, provider):
     runpod.add_machine("small", gpu=None, cpu={"id": "cpu3c", "vcpuCount": 2})
     assert only_node(provider).cards == ()
@@ -172,6 +180,23 @@ def test_endpoints_that_cannot_be_read_make_the_listing_partial(runpod, provider
     assert "Serverless" in provider.inventory(soon()).partial
     runpod.heal()
     assert provider.inventory(soon()).partial is None
+
+
+def test_a_refusal_that_is_not_about_access_does_not_mean_no_endpoints(runpod, provider):
+    runpod.fail("list_endpoints", 422)
+    assert "Serverless" in provider.inventory(soon()).partial
+
+
+def test_a_volume_is_not_called_unused_while_endpoints_may_not_be_seen(runpod, provider):
+    runpod.add_volume("models", 100)
+    runpod.fail("list_endpoints", 403)
+    assert [volume.attached for volume in provider.inventory(soon()).volumes] == [None]
+
+
+def test_doctor_tells_how_to_add_the_sdk(provider, monkeypatch):
+    monkeypatch.setattr(serverless, "has_sdk", lambda: False)
+    (check,) = [check for check in provider.checks(soon()) if "queue depth" in check.finding]
+    assert (check.outcome, "pipx inject gpufleet runpod" in check.fix) == ("ok", True)
 
 
 def test_an_endpoint_is_a_job_with_its_queue_depth_from_the_sdk(runpod, folders, monkeypatch):

@@ -2,14 +2,19 @@ import hashlib
 import math
 import random
 import shlex
+from dataclasses import replace
 
 import pytest
 
+from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain
 from gpufleet.model import RegistryLogin
+from gpufleet.providers.runpod.provider import RunPod
 from gpufleet.secret import Secret
 from gpufleet.tasks.bundle import pack
+from gpufleet.threads import begin
 from tests.fakes.cloud import Product
+from tests.fakes.server import Reply
 from tests.support.renting import LAUNCH_ID, job_once, launch, log_of, only_node, plan, soon
 from tests.support.waiting import wait_for
 
@@ -153,6 +158,27 @@ def test_a_workdir_arrives_whole_through_a_slow_start_and_faults(runpod, provide
     digest = hashlib.sha256((tmp_path / "code/weights").read_bytes()).hexdigest()
     assert log_of(provider, job_once(provider, "succeeded", "failed")) == f"{digest}  weights\n"
     assert (len(fractions), fractions[-1]) == (5, 1)
+
+
+def test_a_long_upload_leaves_room_for_the_listings_that_leases_depend_on(
+    runpod, folders, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("gpufleet.providers.runpod.upload.PART_BYTES", 1)
+    monkeypatch.setattr(RunPod, "vendor", replace(RunPod.vendor, burst=1))
+    provider, uploading = runpod.provider(folders, requests_per_second=10), Deadline()
+    planned = plan(provider, workdir=tmp_path, run="true")
+    launched = provider.submit(planned, soon())
+    runpod.fail("execute", Reply(200, {"exitCode": 0, "stdout": "waiting"}), times=math.inf)
+    (tmp_path / "bundle").write_bytes(bytes(10_000))
+    sending = begin(
+        lambda: provider.hand_over(planned, launched, tmp_path / "bundle", lambda *_: None, uploading)
+    )
+    try:
+        wait_for(lambda: len(runpod.calls_of("execute")) > 1)
+        assert provider.inventory(Deadline(20)).nodes
+        assert not sending.done()
+    finally:
+        uploading.cancel()
 
 
 def test_an_upload_that_cannot_work_says_so(runpod, upload):

@@ -57,6 +57,18 @@ def test_a_stream_that_keeps_breaking_is_resumed_with_no_line_lost_or_repeated(r
     assert list(lines) == []
 
 
+@pytest.mark.parametrize("tail", [0, 1])
+def test_lines_written_between_two_streams_are_kept_though_none_came_before(runpod, provider, tail):
+    machine = runpod.add_machine("quiet")
+    (job,) = provider.inventory(soon()).jobs
+    runpod.fail("logs", Reply(200, b"", {"Content-Type": "text/event-stream"}))
+    runpod.fail("logs", hook=lambda call: runpod.write_log(machine, "one", "two"))
+    runpod.fail("logs", 404)
+    runpod.lines_per_stream = 2
+    lines = provider.logs(job, job.replicas[0], LogOptions(follow=True, tail=tail), Deadline(10))
+    assert list(lines) == [b"one\n", b"two\n"]
+
+
 def test_following_ends_when_the_pod_is_stopped(provider, machine, monkeypatch):
     monkeypatch.setattr(logs, "RECHECK_SECONDS", 0.1)
     monkeypatch.setattr(logs, "END_SECONDS", 0.1)

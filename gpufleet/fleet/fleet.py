@@ -15,6 +15,7 @@ from gpufleet.errors import FleetError, UsageError
 from gpufleet.fleet.clock import Clock, system_clock
 from gpufleet.fleet.load import LoadMonitor
 from gpufleet.fleet.merging import RowMerger
+from gpufleet.fleet.name_cache import store_names
 from gpufleet.fleet.offers import all_offers
 from gpufleet.fleet.polling import Poller
 from gpufleet.fleet.problems import Analyst
@@ -33,6 +34,7 @@ from gpufleet.threads import in_parallel, spawn
 
 TICK_SECONDS = 5
 SILENCE_TICK_SECONDS = 1
+SAVE_NAMES_EVERY_TICKS = 12
 SAVE_HISTORY_EVERY_TICKS = 60
 ONCE_LOAD_SECONDS = 10
 CLOSE_SECONDS = 3
@@ -165,14 +167,7 @@ class Fleet:
 
     def actions(self, target: Target) -> frozenset[str]:
         """What can be done to a row now: its own actions, `lease`, and a machine's `logs`."""
-        actions: set[str] = set(target.actions)
-        if "terminate" in actions:
-            actions.add("lease")
-        if isinstance(target, Node):
-            if not target.rented:
-                actions -= {"terminate", "lease"}
-            elif any("logs" in job.actions for job in self.jobs_on(target)):
-                actions.add("logs")
+        actions = self._all_actions(target)
         return frozenset(actions & READ_ONLY_ACTIONS if self.read_only else actions)
 
     def jobs_on(self, node: Node) -> list[Job]:
@@ -216,6 +211,7 @@ class Fleet:
         closing = [spawn(source.close, f"{name} close") for name, source in self.sources.items()]
         patience = Deadline(CLOSE_SECONDS)
         self._history.save(self.clock())
+        self._store_names()
         for thread in closing:
             thread.join(patience.remaining(CLOSE_SECONDS))
         if self._enforcer:
@@ -226,6 +222,23 @@ class Fleet:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _all_actions(self, target: Target) -> set[str]:
+        actions: set[str] = set(target.actions)
+        if "terminate" in actions:
+            actions.add("lease")
+        if isinstance(target, Node):
+            if not target.rented:
+                actions -= {"terminate", "lease"}
+            elif any("logs" in job.actions for job in self.jobs_on(target)):
+                actions.add("logs")
+        return actions
+
+    def _store_names(self) -> None:
+        sources = self.sources.values()
+        if any(source.listing for source in sources):
+            launches = self.journal.ledger.launches
+            store_names(self.folders.cache, sources, launches, self._all_actions, limited=self.limited)
 
     def _heard_from(self, source: Source) -> None:
         if source.listing and not source.error:
@@ -249,6 +262,8 @@ class Fleet:
         while self.running.wait(TICK_SECONDS):
             ticks += 1
             self.journal.reload()
+            if ticks % SAVE_NAMES_EVERY_TICKS == 0:
+                self._store_names()
             if ticks % SAVE_HISTORY_EVERY_TICKS == 0:
                 self._history.save(self.clock())
                 self._load.forget_all_but(self.snapshot().nodes_by_id)

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.plugins import inventory
 from tests.support.requirements import missing
+from tests.support.rows import job, node
 from tests.support.waiting import wait_for
 
 # How to start it, and how to load the script. `gpufleet` then only prints the line as it was completed.
@@ -19,6 +21,7 @@ SHELLS = {
     "zsh": (["-f"], 'autoload compinit; compinit -uD; eval "$(<script)"; gpufleet() { echo "<""$*"">"; }'),
     "fish": (["--no-config"], 'source ./script; function gpufleet; echo "<""$argv"">"; end'),
 }
+ODD = "odd$(touch${IFS}pwned)"
 COMPLETED = {
     "doc": "doctor",
     "--read-o": "--read-only",
@@ -28,6 +31,7 @@ COMPLETED = {
     "--config fine": "--config finetune.yaml",
     "launch --max-p": "launch --max-price",
     "launch --yes fine": "launch --yes finetune.yaml",
+    "launch --provider prod fine": "launch --provider prod finetune.yaml",
     "--demo launch --format j": "--demo launch --format json",
     "logs --fol": "logs --follow",
     "launch a.yaml --dry": "launch a.yaml --dry-run",
@@ -35,6 +39,20 @@ COMPLETED = {
     "logs train --max-p": "logs train --max-p",
     "down fine": "down fine",
     "completion z": "completion zsh",
+    "down tra": "down train-1",
+    "down train-1 --yes sle": "down train-1 --yes sleeper",
+    "logs --tail 5 tra": "logs --tail 5 train-1",
+    "logs sle": "logs sle",
+    "start sle": "start sleeper",
+    "stop sle": "stop sle",
+    "lease tra": "lease train-1",
+    "lease train-1 sle": "lease train-1 sle",
+    "down own": "down own",
+    "ssh own": "ssh owned",
+    "down odd": "down odd",
+    "down scratch-": "down scratch-",
+    "--demo down scratch-": "--demo down scratch-7",
+    "down --demo scratch-": "down --demo scratch-7",
 }
 
 
@@ -72,12 +90,20 @@ def typing_into(argv, folder):
 
 
 @pytest.mark.parametrize("shell", SHELLS)
-def test_tab_completes_commands_flags_choices_and_files(run, shell, tmp_path):
+def test_tab_completes_commands_flags_choices_files_and_names(run, canned, shell, tmp_path):
     if not shutil.which(shell):
         missing(shell)
+    machines = [
+        node("owned", actions=frozenset({"shell", "terminate"})),
+        *(node(name, rented=True, actions=frozenset({"start", "terminate"})) for name in ("sleeper", ODD)),
+    ]
+    canned(prod=inventory(*machines, jobs=[job("train-1", actions=frozenset({"logs", "terminate"}))]))
+    run("--once", "--read-only")
+    run("--demo", "--once")
     (tmp_path / "script").write_text(run("completion", shell).out)
     (tmp_path / "finetune.yaml").touch()
     flags, load = SHELLS[shell]
     with typing_into([shell, *flags], tmp_path) as enter:
         assert enter(f"{load}; gpufleet loaded") == "loaded"
         assert {typed: enter(f"gpufleet {typed}\t") for typed in COMPLETED} == COMPLETED
+    assert not (tmp_path / "pwned").exists()

@@ -9,6 +9,10 @@ from gpufleet.model import Supply
 LAUNCH_ID_LABEL = "gpufleet.dev/launch-id"
 OWNER_LABEL = "gpufleet.dev/owner"
 DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+KUEUE_PREFIX = "kueue.x-k8s.io/"
+KUEUE_QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
+KUEUE_PRIORITY_LABEL = f"{KUEUE_PREFIX}priority-class"
 INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 CLAIMED_CARDS = "claims"  # stands for a resource's name where cards are asked for through DRA
 
@@ -21,6 +25,13 @@ GPU_TAINTS: Mapping[str, str | None] = {
     "aws.amazon.com/neuron": None,
     "habana.ai/gaudi": None,
     "sku": "gpu",
+}
+SPOT_LABELS = {
+    "cloud.google.com/gke-spot": "true",
+    "cloud.google.com/gke-preemptible": "true",
+    "karpenter.sh/capacity-type": "spot",
+    "eks.amazonaws.com/capacityType": "SPOT",
+    "kubernetes.azure.com/scalesetpriority": "spot",
 }
 
 

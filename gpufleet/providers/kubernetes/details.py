@@ -7,14 +7,14 @@ from gpufleet.deadline import Deadline
 from gpufleet.model import Details, Event, Fact, Job, Node, Target
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.mirror import Mirror
+from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.nodes.labels import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
-from gpufleet.providers.kubernetes.objects import EventObject
+from gpufleet.providers.kubernetes.objects.events import EventObject
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators
-from gpufleet.providers.kubernetes.workloads.pod_status import KUEUE_QUEUE_LABEL
-from gpufleet.providers.kubernetes.workloads.record import Workload
+from gpufleet.providers.kubernetes.workloads.workload import Workload
 
 MOST_SUBJECTS = 8  # Each takes a request; pods in trouble go first.
 MOST_EVENTS = 100

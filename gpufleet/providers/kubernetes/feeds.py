@@ -11,7 +11,7 @@ from gpufleet.providers.kubernetes import kinds
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.mirror import Change, Mirror
 from gpufleet.providers.kubernetes.kinds import Collection, api_path, find_plural
-from gpufleet.providers.kubernetes.objects import Object
+from gpufleet.providers.kubernetes.objects.common import Object
 from gpufleet.threads import spawn
 
 RETRY_SECONDS = 30  # for a collection that the rest can do without

@@ -5,9 +5,13 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from gpufleet.deadline import Deadline
-from gpufleet.providers.kubernetes import objects
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.objects import Fields, Named, Object
+from gpufleet.providers.kubernetes.objects.common import Fields, Named, Object
+from gpufleet.providers.kubernetes.objects.dra import ClaimObject, SliceObject
+from gpufleet.providers.kubernetes.objects.events import EventObject
+from gpufleet.providers.kubernetes.objects.jobs import JobObject, KueueWorkloadObject, QuotaObject
+from gpufleet.providers.kubernetes.objects.nodes import NodeObject
+from gpufleet.providers.kubernetes.objects.pods import PodObject
 
 
 class Collection(NamedTuple):
@@ -22,14 +26,14 @@ class Collection(NamedTuple):
 _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
 _KUEUE = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 
-NODES = Collection("Node", ("v1",), objects.NodeObject, "nodes", namespaced=False)
-PODS = Collection("Pod", ("v1",), objects.PodObject, "pods")
-JOBS = Collection("Job", ("batch/v1",), objects.JobObject, "jobs")
-QUOTAS = Collection("ResourceQuota", ("v1",), objects.QuotaObject, "resourcequotas")
-SLICES = Collection("ResourceSlice", _DRA, objects.SliceObject, "resourceslices", namespaced=False)
-CLAIMS = Collection("ResourceClaim", _DRA, objects.ClaimObject, "resourceclaims")
-REFUSALS = Collection("Event", ("v1",), objects.EventObject, "events", field_selector="reason=FailedCreate")
-KUEUE_WORKLOADS = Collection("Workload", _KUEUE, objects.KueueWorkloadObject, "workloads")
+NODES = Collection("Node", ("v1",), NodeObject, "nodes", namespaced=False)
+PODS = Collection("Pod", ("v1",), PodObject, "pods")
+JOBS = Collection("Job", ("batch/v1",), JobObject, "jobs")
+QUOTAS = Collection("ResourceQuota", ("v1",), QuotaObject, "resourcequotas")
+SLICES = Collection("ResourceSlice", _DRA, SliceObject, "resourceslices", namespaced=False)
+CLAIMS = Collection("ResourceClaim", _DRA, ClaimObject, "resourceclaims")
+REFUSALS = Collection("Event", ("v1",), EventObject, "events", field_selector="reason=FailedCreate")
+KUEUE_WORKLOADS = Collection("Workload", _KUEUE, KueueWorkloadObject, "workloads")
 
 ALWAYS_READ = (NODES, PODS, JOBS, SLICES, QUOTAS)
 

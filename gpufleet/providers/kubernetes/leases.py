@@ -9,8 +9,9 @@ from gpufleet.errors import Rejected
 from gpufleet.model import Job
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.kinds import api_path
-from gpufleet.providers.kubernetes.objects import Fields, JobObject
-from gpufleet.providers.kubernetes.workloads.record import Workload
+from gpufleet.providers.kubernetes.objects.common import Fields
+from gpufleet.providers.kubernetes.objects.jobs import JobObject
+from gpufleet.providers.kubernetes.workloads.workload import Workload
 
 
 def set_lease(client: Client, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:

@@ -9,8 +9,8 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, Params
 from gpufleet.providers.kubernetes.api.log_cursor import LogCursor
-from gpufleet.providers.kubernetes.api.pods import PodState, pod_path, read_pod
 from gpufleet.providers.kubernetes.api.wire import Silent
+from gpufleet.providers.kubernetes.live_pod import LivePod, fetch_pod, pod_path
 from gpufleet.providers.protocols import LogOptions
 
 PAUSE_SECONDS = 1.0
@@ -24,7 +24,7 @@ def pod_logs(
     client: Client, namespace: str, pod: str, options: LogOptions, deadline: Deadline
 ) -> Iterator[bytes]:
     path = pod_path(namespace, pod)
-    state = read_pod(client, path, deadline)
+    state = fetch_pod(client, path, deadline)
     container = state.choose_container(options.container)
     if options.follow and not options.previous:
         yield from _Follower(client, path, container, options.tail, deadline).follow(state)
@@ -38,7 +38,7 @@ def pod_logs(
     yield from client.stream(f"{path}/log", deadline, params)
 
 
-def _no_log(state: PodState, container: str) -> ProviderError:
+def _no_log(state: LivePod, container: str) -> ProviderError:
     name, why = state.metadata.name, state.why_not_running(container)
     if state.has_ended(container):
         return ProviderError(f"{name} ended before it started ({why})", "Its details show the events.")
@@ -58,9 +58,9 @@ class _Follower:
         self._failures = 0
         self._failing_since = 0.0
 
-    def follow(self, first: PodState) -> Iterator[bytes]:
+    def follow(self, first: LivePod) -> Iterator[bytes]:
         """The pod is read before its log. Only a log read whole after the end is known to be complete."""
-        state: PodState | None = first
+        state: LivePod | None = first
         while state:
             ended = state.has_ended(self._container)
             if state.container(self._container).has_started:
@@ -76,7 +76,7 @@ class _Follower:
                 self._tail = None  # All that it will write is new.
             state = self._read_again(first.metadata.uid)
 
-    def _read_on(self, state: PodState, ended: bool) -> Iterator[bytes]:
+    def _read_on(self, state: LivePod, ended: bool) -> Iterator[bytes]:
         restarts = state.container(self._container).restart_count
         if self._tail == 0:  # Find where the log ends, to have a place to go on from.
             list(self._read({"tailLines": 1}))
@@ -107,12 +107,12 @@ class _Follower:
     def _note_reply(self, restarts: int) -> None:
         self._restarts, self._tail, self._failures = restarts, None, 0
 
-    def _read_again(self, uid: str) -> PodState | None:
+    def _read_again(self, uid: str) -> LivePod | None:
         """None once the pod is gone, even if another has taken its name."""
         while True:
             self._deadline.sleep(min(PAUSE_SECONDS * (1 + self._failures), LONGEST_PAUSE_SECONDS), "the log")
             try:
-                state = read_pod(self._client, self._path, self._deadline)
+                state = fetch_pod(self._client, self._path, self._deadline)
             except ProviderError as error:
                 if isinstance(error, ApiError) and error.reason == "NotFound":
                     return None

@@ -131,7 +131,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         replica = replica or next((one for one in job.replicas if one.status == "running"), None)
         if replica is None:
             raise Rejected(f"{job.name} has no running pod")
-        return open_shell(self._client, job.namespace or "", replica.name, None)
+        return open_shell(self._client, job.namespace or "", replica.name)
 
     def checks(self, deadline: Deadline) -> Iterable[Check]:
         from gpufleet.providers.kubernetes.checks import access_checks

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufleet.providers.kubernetes.objects import PodSpec, Resources
+from gpufleet.providers.kubernetes.objects.pods import PodSpec, Resources
 from gpufleet.providers.kubernetes.quantities import amounts
 
 NVIDIA_GPU = "nvidia.com/gpu"
@@ -26,7 +26,7 @@ _CARDS = frozenset(
         "gpu.intel.com/xe",
     }
 )
-_MIG_PROFILE = re.compile(r"(\d)g\.\d+gb")
+_MIG_PROFILE = re.compile(r"([1-9])g\.\d+gb")
 _MIG_COMPUTE_SLICES = 7
 _AMD_PARTITIONS = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
 _POD_LEVEL = ("cpu", "memory", "hugepages-")

@@ -3,13 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from gpufleet.model import Job, Node, Quota
-from gpufleet.providers.kubernetes import KubernetesSettings, kinds, objects
+from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
 from gpufleet.providers.kubernetes.kinds import Collection
 from gpufleet.providers.kubernetes.nodes.cards import Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.index import Gaps, NodeIndex
-from gpufleet.providers.kubernetes.objects import Object
+from gpufleet.providers.kubernetes.objects.common import Object
+from gpufleet.providers.kubernetes.objects.dra import ClaimObject, SliceObject
+from gpufleet.providers.kubernetes.objects.events import EventObject
+from gpufleet.providers.kubernetes.objects.jobs import JobObject, KueueWorkloadObject, QuotaObject
+from gpufleet.providers.kubernetes.objects.nodes import NodeObject
+from gpufleet.providers.kubernetes.objects.pods import PodObject
 from gpufleet.providers.kubernetes.quantities import amounts
 from gpufleet.providers.kubernetes.resources import nominal_unit
 from gpufleet.providers.kubernetes.workloads.controllers import read_batch_job, read_controller
@@ -64,23 +69,23 @@ class ClusterState:
     def _store(self, item: Object) -> None:
         uid = item.metadata.uid
         match item:
-            case objects.PodObject():
+            case PodObject():
                 pod = read_pod(item, self._owner_labels)
                 # A deleted pod passes through Failed on its way out, which is not its job's outcome.
                 self._set_member(uid, None if pod.finished and pod.deleting else pod)
-            case objects.NodeObject():
+            case NodeObject():
                 self._set_node(uid, item)
-            case objects.JobObject():
+            case JobObject():
                 self._set_member(uid, read_batch_job(item, self._owner_labels))
-            case objects.SliceObject():
+            case SliceObject():
                 self._set_slice(uid, item)
-            case objects.ClaimObject():
+            case ClaimObject():
                 self._set_claim(uid, item)
-            case objects.QuotaObject():
+            case QuotaObject():
                 self._quotas[uid] = list(_gpu_quotas(item))
-            case objects.EventObject():
+            case EventObject():
                 self._set_remark(uid, read_refusal(item))
-            case objects.KueueWorkloadObject():
+            case KueueWorkloadObject():
                 self._set_remark(uid, read_kueue_verdict(item))
             case _:
                 self._set_member(uid, read_controller(item, self._owner_labels))
@@ -108,12 +113,12 @@ class ClusterState:
                 old if isinstance(old, Pod) else None, member if isinstance(member, Pod) else None
             )
 
-    def _set_slice(self, uid: str, item: objects.SliceObject | None) -> None:
+    def _set_slice(self, uid: str, item: SliceObject | None) -> None:
         if node := self._devices.set_slice(uid, item):
             self._nodes.reread_devices(node)
             self._workloads.touch_jobs_on(node)
 
-    def _set_claim(self, uid: str, item: objects.ClaimObject | None) -> None:
+    def _set_claim(self, uid: str, item: ClaimObject | None) -> None:
         claim, nodes = self._devices.set_claim(uid, item)
         if claim:
             self._workloads.touch_claimants(claim)
@@ -124,12 +129,12 @@ class ClusterState:
         for subject in self._remarks.set(uid, remark):
             self._workloads.touch(subject)
 
-    def _set_node(self, uid: str, item: objects.NodeObject | None) -> None:
+    def _set_node(self, uid: str, item: NodeObject | None) -> None:
         if changed := self._nodes.set_node(uid, item):
             self._workloads.touch_jobs_on(changed)
 
 
-def _gpu_quotas(item: objects.QuotaObject) -> Iterator[Quota]:
+def _gpu_quotas(item: QuotaObject) -> Iterator[Quota]:
     used = amounts(item.status.used)
     for resource, limit in amounts(item.spec.hard or item.status.hard).items():
         if nominal_unit(resource.removeprefix("requests.")):

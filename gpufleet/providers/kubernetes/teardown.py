@@ -9,10 +9,11 @@ from gpufleet.model import Job
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent, Params
 from gpufleet.providers.kubernetes.api.mirror import Mirror
 from gpufleet.providers.kubernetes.kinds import api_path, find_plural
-from gpufleet.providers.kubernetes.objects import Fields, Object, PodObject, Reference
+from gpufleet.providers.kubernetes.objects.common import Fields, Object, Reference
+from gpufleet.providers.kubernetes.objects.pods import PodObject
 from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_MANAGED_JOB
-from gpufleet.providers.kubernetes.workloads.record import Workload
 from gpufleet.providers.kubernetes.workloads.tops import SKYPILOT, SKYPILOT_LABELS, WORKLOAD_LABELS
+from gpufleet.providers.kubernetes.workloads.workload import Workload
 from gpufleet.text import counted
 
 _NARROWING_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")

@@ -13,7 +13,8 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api import exec_session
 from gpufleet.providers.kubernetes.api.failures import Dropped
-from gpufleet.providers.kubernetes.shell import MAX_OUTPUT_BYTES, run_in_pod
+from gpufleet.providers.kubernetes.pod_command import MAX_OUTPUT_BYTES, run_in_pod
+from gpufleet.providers.kubernetes.shell import open_shell
 from tests.lab.cluster import SERVER_NAME, rule
 from tests.lab.logins import issue, plugin_user
 from tests.lab.pods import Pod
@@ -26,7 +27,7 @@ import sys
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
 from gpufleet.providers.kubernetes.shell import open_shell
-sys.exit(open_shell(Client(load_kubeconfig().access()), "default", "entered", None))
+sys.exit(open_shell(Client(load_kubeconfig().access()), "default", "entered"))
 """
 
 
@@ -39,7 +40,7 @@ def pod(cluster, worker):
 @pytest.fixture
 def run(cluster, pod, client_for):
     def in_pod(*argv, stdin=(), kubeconfig=cluster.kubeconfig, seconds=120):
-        return run_in_pod(client_for(kubeconfig), "default", pod.name, None, argv, stdin, Deadline(seconds))
+        return run_in_pod(client_for(kubeconfig), "default", pod.name, "main", argv, stdin, Deadline(seconds))
 
     return in_pod
 
@@ -121,7 +122,7 @@ def test_the_least_permission_is_enough_and_its_lack_is_named(cluster, run):
 def test_a_pod_that_is_not_running_cannot_be_entered(cluster, client_for, namespace):
     Pod(cluster, namespace, {"main": "true"}, nodeName="nowhere")
     with pytest.raises(ProviderError, match=r"pod is not running \(Pending\)"):
-        run_in_pod(client_for(cluster.kubeconfig), namespace, "pod", None, ["true"], (), Deadline(90))
+        open_shell(client_for(cluster.kubeconfig), namespace, "pod")
 
 
 @pytest.mark.parametrize("old_cluster", [False, True])

@@ -94,15 +94,13 @@ class Client:
         deadline: Deadline,
         *,
         params: Params | None = None,
-        content_type: str | None = None,
     ) -> T:
         """It is sent again only after a 401 or a 429, which the server gives before it acts.
 
-        `body` is encoded as JSON unless it is None. A PATCH is a merge patch unless `content_type` differs.
+        `body` is encoded as JSON, and a PATCH is a merge patch.
         """
-        usual = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        encoded = b"" if body is None else msgspec.json.encode(body)
-        request = Request(method, path, params, [("Content-Type", content_type or usual)], encoded)
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = Request(method, path, params, [("Content-Type", content_type)], msgspec.json.encode(body))
         return self._fetch(request, type, deadline)
 
     def stream(

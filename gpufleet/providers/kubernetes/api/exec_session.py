@@ -13,15 +13,17 @@ from wsproto import ConnectionType, events
 from wsproto.connection import Connection
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
+from gpufleet.errors import Cancelled, ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.client import Client, Request
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped
 from gpufleet.providers.kubernetes.api.link import Reply
+from gpufleet.threads import spawn
 
 CLOSABLE = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
 UNCLOSABLE = "v4.channel.k8s.io"
 FRAME_BYTES = 32 << 10
 MAX_STATUS_BYTES = 1 << 20
+SENDER_EXIT_SECONDS = 2
 WEBSOCKET_FIX = "Check that any proxy in front of the cluster passes WebSockets."
 
 
@@ -143,6 +145,32 @@ def open_exec(
         if reply.status != HTTPStatus.SWITCHING_PROTOCOLS:
             raise ApiError(reply.status, "", "The cluster did not open a WebSocket", WEBSOCKET_FIX)
         yield ExecSession(reply, silence)
+
+
+@contextmanager
+def sending_beside(send: Callable[[], None], life: Deadline) -> Iterator[None]:
+    """Runs `send` beside the block, and ends `life` with it. If the input fails, so does the block."""
+    failures: list[Exception] = []
+
+    def run() -> None:
+        try:
+            send()
+        except (Cancelled, Dropped, TimedOut):
+            pass  # The command may have ended early. The reading side knows what happened.
+        except Exception as error:
+            failures.append(error)
+            life.cancel()
+
+    sender = spawn(run, "exec input")
+    try:
+        yield
+    except Cancelled:
+        if failures:
+            raise failures[0] from None
+        raise
+    finally:
+        life.cancel()
+        sender.join(SENDER_EXIT_SECONDS)  # It must not take a key that is meant for what comes next.
 
 
 def _exit_code(status: bytes) -> int:

@@ -8,9 +8,9 @@ import msgspec
 
 from gpufleet.errors import Rejected
 from gpufleet.model import OWNED_TIER, Task
+from gpufleet.providers.kubernetes.conventions import KUEUE_PRIORITY_LABEL, KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names, is_label_key, is_label_value
-from gpufleet.providers.kubernetes.launch.objects import PRIORITY_LABEL, QUEUE_LABEL
 from gpufleet.secret import Secret
 from gpufleet.text import counted
 
@@ -70,5 +70,5 @@ def task_warnings(task: Task, names: Names, labels: Mapping[str, str]) -> Iterat
         yield f"The tier {task.tier} is ignored: a cluster has no tiers."
     if task.down:
         yield "`down` is ignored: a Job frees its GPUs when it ends, and stays so that its logs can be read."
-    if PRIORITY_LABEL in labels and QUEUE_LABEL not in labels:
+    if KUEUE_PRIORITY_LABEL in labels and KUEUE_QUEUE_LABEL not in labels:
         yield "The priority class is Kueue's: it has no effect unless the namespace has a default queue."

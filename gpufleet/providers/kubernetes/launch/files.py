@@ -3,9 +3,9 @@
 import base64
 from pathlib import Path
 
+from gpufleet.providers.kubernetes.launch.manifests import owned
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
-from gpufleet.providers.kubernetes.launch.objects import owned
 from gpufleet.providers.kubernetes.launch.pod_config import for_main_container
 
 MAX_SECRET_BYTES = 1_000_000  # The API server's limit is 1 MiB.

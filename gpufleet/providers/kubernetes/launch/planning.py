@@ -8,7 +8,7 @@ import msgspec
 from gpufleet.errors import Rejected
 from gpufleet.model import Demand, Node, Offer, Plan, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
-from gpufleet.providers.kubernetes.launch import checks, objects, pod, pod_config, selection
+from gpufleet.providers.kubernetes.launch import checks, manifests, pod, pod_config, selection
 from gpufleet.providers.kubernetes.launch.layers import Layer, Layers, combine
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
@@ -20,7 +20,7 @@ from gpufleet.providers.kubernetes.launch.suitability import (
     suitable_nodes,
 )
 from gpufleet.providers.kubernetes.launch.task_options import read_options
-from gpufleet.providers.kubernetes.objects import PodSpec
+from gpufleet.providers.kubernetes.objects.pods import PodSpec
 from gpufleet.providers.kubernetes.resources import pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.script import job_environment
@@ -62,7 +62,10 @@ def make_plan(task: Task, offer: Offer, launch_id: str, to: Destination) -> Plan
     labels = template["metadata"]["labels"]
     checks.check_labels(labels)
     checks.check_images(template)
-    request = [objects.job(task, names, template), *objects.dependents(task, names, selected.device_class)]
+    request = [
+        manifests.job(task, names, template),
+        *manifests.dependents(task, names, selected.device_class),
+    ]
     checks.check_encoding(request)
 
     warnings = (

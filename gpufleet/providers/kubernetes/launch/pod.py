@@ -8,10 +8,12 @@ from typing import Any
 from gpufleet.model import Task
 from gpufleet.providers import script
 from gpufleet.providers.kubernetes.conventions import (
+    COMPLETION_INDEX,
     DEFAULT_CONTAINER,
     GPU_TAINTS,
     LAUNCH_ID_LABEL,
     OWNER_LABEL,
+    SPOT_LABELS,
 )
 from gpufleet.providers.kubernetes.launch import files
 from gpufleet.providers.kubernetes.launch.merge import Json, merge
@@ -19,17 +21,8 @@ from gpufleet.providers.kubernetes.launch.names import Names, local_user
 from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER, for_main_container
 from gpufleet.providers.kubernetes.launch.selection import Selection
 
-RANK_ANNOTATION = "batch.kubernetes.io/job-completion-index"
-
 _SHARED_MEMORY = "gpufleet-shm"
 _GPU_CLAIM = "gpufleet-gpus"
-_SPOT_LABELS = {
-    "cloud.google.com/gke-spot": "true",
-    "cloud.google.com/gke-preemptible": "true",
-    "karpenter.sh/capacity-type": "spot",
-    "eks.amazonaws.com/capacityType": "SPOT",
-    "kubernetes.azure.com/scalesetpriority": "spot",
-}
 
 
 def built_in(task: Task, names: Names, environment: Mapping[str, str], default_image: str) -> Json:
@@ -44,9 +37,7 @@ def built_in(task: Task, names: Names, environment: Mapping[str, str], default_i
     spec = _present(
         **for_main_container(**main),
         volumes=[{"name": _SHARED_MEMORY, "emptyDir": {"medium": "Memory"}}],
-        tolerations=_tolerations(
-            {**(GPU_TAINTS if task.gpus else {}), **(_SPOT_LABELS if task.spot else {})}
-        ),
+        tolerations=_tolerations({**(GPU_TAINTS if task.gpus else {}), **(SPOT_LABELS if task.spot else {})}),
         affinity=_prefer_spot() if task.spot else None,
     )
     metadata = {
@@ -103,7 +94,7 @@ def essential(task: Task, names: Names, selection: Selection) -> Json:
 def _rendezvous(task: Task, names: Names) -> list[Json]:
     if task.nodes == 1:
         return []
-    rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{RANK_ANNOTATION}']"}}
+    rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{COMPLETION_INDEX}']"}}
     peers = "\n".join(map(names.host, range(task.nodes)))
     return [
         *({"name": name, "valueFrom": rank} for name in script.RANK_VARIABLES),
@@ -125,7 +116,7 @@ def _prefer_spot() -> Json:
             "weight": 100,
             "preference": {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]},
         }
-        for key, value in _SPOT_LABELS.items()
+        for key, value in SPOT_LABELS.items()
     ]
     return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
 

@@ -7,9 +7,9 @@ import msgspec
 
 from gpufleet.errors import Rejected
 from gpufleet.model import Task
+from gpufleet.providers.kubernetes.conventions import KUEUE_PRIORITY_LABEL, KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.launch import pod_config
 from gpufleet.providers.kubernetes.launch.layers import Layer
-from gpufleet.providers.kubernetes.launch.objects import PRIORITY_LABEL, QUEUE_LABEL
 
 
 class _Kueue(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,7 +35,7 @@ def read_options(task: Task) -> TaskOptions:
     except msgspec.ValidationError as error:
         raise Rejected(f"The task's config.kubernetes is malformed: {error}") from error
     queue = (section.kueue and section.kueue.local_queue_name) or task.queue
-    kueue = {QUEUE_LABEL: queue, PRIORITY_LABEL: task.priority_class}
+    kueue = {KUEUE_QUEUE_LABEL: queue, KUEUE_PRIORITY_LABEL: task.priority_class}
     warnings = [
         f"config.kubernetes.{key} is ignored: only {', '.join(_Section.__struct_fields__)} are read."
         for key in written

@@ -12,12 +12,14 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.permissions import Permission, may
-from gpufleet.providers.kubernetes.api.pods import PodState
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
+from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.launch import files, live_job
 from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER
-from gpufleet.providers.kubernetes.shell import run_in_pod
+from gpufleet.providers.kubernetes.live_pod import LivePod
+from gpufleet.providers.kubernetes.objects.jobs import JobObject
+from gpufleet.providers.kubernetes.pod_command import run_in_pod
 from gpufleet.providers.protocols import Progress
 from gpufleet.threads import begin
 
@@ -31,7 +33,7 @@ _STAY_SMALL = f"Files that pack into {files.MAX_SECRET_BYTES / 1e6:g} MB, or a g
 
 
 class _Pods(msgspec.Struct, frozen=True):
-    items: tuple[PodState, ...] = ()
+    items: tuple[LivePod, ...] = ()
 
 
 class Upload:
@@ -77,8 +79,11 @@ class Upload:
             state = next(reasons, "queued")
             if job is None:
                 raise ProviderError("Something else removed the Job while it waited to start")
-            if job.failure:
-                raise ProviderError(f"The Job failed before its files were sent ({state}): {job.failure}")
+            if failed := job.status.condition("FailureTarget", "True") or job.status.condition(
+                "Failed", "True"
+            ):
+                cause = failed.message or failed.type
+                raise ProviderError(f"The Job failed before its files were sent ({state}): {cause}")
             if len(running) >= self._ranks:
                 return [pod.metadata.name for pod in running]
             self._progress(f"Waiting for the Job to start ({state}); keep gpufleet open to upload its files")
@@ -89,9 +94,9 @@ class Upload:
                     error.cause, f"Launch it with --wait, which has no limit. {_STAY_SMALL}"
                 ) from None
 
-    def _look(self, deadline: Deadline) -> tuple[live_job.LiveJob | None, Sequence[PodState]]:
+    def _look(self, deadline: Deadline) -> tuple[JobObject | None, Sequence[LivePod]]:
         """A wait can last hours, so only a definite refusal ends it."""
-        path = f"/api/v1/namespaces/{self._names.namespace}/pods"
+        path = api_path("v1", "pods", self._names.namespace)
         selector = {"labelSelector": f"{LAUNCH_ID_LABEL}={self._names.launch_id}"}
         while True:
             try:

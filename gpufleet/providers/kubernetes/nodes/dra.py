@@ -9,7 +9,13 @@ import msgspec
 
 from gpufleet.catalogs.gpus import canonical_name, spec
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
-from gpufleet.providers.kubernetes.objects import ClaimObject, Device, DeviceRequest, SliceObject, SliceSpec
+from gpufleet.providers.kubernetes.objects.dra import (
+    ClaimObject,
+    Device,
+    DeviceRequest,
+    SliceObject,
+    SliceSpec,
+)
 from gpufleet.providers.kubernetes.quantities import GIB, parse_quantity
 from gpufleet.providers.kubernetes.resources import Unit, mig_unit
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpufleet.model import CardState, NodeStatus
-from gpufleet.providers.kubernetes.objects import NodeObject
+from gpufleet.providers.kubernetes.objects.nodes import NodeObject
 
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
 _DOWN_TAINTS = frozenset(

@@ -9,7 +9,7 @@ from gpufleet.providers.kubernetes.nodes.cards import Holder, Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceId, DeviceIndex
 from gpufleet.providers.kubernetes.nodes.hardware import read_hardware
 from gpufleet.providers.kubernetes.nodes.record import Machine, Occupancy, node_record
-from gpufleet.providers.kubernetes.objects import NodeObject
+from gpufleet.providers.kubernetes.objects.nodes import NodeObject
 from gpufleet.providers.kubernetes.quantities import amounts
 from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
 from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age

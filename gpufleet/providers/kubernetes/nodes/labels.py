@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpufleet.catalogs.gpus import canonical_name, spec
-from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS
+from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, SPOT_LABELS
 
 Labels = Mapping[str, str]
 
@@ -36,13 +36,6 @@ MACHINE_COUNT_KEYS = (
 )
 REGION_KEYS = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region")
 
-_SPOT = {
-    "cloud.google.com/gke-spot": "true",
-    "cloud.google.com/gke-preemptible": "true",
-    "karpenter.sh/capacity-type": "spot",
-    "eks.amazonaws.com/capacityType": "SPOT",
-    "kubernetes.azure.com/scalesetpriority": "spot",
-}
 _LOCAL_MEANINGS = {
     ("cloud.google.com/gke-accelerator", "nvidia-tesla-a100"): "A100-40GB",
     ("nebius.com/gpu-name", "RTX6000"): "RTX-PRO-6000",
@@ -107,7 +100,7 @@ def single_mig_profile(labels: Labels) -> str | None:
 
 
 def is_spot(labels: Labels) -> bool:
-    return any(labels.get(key) == value for key, value in _SPOT.items())
+    return any(labels.get(key) == value for key, value in SPOT_LABELS.items())
 
 
 def first(labels: Labels, *keys: str) -> str | None:

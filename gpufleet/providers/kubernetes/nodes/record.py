@@ -13,7 +13,7 @@ from gpufleet.providers.kubernetes.nodes.cards import Holder, Layout, Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceCard, Devices
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
 from gpufleet.providers.kubernetes.nodes.health import Health, kubectl_status, pressures, read_health
-from gpufleet.providers.kubernetes.objects import NodeObject
+from gpufleet.providers.kubernetes.objects.nodes import NodeObject
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.workloads.pods import Exporter, Pod
 from gpufleet.text import counted

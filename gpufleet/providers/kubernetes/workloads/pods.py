@@ -9,8 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from gpufleet.model import FINISHED, Demand, Hindrance, JobStatus
-from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
-from gpufleet.providers.kubernetes.objects import Metadata, PodObject, PodSpec, Reference
+from gpufleet.providers.kubernetes.conventions import COMPLETION_INDEX, DEFAULT_CONTAINER
+from gpufleet.providers.kubernetes.objects.common import Metadata, Reference
+from gpufleet.providers.kubernetes.objects.pods import PodObject, PodSpec
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
@@ -18,7 +19,6 @@ from gpufleet.providers.kubernetes.workloads.pod_status import kubectl_status, p
 
 SKYPILOT_CLUSTER = "skypilot-cluster-name"  # as a label, its name in the cloud; as an annotation, as typed
 SKYPILOT_MANAGED_JOB = "skypilot-managed-job-id"
-COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 STATIC_POD = "kubernetes.io/config.mirror"
 _KEPT_ANNOTATIONS = (SKYPILOT_CLUSTER, SKYPILOT_MANAGED_JOB, COMPLETION_INDEX, STATIC_POD)
 _EXPORTER_NAMES = frozenset({"dcgm-exporter", "nvidia-dcgm-exporter"})

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from gpufleet.providers.kubernetes.workloads.pods import COMPLETION_INDEX, Pod, by_age
+from gpufleet.providers.kubernetes.conventions import COMPLETION_INDEX
+from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age
 
 _ROLE_LABELS = (
     "training.kubeflow.org/replica-type",

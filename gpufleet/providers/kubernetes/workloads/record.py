@@ -1,14 +1,12 @@
 """The `Job` record of a workload."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
 from functools import cache, lru_cache
 from ipaddress import ip_address
-from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.model import FINISHED, Action, Demand, Hindrance, Job, JobStatus, Replica, node_id
+from gpufleet.model import FINISHED, Action, Demand, Hindrance, Job, Replica, node_id
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.record import Machine
@@ -18,29 +16,16 @@ from gpufleet.providers.kubernetes.workloads.pods import STATIC_POD, Member, Pod
 from gpufleet.providers.kubernetes.workloads.ranks import ranked
 from gpufleet.providers.kubernetes.workloads.remarks import Remarks
 from gpufleet.providers.kubernetes.workloads.scheduler import in_plain_words
-from gpufleet.providers.kubernetes.workloads.tops import Top
+from gpufleet.providers.kubernetes.workloads.workload import (
+    Workload,
+    end_of,
+    failure_of,
+    missing_pods,
+    most_telling,
+    status_of,
+)
 
-# The first of these that a live pod has is the workload's. Pods that are all Pending make it `queued`.
-_LIVE_STATUSES: Mapping[JobStatus, JobStatus] = {
-    "running": "running",
-    "starting": "queued",
-    "queued": "queued",
-    "unknown": "unknown",
-}
 _node_id = lru_cache(maxsize=8192)(node_id)  # A node's replicas then share one string, too.
-
-
-class Workload(NamedTuple):
-    """`Job.handle`: the objects behind a record."""
-
-    top: Top
-    head: Member | None  # the top object, if it has been read
-    pods: tuple[Pod, ...]  # in order of rank, once the record is built
-    batch_jobs: tuple[BatchJob, ...]
-
-    @property
-    def batch_head(self) -> BatchJob | None:
-        return self.head if isinstance(self.head, BatchJob) else None
 
 
 class JobBuilder:
@@ -66,17 +51,17 @@ class JobBuilder:
         top, head, pods, batch_jobs = workload
         live = [pod for pod in pods if pod.status not in FINISHED]
         missing = missing_pods(workload)
-        status = _status(workload, live, missing)
+        status = status_of(workload, live, missing)
         ended = status in FINISHED
         active = not ended and status != "terminating"
-        waits = active and (missing or [pod for pod in live if pod.hindrance])
+        waits = active and (bool(missing) or any(pod.hindrance for pod in live))
         hindrance = self._hindrance(workload, live, missing) if waits else None
         demand = self._demand(live, missing) if waits else None
         members: tuple[Member, ...] = ((head,) if head else ()) + pods[:1] + batch_jobs[:1]
         owner = launch_id = None
         for member in members:
             owner, launch_id = owner or member.owner, launch_id or member.labels.get(LAUNCH_ID_LABEL)
-        batch_head, telling = workload.batch_head, _most_telling(pods, live, status)
+        batch_head, telling = workload.batch_head, most_telling(pods, live, status)
         may_use_gpus = batch_jobs or [pod for pod in pods if pod.accelerators or pod.claims]
         starts = [pod.started_at for pod in pods if pod.started_at]
         return Job(
@@ -86,7 +71,7 @@ class JobBuilder:
             kind=top.kind,
             status=status,
             raw_status=(batch_head or telling or batch_jobs[0]).raw_status,
-            reason=hindrance.message if hindrance else _failure(workload) if status == "failed" else None,
+            reason=hindrance.message if hindrance else failure_of(workload) if status == "failed" else None,
             namespace=members[0].namespace,
             owner=owner,
             labels=members[0].labels or members[-1].labels,
@@ -99,7 +84,7 @@ class JobBuilder:
             exit_code=telling.exit_code if telling and ended else None,
             created_at=(head or _oldest(pods + batch_jobs)).created_at,
             started_at=min(starts) if starts else None,
-            finished_at=_finished_at(workload) if ended else None,
+            finished_at=end_of(workload) if ended else None,
             lease_expires_at=batch_head.expires_at if batch_head else None,
             enforces_own_lease=batch_head is not None,
             launch_id=launch_id or None,
@@ -178,7 +163,9 @@ class JobBuilder:
                 return machine.hardware.model
         if demand:
             return demand.gpu_model
-        return _first([job.demand.gpu_model for job in workload.batch_jobs if job.accelerators])
+        return next(
+            filter(None, (job.demand.gpu_model for job in workload.batch_jobs if job.accelerators)), None
+        )
 
     def _demand(self, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> Demand | None:
         """Where replicas differ, as a launcher and its workers do, those that need the most."""
@@ -213,37 +200,6 @@ class JobBuilder:
         return next(filter(None, verdicts), None)
 
 
-def missing_pods(workload: Workload) -> list[tuple[BatchJob, int]]:
-    """Each batch Job that wants more pods than it has, and how many."""
-    if not workload.batch_jobs:
-        return []
-    pods_of: dict[str, list[Pod]] = {}
-    for pod in workload.pods:
-        pods_of.setdefault(pod.controller.uid if pod.controller else "", []).append(pod)
-    counts = ((job, job.pods_missing(pods_of.get(job.uid, ()))) for job in workload.batch_jobs)
-    return [(job, count) for job, count in counts if count]
-
-
-def _status(workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> JobStatus:
-    if workload.head and workload.head.deleting:
-        return "terminating"
-    present = {pod.status for pod in live}
-    for of_pod, of_workload in _LIVE_STATUSES.items():
-        if of_pod in present:
-            return of_workload
-    outcomes = {job.outcome for job in workload.batch_jobs}
-    if "failed" in outcomes and not missing:
-        return "failed"
-    if outcomes == {"succeeded"}:
-        return "succeeded"
-    if live:
-        # Pods also terminate when they are evicted or replaced, and then their controller lives on.
-        return "terminating" if workload.head is None or isinstance(workload.head, Pod) else "queued"
-    if missing or not workload.pods:
-        return "queued"
-    return "failed" if any(pod.status == "failed" for pod in workload.pods) else "succeeded"
-
-
 def _plainly(hindrance: Hindrance) -> Hindrance:
     """Rows show this. The job's `reason` keeps the scheduler's own words, for the details and for scripts."""
     if hindrance.kind != "placement":
@@ -251,29 +207,8 @@ def _plainly(hindrance: Hindrance) -> Hindrance:
     return msgspec.structs.replace(hindrance, message=in_plain_words(hindrance.message))
 
 
-def _most_telling(pods: Sequence[Pod], live: Sequence[Pod], status: JobStatus) -> Pod | None:
-    """The pod whose own status and exit code stand for the workload's."""
-    if len(pods) < 2:
-        return pods[0] if pods else None
-    troubled = (pod for pod in live if pod.hindrance)
-    alike = (pod for pod in pods if pod.status == status)
-    return next(troubled, None) or next(alike, None) or (live or pods)[0]
-
-
 def _oldest(members: Sequence[Member]) -> Member:
     return min(members, key=by_age) if len(members) > 1 else members[0]
-
-
-def _finished_at(workload: Workload) -> datetime | None:
-    members: Sequence[BatchJob | Pod] = (*workload.batch_jobs, *workload.pods)
-    return max([member.finished_at for member in members if member.finished_at], default=None)
-
-
-def _failure(workload: Workload) -> str | None:
-    """A Job that ran out of tries says less than the pod that used the last one."""
-    of_job = _first([job.failure for job in workload.batch_jobs])
-    of_pod = _first([pod.failure for pod in workload.pods])
-    return of_pod if of_pod and (of_job is None or of_job.startswith("BackoffLimitExceeded")) else of_job
 
 
 def _in_cards(accelerators: Sequence[tuple[str, int]], units: Mapping[str, Unit]) -> float:
@@ -291,10 +226,6 @@ def _tidy(cards: float) -> float:
 
 def _size(demand: Demand) -> tuple[int, float, float]:
     return demand.gpus, demand.cpus, demand.memory_gib
-
-
-def _first(values: list[str | None]) -> str | None:
-    return next(filter(None, values), None)
 
 
 def _dashed(ip: str) -> str:

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpufleet.model import Hindrance
-from gpufleet.providers.kubernetes.objects import EventObject, KueueWorkloadObject
+from gpufleet.providers.kubernetes.objects.events import EventObject
+from gpufleet.providers.kubernetes.objects.jobs import KueueWorkloadObject
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: (\S+), limited: (\S+)")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpufleet.providers.kubernetes.conventions import job_key
-from gpufleet.providers.kubernetes.objects import Reference
+from gpufleet.providers.kubernetes.objects.common import Reference
 from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_CLUSTER, Member, Pod
 
 SKYPILOT = "SkyPilot"

@@ -35,7 +35,7 @@ def test_objects_are_created_patched_listed_and_deleted(client, namespace, fault
         len(client.get(collection, dict, deadline, {"labelSelector": "a in (b, c)", "limit": None})["items"])
         == 1
     )
-    client.send("DELETE", path, None, dict, deadline)
+    client.send("DELETE", path, {}, dict, deadline)
     with pytest.raises(ApiError, match="not found") as raised:
         client.get(path, dict, deadline)
     assert (raised.value.status, raised.value.reason) == (404, "NotFound")

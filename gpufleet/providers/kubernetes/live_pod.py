@@ -1,71 +1,26 @@
-"""The little of a pod that logs and exec need: its containers, and how far each has got."""
-
-from urllib.parse import quote
-
-from msgspec import Struct
+"""One pod, read afresh for its log or a command in it: its containers, and how far each has got."""
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
+from gpufleet.providers.kubernetes.kinds import api_path
+from gpufleet.providers.kubernetes.objects.common import Object
+from gpufleet.providers.kubernetes.objects.pods import Container, ContainerStatus, PodSpec, PodState
 
 
-class _Shape(Struct, frozen=True, rename="camel"):
-    pass
-
-
-class _Phase(_Shape, frozen=True):
-    reason: str = ""
-    exit_code: int = 0
-
-
-class _State(_Shape, frozen=True):
-    waiting: _Phase | None = None
-    running: _Phase | None = None
-    terminated: _Phase | None = None
-
-
-class ContainerStatus(_Shape, frozen=True):
-    name: str
-    restart_count: int = 0
-    state: _State = _State()
-    last_state: _State = _State()
-
-    @property
-    def has_started(self) -> bool:
-        return bool(self.state.running or self.state.terminated or self.last_state.terminated)
-
-
-class _Container(_Shape, frozen=True):
-    name: str
-    restart_policy: str = ""
-
-
-class _Metadata(_Shape, frozen=True):
-    name: str
-    uid: str = ""
-    annotations: dict[str, str] | None = None
-
-
-class _Spec(_Shape, frozen=True):
-    containers: tuple[_Container, ...]
-    init_containers: tuple[_Container, ...] = ()
-    ephemeral_containers: tuple[_Container, ...] = ()
+class _Spec(PodSpec, frozen=True):
+    ephemeral_containers: tuple[Container, ...] = ()
     restart_policy: str = "Always"
 
 
-class _Status(_Shape, frozen=True):
-    phase: str = "Pending"
-    reason: str = ""
-    container_statuses: tuple[ContainerStatus, ...] = ()
-    init_container_statuses: tuple[ContainerStatus, ...] = ()
+class _State(PodState, frozen=True):
     ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
 
 
-class PodState(_Shape, frozen=True):
-    metadata: _Metadata
-    spec: _Spec
-    status: _Status = _Status()
+class LivePod(Object, frozen=True):
+    spec: _Spec = _Spec()
+    status: _State = _State()
 
     def choose_container(self, wanted: str | None) -> str:
         """As kubectl does: the one named, else the one that the pod prefers, else its first."""
@@ -75,7 +30,7 @@ class PodState(_Shape, frozen=True):
             raise ProviderError(
                 f"Pod {self.metadata.name} has no container '{wanted}'", f"Choose one of: {', '.join(names)}."
             )
-        preferred = wanted or (self.metadata.annotations or {}).get(DEFAULT_CONTAINER, "")
+        preferred = wanted or self.metadata.annotations.get(DEFAULT_CONTAINER, "")
         return preferred if preferred in names else names[0]
 
     def container(self, name: str) -> ContainerStatus:
@@ -85,7 +40,7 @@ class PodState(_Shape, frozen=True):
             *status.init_container_statuses,
             *status.ephemeral_container_statuses,
         )
-        return next((each for each in known if each.name == name), ContainerStatus(name))
+        return next((each for each in known if each.name == name), ContainerStatus(name=name))
 
     def has_ended(self, name: str) -> bool:
         """Whether the container will never run again. A sidecar can keep the pod itself running."""
@@ -115,8 +70,8 @@ class PodState(_Shape, frozen=True):
 
 
 def pod_path(namespace: str, pod: str) -> str:
-    return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(pod, safe='')}"
+    return api_path("v1", "pods", namespace, pod)
 
 
-def read_pod(client: Client, path: str, deadline: Deadline) -> PodState:
-    return client.get(path, PodState, deadline)
+def fetch_pod(client: Client, path: str, deadline: Deadline) -> LivePod:
+    return client.get(path, LivePod, deadline)

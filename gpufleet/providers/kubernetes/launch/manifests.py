@@ -5,14 +5,10 @@ import math
 from collections.abc import Iterator
 
 from gpufleet.model import RegistryLogin, Task
-from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
+from gpufleet.providers.kubernetes.conventions import KUEUE_PREFIX, LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.secret import Secret
-
-KUEUE_PREFIX = "kueue.x-k8s.io/"
-QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
-PRIORITY_LABEL = f"{KUEUE_PREFIX}priority-class"
 
 
 def job(task: Task, names: Names, pod: Json) -> Json:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
 from rich.segment import Segment
+from textual import events
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
@@ -34,6 +35,12 @@ class Line(NamedTuple):
         highlight = (Highlight(range(count, count + len(spans)), "inverse"),) if inverse else ()
         link = (Link(range(column, column + width_of(spans)), command),) if command else ()
         return Line(self.spans + spans, self.highlights + highlight, self.links + link)
+
+    def after(self, spans: Cell) -> "Line":
+        """This line, which has no highlights, with more before it."""
+        by = width_of(spans)
+        links = (Link(range(it.columns.start + by, it.columns.stop + by), it.command) for it in self.links)
+        return Line(spans + self.spans, (), tuple(links))
 
 
 def _strip(line: Line, width: int, palette: Palette) -> Strip:
@@ -80,7 +87,8 @@ class Canvas(Widget):
             width = self.size.width
             self.refresh(*(Region(x, y, width - x, 1) for y, x in starts.items()))
 
-    def command_at(self, x: int, y: int) -> str | None:
+    def command_under(self, click: events.Click) -> str | None:
+        x, y = click.screen_offset - self.region.offset
         links = self.lines[y].links if 0 <= y < len(self.lines) else ()
         return next((link.command for link in links if x in link.columns), None)
 

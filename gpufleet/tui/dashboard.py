@@ -22,7 +22,10 @@ from gpufleet.tui.pages.text import ProvidersPage
 from gpufleet.tui.prompt import FilterPrompt, PalettePrompt, Prompt
 from gpufleet.tui.row_commands import RowCommands
 from gpufleet.tui.theme import PALETTES
+from gpufleet.tui.underway import next_to_show, show_next, underway
 from gpufleet.tui.watching import OfferWatch
+from gpufleet.views import glyphs
+from gpufleet.views.cells import cell, cut, width_of
 
 TO_THE_END = 10**9
 SMALLEST_WIDTH, SMALLEST_PAGE = 24, 4
@@ -62,7 +65,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
             self._header = header_lines(
                 navigator.scene, navigator.tab, self._keymap, read_only=self._fleet.read_only, width=width
             )
-        footer = [footer_line(self._choices().values(), self._keymap, width)]
+        footer = [*self._underway_lines(width), footer_line(self._choices().values(), self._keymap, width)]
         footer = self._prompt.lines(width, height) if self._prompt else footer
         room = max(SMALLEST_PAGE, height - len(self._header) - len(footer))
         above = self._header + navigator.page.lines(navigator.trail, width, room)
@@ -102,7 +105,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def on_click(self, event: events.Click) -> None:
         page, x, y = self.navigator.page, event.screen_x, event.screen_y
-        command = self._canvas.command_at(x, y)
+        command = self._canvas.command_under(event)
         self._prompt = None
         if not command and isinstance(page, TablePage) and page.click(x, y - len(self._header)):
             command = "open" if event.chain == 2 else None
@@ -113,6 +116,15 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def on_mouse_scroll_up(self) -> None:
         self._wheel(-WHEEL_ROWS)
+
+    def _underway_lines(self, width: int) -> list[Line]:
+        """A launch that waits for stock would otherwise rent, hours later, with nothing on screen."""
+        if not (action := next_to_show(self.app)):
+            return []
+        more = sum(1 for it in underway(self.app) if it.show) - 1
+        text = f" {glyphs.HALF} {action.name} is under way{f' (+{more} more)' if more else ''}.  "
+        key = self._keymap.hint("show-launch", "show or cancel")
+        return [Line(cut(cell(text, "warning"), width - width_of(key))).then(key, command="show-launch")]
 
     def _wheel(self, rows: int) -> None:
         page = self.navigator.page
@@ -171,6 +183,8 @@ class Dashboard(Screen[None], inherit_bindings=False):
         yield Choice("next-view", partial(navigator.step_tab, 1))
         yield Choice("previous-view", partial(navigator.step_tab, -1))
         yield Choice("providers", lambda: self._toggle(ProvidersPage(navigator.scene)))
+        if next_to_show(self.app):
+            yield Choice("show-launch", partial(show_next, self.app))
         yield Choice("refresh", self._refresh_fleet)
         yield Choice("theme", self._next_theme)
         yield Choice("palette", self._open_palette, "commands")

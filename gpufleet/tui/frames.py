@@ -42,6 +42,13 @@ def inner(body: Cell, *, lead: Span = _SPACE, selected: bool = False, thumb: boo
     return Line(spans, (Highlight(range(1, len(spans) - 1)),) if selected else ())
 
 
+def around(line: Line, width: int) -> Line:
+    """A line that can be clicked, within the frame."""
+    return line.after((_SIDE, _SPACE)).then(
+        (*fit((), width - FRAME_WIDTH - width_of(line.spans)), _SPACE, _SIDE)
+    )
+
+
 def thumb_rows(first: int, shown: int, total: int) -> range:
     """The rows at which the right border shows where a long list is scrolled to."""
     if total <= shown or shown <= 0:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gpufleet.documents import suggest
 from gpufleet.errors import UsageError
-from gpufleet.views.cells import Cell, Span
+from gpufleet.tui.hints import hint
+from gpufleet.views.cells import Cell
 
 WHEEL_ROWS = 3
 
@@ -22,6 +23,7 @@ SECTIONS: Mapping[str, tuple[Command, ...]] = {
     "Act": (
         Command("launch", "n", "Launch a job", dangerous=True),
         Command("launch-like", "N", "Launch a job like this one", dangerous=True),
+        Command("show-launch", "ctrl+t", "Show a launch under way", dangerous=True),
         Command("logs", "l", "Follow the log"),
         Command("shell", "s", "Open a shell", dangerous=True),
         Command("describe", "d", "Details, charts and events"),
@@ -128,4 +130,4 @@ class Keymap:
     def hint(self, command: str, label: str) -> Cell:
         """`x tear down`, or nothing for a command that has no key."""
         keys = self.keys_of(command)
-        return (Span(keys[0], "accent"), Span(f" {label}", "muted")) if keys else ()
+        return hint(keys[0], label) if keys else ()

@@ -1,6 +1,9 @@
 """Run the dashboard on the user's terminal."""
 
+import sys
+
 from gpufleet.fleet.fleet import Fleet
+from gpufleet.text import plain
 from gpufleet.tui.app import FleetApp
 from gpufleet.tui.options import DisplayOptions
 from gpufleet.tui.terminal import guard_terminal
@@ -27,4 +30,18 @@ def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
 
     with guard_terminal(app, on_hangup):
         app.run(mouse=options.mouse)
+    fleet.close()  # It stops enforcing leases.
+    if warning := _unenforced_leases(fleet):
+        print(warning, file=sys.stderr)
     return app.return_code or 0
+
+
+def _unenforced_leases(fleet: Fleet) -> str | None:
+    ledger, now = fleet.journal.ledger, fleet.clock()
+    names = [it.name for it in ledger.leases.values() if not ledger.is_enforced(it.provider, it.account, now)]
+    if not names or fleet.simulated:
+        return None
+    return plain(
+        f"Nothing is now enforcing the lease of {', '.join(sorted(names))}. "
+        "Open the dashboard again, or run `gpufleet reap` from cron."
+    )

@@ -14,12 +14,13 @@ WARNING, FAILED, BEST = "▲", "✗", "★"
 CURSOR, MARK = "▌", "◆"
 ASCENDING, DESCENDING, INSIDE = "↑", "↓", "›"
 DOT, RULE, BAR, TRACK = "·", "─", "━", "╌"
+LINE_BREAK = "↵"
 LEVELS = "▁▂▃▄▅▆▇█"
 
 _STAND_INS = {
     **dict(zip(LEVELS, "_.:-=+*#", strict=True)),
     **dict(zip("■▪▲▣□×●◐○✗✓★▌◆", "#+!o.x*~ox+*>*", strict=True)),
-    **dict(zip("↑↓←→›‹·━╌…⚠•░▒▓▼▶▸❯", "^v<>><.=-~!*.:#v>>>", strict=True)),
+    **dict(zip("↑↓←→↵›‹·━╌…⚠•░▒▓▼▶▸❯", "^v<>|><.=-~!*.:#v>>>", strict=True)),
     **dict(zip("–—‘’“”≥≤≈°\N{NO-BREAK SPACE}", "--''\"\"><~  ", strict=True)),
     **dict(zip("▔▀▊▎▉▋▍▏▐▕", "--||||||||", strict=True)),
 }

@@ -111,12 +111,14 @@ def _ranking(groups: Sequence[Group], width: int, height: int) -> list[Cell]:
     if rest := groups[len(shown) :]:
         costs = [group.cost_per_hour for group in rest if group.cost_per_hour is not None]
         rows.append((cell(f"+{len(rest)} more", "muted"), sum(costs) if costs else None))
-    amounts = [figures.money(cost) if width >= 24 else figures.measured(cost, "") for _, cost in rows]
+    largest = max(cost or 0 for _, cost in rows)
+    with_cents = width >= 24 or largest < 100
+    amounts = [figures.money(cost) if with_cents else figures.measured(cost, "") for _, cost in rows]
     amount_width = max(3, *map(width_of, amounts))
     heading = cell(groups[0].key.upper(), "muted")
     longest = max(width_of(heading), *(width_of(name) for name, _ in rows))
     name_width = min(LONGEST_GROUP_NAME, width - amount_width - 1, longest)
-    bar_width, largest = width - name_width - amount_width - 2, max(cost or 0 for _, cost in rows)
+    bar_width = width - name_width - amount_width - 2
     lines = [fit(heading, width - 3) + cell("$/H", "muted")]
     for (name, cost), amount in zip(rows, amounts, strict=True):
         bar = figures.meter(cost / largest, bar_width)[:1] if cost and bar_width >= 4 else ()

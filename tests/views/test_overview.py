@@ -5,6 +5,7 @@ import pytest
 from gpufleet.model import ProviderState, cards
 from gpufleet.views.cells import text_of, width_of
 from gpufleet.views.fleet_map import fleet_map
+from gpufleet.views.overview import spend_lines, spenders
 from gpufleet.views.plain import render_overview
 from gpufleet.views.scene import Scene
 from tests.support.rows import node, snapshot
@@ -23,6 +24,12 @@ def test_spend_has_the_unpriced_gpus_beside_it():
     text = overview(snapshot([node("own"), node("pod", free=1, cost_per_hour=2.0)]))
     assert "$2.00/h +8 unpriced" in text
     assert re.search(r"\$48.00/day +\$1,460/mo", text)
+
+
+def test_a_narrow_ranking_keeps_the_cents_of_small_amounts():
+    scene = Scene(snapshot([node("pod", free=1, cost_per_hour=0.7)]))
+    lines = spend_lines(scene, spenders(scene), 33, 6)
+    assert re.fullmatch(r"prod +0.70 +\(not held\) +0.70", text_of(lines[-1]))
 
 
 def test_a_fleet_with_no_prices_does_not_cost_zero():

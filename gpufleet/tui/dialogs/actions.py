@@ -15,6 +15,7 @@ from gpufleet.model import Node, Target
 from gpufleet.tui.dialogs.asking import Question, alert, confirm
 from gpufleet.tui.dialogs.background import in_background
 from gpufleet.tui.dialogs.dialog import Dialog
+from gpufleet.tui.underway import Action
 from gpufleet.units import exact_duration, parse_duration
 
 PROGRESS_EVERY_SECONDS = 10
@@ -34,7 +35,7 @@ def tear_down(
             work,
             partial(_report_teardown, app),
             partial(_report_failure, app, "teardown"),
-            action=f"The teardown of {', '.join(target.name for target in targets)}",
+            action=Action(f"The teardown of {', '.join(target.name for target in targets)}"),
         )
 
     try:
@@ -48,7 +49,7 @@ def stop_or_start(app: App[Any], fleet: Fleet, node: Node) -> None:
         _start(app, fleet, node)
         return
     try:
-        stop = partial(_perform, app, "stop", partial(power.stop, fleet, node, fleet.running))
+        stop = partial(_perform, app, f"stop of {node.name}", partial(power.stop, fleet, node, fleet.running))
         confirm(app, power.confirm_stop(fleet, node), "stop", stop)
     except FleetError as error:
         _refuse(app, error)
@@ -61,7 +62,9 @@ def _start(app: App[Any], fleet: Fleet, node: Node) -> None:
     def ask(confirmation: Confirmation) -> None:
         if waiting.is_active:
             waiting.dismiss()
-            start = partial(_perform, app, "start", partial(power.start, fleet, node, fleet.running))
+            start = partial(
+                _perform, app, f"start of {node.name}", partial(power.start, fleet, node, fleet.running)
+            )
             confirm(app, confirmation, "start", start, "warning")
 
     def give_up(error: Exception) -> None:
@@ -79,7 +82,8 @@ def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
         change = partial(leasing.set_lease, fleet, target, seconds, fleet.running)
         confirmation = leasing.confirm_lease(fleet, target, seconds)
         verb = "take it off" if seconds is None else "set the lease"
-        return partial(confirm, app, confirmation, verb, partial(_perform, app, "lease", change), "warning")
+        perform = partial(_perform, app, f"lease of {target.name}", change)
+        return partial(confirm, app, confirmation, verb, perform, "warning")
 
     if (left := _seconds_left(fleet, target)) is None:
         explanation = "It has no lease. Tear it down after how long? Write 30m, 4h or 2d."
@@ -127,7 +131,7 @@ def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:
         work,
         partial(app.notify, timeout=OUTCOME_SECONDS),
         partial(_report_failure, app, what),
-        action=f"The {what}",
+        action=Action(f"The {what}"),
     )
 
 

@@ -8,7 +8,7 @@ from textual.app import App
 
 from gpufleet.errors import FleetError
 from gpufleet.fleet.actions.confirmation import Confirmation
-from gpufleet.tui.dialogs.dialog import Dialog, bulleted, hints, paragraphs
+from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Tone, cell
@@ -33,8 +33,12 @@ class ConfirmDialog(Dialog):
             lines += bulleted(cell(glyphs.WARNING, "warning"), paragraphs(warning, width - 2, "warning"))
         return lines
 
-    def footer(self, width: int) -> list[Cell]:
-        return hints({"y": self._verb, "enter or esc": "cancel"}, width)
+    def keys(self) -> dict[str, str]:
+        return {"y": self._verb, "enter or esc": "cancel"}
+
+    def click(self, name: str) -> None:
+        if name != "y":  # A stray click must never spend or destroy.
+            super().click(name)
 
     def press(self, key: str) -> None:
         if key in ("y", "Y"):
@@ -79,8 +83,8 @@ class Question(Dialog):
             *paragraphs(self._error, width, "bad"),
         ]
 
-    def footer(self, width: int) -> list[Cell]:
-        return hints({"enter": "go on", "esc": "cancel"}, width)
+    def keys(self) -> dict[str, str]:
+        return {"enter": "go on", "esc": "cancel"}
 
     def press(self, key: str) -> None:
         if key == "escape":

@@ -3,22 +3,15 @@
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 from textual.app import App
 
 from gpufleet.threads import spawn
+from gpufleet.tui.underway import Action, ActionsChanged, underway
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
-
-_underway: WeakKeyDictionary[App[Any], list[str]] = WeakKeyDictionary()
-
-
-def underway(app: App[Any]) -> list[str]:
-    """The actions that quitting would cut short."""
-    return _underway.setdefault(app, [])
 
 
 def in_background(
@@ -27,15 +20,17 @@ def in_background(
     done: Callable[[T], object],
     failed: Callable[[Exception], object],
     *,
-    action: str | None = None,
+    action: Action | None = None,
 ) -> None:
     """`done` or `failed` is called on the app's own thread. Name the `action` if it spends or destroys."""
     if action:
         underway(app).append(action)
+        app.post_message(ActionsChanged())
 
     def deliver(handler: Callable[[Any], object], outcome: object) -> None:
         if action:
             underway(app).remove(action)
+            app.post_message(ActionsChanged())
         handler(outcome)  # Textual would await what it returns.
 
     def run() -> None:

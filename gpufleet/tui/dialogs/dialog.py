@@ -11,15 +11,12 @@ from gpufleet.text import plain_lines
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.editing import key_of
-from gpufleet.views.cells import Cell, Span, Tone, cell, flow, wrap
+from gpufleet.tui.hints import hint_lines
+from gpufleet.views.cells import Cell, Span, Tone, cell, wrap
 
 SMALLEST_WIDTH = 24
 _FAR = 10**9
 _SCROLLS = {"down": 1, "j": 1, "up": -1, "k": -1, "pagedown": 10, "pageup": -10, "end": _FAR, "home": -_FAR}
-
-
-def hints(keys: dict[str, str], width: int) -> list[Cell]:
-    return flow(((Span(key, "accent"), Span(f" {label}", "muted")) for key, label in keys.items()), width)
 
 
 def paragraphs(text: str, width: int, tone: Tone = "text") -> list[Cell]:
@@ -32,7 +29,7 @@ def bulleted(mark: Cell, lines: Sequence[Cell]) -> list[Cell]:
 
 
 class Dialog(ModalScreen[None], inherit_bindings=False):
-    """A subclass gives its `body` and `footer`, and handles `press`."""
+    """A subclass gives its `body` and `keys`, and handles `press`."""
 
     DEFAULT_CSS = "Dialog { overflow: hidden hidden; }"
     WIDEST: ClassVar[int] = 76
@@ -48,8 +45,17 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
     def body(self, width: int) -> list[Cell]:
         return []
 
-    def footer(self, width: int) -> list[Cell]:
-        return hints({"esc": "close"}, width)
+    def keys(self) -> dict[str, str]:
+        return {"esc": "close"}
+
+    def key_lines(self, width: int) -> list[Line]:
+        return [frames.around(line, width) for line in hint_lines(self.keys(), width - frames.FRAME_WIDTH)]
+
+    def click(self, name: str) -> None:
+        self.press(name)
+
+    def wheel(self, rows: int) -> None:
+        self._first += rows
 
     def press(self, key: str) -> None:
         if key in ("escape", "enter", "q"):
@@ -58,7 +64,7 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
 
     def lines(self, width: int, height: int) -> list[Line]:
         inner = width - frames.FRAME_WIDTH
-        body, footer = self.body(inner), [(), *self.footer(inner)]
+        body, footer = self.body(inner), [*frames.filled([], width, 1), *self.key_lines(width)]
         shown = min(len(body), max(1, height - frames.FRAME_HEIGHT - len(footer)))
         self._first = max(0, min(self._first, len(body) - shown))
         more = cell("↑↓ more", "warning") if shown < len(body) else ()
@@ -66,7 +72,7 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
         return [
             frames.top(cell(self.heading, self.tone), (), width),
             *frames.filled(body[self._first :], width, shown, thumb),
-            *frames.filled(footer, width, len(footer)),
+            *footer,
             frames.bottom((), more, width),
         ]
 
@@ -94,12 +100,18 @@ class Dialog(ModalScreen[None], inherit_bindings=False):
             self.press(key_of(event))
             self.draw()
 
+    def on_click(self, event: events.Click) -> None:
+        # The second click of the pair that opened this dialog is not meant for it.
+        if self.is_active and event.chain == 1 and (name := self.canvas.command_under(event)):
+            self.click(name)
+            self.draw()
+
     def on_mouse_scroll_down(self) -> None:
-        self._first += 1
+        self.wheel(1)
         self.draw()
 
     def on_mouse_scroll_up(self) -> None:
-        self._first -= 1
+        self.wheel(-1)
         self.draw()
 
     def _tinted(self, line: Line) -> Line:

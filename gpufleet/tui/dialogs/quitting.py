@@ -6,9 +6,9 @@ from textual.app import App
 
 from gpufleet.fleet.actions.confirmation import Confirmation, Item
 from gpufleet.tui.dialogs.asking import ConfirmDialog
-from gpufleet.tui.dialogs.background import underway
+from gpufleet.tui.underway import underway
 
-_RISK = "A rented machine could be left billing with no job. The next run shows what became of it."
+_RISK = "If a machine has been rented, it could be left billing. The next run shows what became of it."
 
 
 class _QuitDialog(ConfirmDialog):
@@ -20,5 +20,5 @@ def ask_to_quit(app: App[Any]) -> None:
     if not underway(app) or isinstance(app.screen, _QuitDialog):
         app.exit()
         return
-    items = [Item(action, "is not finished, and quitting cuts it short.") for action in underway(app)]
+    items = [Item(action.name, "is not finished, and quitting cuts it short.") for action in underway(app)]
     app.push_screen(_QuitDialog(Confirmation("Quit now?", items, [_RISK]), "quit", app.exit, "warning"))

@@ -14,10 +14,11 @@ from gpufleet.model import Job, Replica, Target
 from gpufleet.text import counted, plain
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
-from gpufleet.tui.dialogs.dialog import hints, paragraphs
+from gpufleet.tui.dialogs.dialog import paragraphs
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.saving import save_as
 from gpufleet.tui.editing import key_of
+from gpufleet.tui.hints import hint_lines
 from gpufleet.tui.keys import WHEEL_ROWS
 from gpufleet.tui.logs.pane import LogPane
 from gpufleet.tui.logs.reader import LogReader, LogScope
@@ -65,6 +66,11 @@ class LogScreen(Screen[None], inherit_bindings=False):
         elif command := self._commands().get(key_of(event)):
             command()
         self._draw()
+
+    def on_click(self, event: events.Click) -> None:
+        if self.is_active and (command := self._commands().get(self._below.command_under(event) or "")):
+            command()
+            self._draw()
 
     def on_paste(self, event: events.Paste) -> None:
         if self._search is not None:
@@ -235,7 +241,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
             "s": "save",
             "a": "newest only" if scope.from_start else "from start",
         }
-        return Line(cell(" ") + hints({key: label for key, label in keys.items() if label}, width - 1)[0])
+        return hint_lines({key: label for key, label in keys.items() if label}, width - 1)[0].after(cell(" "))
 
 
 def _after(current: T, choices: Sequence[T], step: int) -> T:

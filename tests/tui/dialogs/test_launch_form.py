@@ -1,3 +1,4 @@
+import json
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -116,8 +117,13 @@ async def test_a_wait_for_room_can_be_hidden_found_again_and_cancelled():
         await user.sees("Waiting for room for later")
         await user.press("escape", "n", "ctrl+t")
         await user.sees("Waiting for room for later")
+        await user.press("escape", "escape")
+        await user.sees("The launch of later is under way")
+        await user.press("ctrl+t")
+        await user.sees("Waiting for room for later")
         await user.press("c")
         await user.sees("was cancelled")
+        await user.no_longer_sees("is under way")
         assert launches(user) == []
 
 
@@ -161,6 +167,54 @@ async def test_a_task_file_is_opened_overridden_uploaded_and_offered_again():
         await user.sees("1x L40S on prod,")
         await user.press("enter")
         await user.sees("Launch from train2")
+
+
+async def saved(user):
+    await user.press("ctrl+s")
+    await user.sees("Name the file")
+    await user.press(*"out", "enter")
+    await user.sees("Saved the task")
+    return build_request(Path("out"), Overrides()).tasks[0]
+
+
+async def open_task(user, text):
+    Path("task.yaml").write_text(text)
+    Path("config.yaml").write_text("providers: {}")
+    await user.press("ctrl+o")
+    await user.sees("task.yaml")
+    assert "config.yaml" not in user.text
+    await user.press("enter")
+    await user.sees("Launch from task.yaml")
+    await user.sees("A=1")
+
+
+async def test_an_edited_script_keeps_its_lines():
+    script = "# train it\ntrain \\\n\t--epochs "
+    async with form() as user:
+        await open_task(user, f"envs: {{A: 1}}\nrun: {json.dumps(script + '3')}")
+        await user.press("tab", "tab", "right", "backspace", "5")
+        await user.sees("# train it↵train \\↵ --epochs 5")
+        assert (await saved(user)).run == script + "5"
+
+
+async def test_pasted_lines_stay_lines_in_a_script_alone(monkeypatch):
+    monkeypatch.setenv("ONE", "1")
+    monkeypatch.setenv("TWO", "2")
+    async with form(name="one\r\n", command="# note\r\n\x1b[2Jtrain\r\n", secrets="ONE\nTWO") as user:
+        task = await saved(user)
+        assert (task.name, task.run, set(task.secrets)) == ("one", "# note\ntrain", {"ONE", "TWO"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "kept"),
+    [(["right", "ctrl+w"], {"A": "1"}), ([*"C=3"], {"A": "1", "B": "2", "C": "3"})],
+    ids=["deleted from the inherited list", "added to it"],
+)
+async def test_inherited_variables_are_edited_or_added_to(keys, kept):
+    async with form() as user:
+        await open_task(user, "envs: {A: 1, B: 2}\nrun: train")
+        await user.press(*["tab"] * 5, *keys)
+        assert (await saved(user)).env == kept
 
 
 async def test_a_waiting_job_opens_the_form_on_its_way_out():
@@ -223,14 +277,20 @@ def test_a_copy_has_the_next_name_and_the_same_gpus_per_node(folders, name, shap
     assert (texts["name"], texts["gpus"], texts["nodes"]) == expected
 
 
-async def test_a_click_chooses_a_place_and_flips_a_switch():
+async def test_clicks_fill_in_the_form_but_never_confirm_it():
     async with form(size=(100, 24), gpus="H100:8") as user:
         await user.sees("$27.20/h")
         await user.click("when the job succeeds")
         await user.click("$27.20/h")
         await user.sees("[x] when the job succeeds")
-        await user.press("enter")
+        await user.press("escape", "n")
+        await user.sees("› cirrus")
+        await user.click("enter launch")
         await user.sees("on cirrus (us-east), $27.20/h")
+        await user.click("y launch")
+        await user.click("enter or esc")
+        await user.no_longer_sees("Launch task?")
+        assert launches(user) == []
 
 
 @pytest.mark.parametrize("size", [(60, 15), (40, 10)])

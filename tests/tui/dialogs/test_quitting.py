@@ -1,11 +1,19 @@
 import threading
+from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 from textual import events
 
+from gpufleet.fleet.actions.leasing import set_lease
+from gpufleet.fleet.actions.reaping import promise_enforcement
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.demo.provider import Cloud
-from tests.support.dashboard import dashboard
+from gpufleet.tui import run
+from gpufleet.tui.app import FleetApp
+from tests.support.dashboard import Scripted, dashboard, fleet_of
+from tests.support.rows import node
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -70,3 +78,21 @@ async def test_a_y_typed_before_the_confirmation_shows_does_not_confirm():
         await user.pilot.pause()
         assert "enter or esc" in user.text
         assert not user.app.fleet.journal.ledger.teardowns
+
+
+@pytest.mark.parametrize("reaper_runs", [False, True])
+def test_leaving_names_the_leases_that_nothing_enforces_any_more(folders, monkeypatch, capsys, reaper_runs):
+    machine = node("box", rented=True, actions=frozenset({"terminate"}))
+
+    def lease_it_and_quit(app, mouse):
+        fleet.start(lambda: None)
+        wait_for(lambda: fleet.journal.ledger.enforced_until and fleet.snapshot().nodes, "the enforcer")
+        set_lease(fleet, machine, 3600, fleet.running)
+        if reaper_runs:
+            promise_enforcement(fleet, "cron", timedelta(minutes=10))
+
+    monkeypatch.setattr(FleetApp, "run", lease_it_and_quit)
+    monkeypatch.setattr(run, "guard_terminal", lambda *arguments: nullcontext())
+    with fleet_of(Scripted([machine]), folders) as fleet:
+        assert run.run_dashboard(fleet, run.DisplayOptions()) == 0
+    assert ("Nothing is now enforcing the lease of box." in capsys.readouterr().err) != reaper_runs

@@ -129,3 +129,11 @@ async def test_long_lines_are_bounded_by_their_size_too(folders, monkeypatch):
     async with viewer(folders) as (user, provider):
         provider.output.put((b"x" * 1000 + b"\n") * 50)
         await user.sees("10 lines, 41 older dropped")
+
+
+async def test_a_click_on_a_hint_is_its_key(folders):
+    async with viewer(folders) as (user, _):
+        await user.click("f pause")
+        await user.sees("paused")
+        await user.click("esc back")
+        await user.no_longer_sees("hello from r0")

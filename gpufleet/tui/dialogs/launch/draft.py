@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from msgspec import structs
+
 from gpufleet.errors import FleetError, UsageError
 from gpufleet.fleet.actions.placing import Placement, place
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.model import Job, Offer, Snapshot
+from gpufleet.model import Job, Offer, Snapshot, Task
 from gpufleet.tasks.accelerators import Accelerator
 from gpufleet.tasks.placement import Candidate
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, parse_request
-from gpufleet.text import plain
 from gpufleet.units import exact_duration
 
 DEFAULT_GPUS = "1"
@@ -35,6 +36,7 @@ class Draft:
     wait: bool = False
     base: Base | None = None
     pick: Offer | None = None  # None: the best place
+    replacing: frozenset[str] = frozenset()  # the fields whose inherited text was taken up for editing
 
     def typing(self, **texts: str) -> "Draft":
         return replace(self, texts={**self.texts, **texts})
@@ -58,9 +60,22 @@ class Draft:
             down=self.down,
         )
         source = self.base.source if self.base else None
-        return (
+        request = (
             parse_request(source, overrides) if isinstance(source, str) else build_request(source, overrides)
         )
+        tasks = tuple(self._without_deleted_variables(task, overrides) for task in request.tasks)
+        return structs.replace(request, tasks=tasks)
+
+    def _without_deleted_variables(self, task: Task, typed: Overrides) -> Task:
+        """Typed variables are added to the base's, as flags are, unless the base's own list was edited."""
+        names = {*(item.partition("=")[0] for item in typed.env), *typed.secrets}
+        if "env" in self.replacing:
+            task = structs.replace(task, env={name: it for name, it in task.env.items() if name in names})
+        if "secrets" in self.replacing:
+            task = structs.replace(
+                task, secrets={name: it for name, it in task.secrets.items() if name in names}
+            )
+        return task
 
 
 @dataclass(frozen=True)
@@ -90,7 +105,7 @@ class Assessment:
         return replace(picked, placement=replace(self.placement, chosen=chosen))
 
     def implied(self) -> dict[str, str]:
-        """What each field comes to when it is left empty: the base's value, or a default."""
+        """What each field comes to when it is left empty: the base's exact value, or a default."""
         request = self.placement.request if self.placement else self.request
         if request is None:
             return {}
@@ -98,18 +113,17 @@ class Assessment:
         cards = (
             Accelerator(one.gpus, one.gpu_model, one.gpu_memory_gib, one.gpu_vendor) for one in request.tasks
         )
-        values = {
+        return {
             "name": task.name,
             "gpus": " or ".join(dict.fromkeys(map(str, cards))) if task.gpus else "none",
             "nodes": str(task.nodes),
             "image": task.image or "",
-            "command": shlex.join(task.command) or "; ".join((task.run or "").strip().splitlines()),
+            "command": shlex.join(task.command) or (task.run or "").rstrip("\n"),
             "env": shlex.join(f"{name}={value}" for name, value in task.env.items()),
             "secrets": " ".join(task.secrets),
             "lease": exact_duration(task.lease_seconds) if task.lease_seconds else "",
             "max_price": "" if request.max_price is None else f"{request.max_price:.2f}",
         }
-        return {name: plain(value) for name, value in values.items()}
 
 
 def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:

@@ -10,7 +10,7 @@ from gpufleet.tasks.placement import Candidate, Outlook, describe_gpus
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line, Link
 from gpufleet.tui.dialogs.dialog import bulleted, paragraphs
-from gpufleet.tui.dialogs.field import Field
+from gpufleet.tui.dialogs.field import Field, on_one_line
 from gpufleet.tui.dialogs.launch.draft import Assessment
 from gpufleet.units import dollars
 from gpufleet.views import glyphs
@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     label: str
     help: str
     switch: str = ""  # what it says, if it is a switch rather than text
+    keeps_lines: bool = False
 
 
 ROWS = (
@@ -34,13 +35,13 @@ ROWS = (
         Entry("name", "Name", "Letters, digits and dashes."),
         Entry("gpus", "GPUs", "Per node: H100:8, L40S, 2 of any model, or 0 for none."),
     ),
-    (Entry("command", "Command", "Shell text, as in: python train.py --epochs 3"),),
+    (Entry("command", "Command", "Shell text, as in: python train.py --epochs 3", keeps_lines=True),),
     (
         Entry("image", "Image", "A container image. Empty: the provider's default."),
         Entry("nodes", "Nodes", "Several nodes need a cluster."),
     ),
     (
-        Entry("env", "Env", "As in: EPOCHS=3 NOTE='two words'"),
+        Entry("env", "Env", "As in: EPOCHS=3 NOTE='two words'", keeps_lines=True),
         Entry("secrets", "Secrets", "Names only. The values come from gpufleet's own environment."),
     ),
     (
@@ -69,7 +70,7 @@ class Parts(NamedTuple):
 
     entries: list[Line]
     free: list[Line]
-    keys: list[Cell]
+    keys: list[Line]
 
     @property
     def height(self) -> int:
@@ -104,7 +105,9 @@ def entry_lines(
             on = switches[entry.name]
             value = fit(cell(f"[{'x' if on else ' '}] {entry.switch}", "strong" if on else "muted"), room)
         else:
-            empty = cell(implied.get(entry.name), "muted") or cell(glyphs.TRACK * 3 * (not focused), "faint")
+            empty = cell(on_one_line(implied.get(entry.name, "")), "muted") or cell(
+                glyphs.TRACK * 3 * (not focused), "faint"
+            )
             value = fields[entry.name].shown(room, focused=focused, placeholder=empty)
         return line.then(label + value + cell(" "), command=entry.name)
 

@@ -14,7 +14,8 @@ from gpufleet.text import plain
 from gpufleet.tui.dialogs.actions import OUTCOME_SECONDS
 from gpufleet.tui.dialogs.asking import alert
 from gpufleet.tui.dialogs.background import in_background
-from gpufleet.tui.dialogs.dialog import Dialog, bulleted, hints, paragraphs
+from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
+from gpufleet.tui.underway import Action
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell
 
@@ -43,7 +44,11 @@ class RunningLaunch:
             on_failure()
             self._report_failure(error)
 
-        in_background(self._app, self._work, succeeded, failed, action=f"The launch of {self.name}")
+        action = Action(f"The launch of {self.name}", self.show)
+        in_background(self._app, self._work, succeeded, failed, action=action)
+
+    def show(self) -> None:
+        self._app.push_screen(ProgressDialog(self))
 
     def _work(self) -> Result:
         with self._fleet.running.on_cancel(self.deadline.cancel):
@@ -101,10 +106,10 @@ class ProgressDialog(Dialog):
             lines.append(_bar(max(0, min(1, fraction)), width))
         return lines
 
-    def footer(self, width: int) -> list[Cell]:
+    def keys(self) -> dict[str, str]:
         if self._running_launch.deadline.cancelled:
-            return [cell("Cancelling…", "warning")]
-        return hints({"esc": "hide; the launch goes on", "c": "cancel it"}, width)
+            return {"esc": "hide; it is being cancelled"}
+        return {"esc": "hide; the launch goes on", "c": "cancel it"}
 
     def press(self, key: str) -> None:
         if key == "c":

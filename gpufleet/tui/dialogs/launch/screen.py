@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -18,14 +18,16 @@ from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.dialogs.asking import alert, confirm
 from gpufleet.tui.dialogs.background import in_background
-from gpufleet.tui.dialogs.dialog import Dialog, hints
+from gpufleet.tui.dialogs.dialog import Dialog
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.tui.dialogs.launch import layout
 from gpufleet.tui.dialogs.launch.draft import Assessment, Base, Draft, assess, draft_like
 from gpufleet.tui.dialogs.launch.layout import ENTRIES
-from gpufleet.tui.dialogs.launch.progress import ProgressDialog, RunningLaunch
+from gpufleet.tui.dialogs.launch.progress import RunningLaunch
 from gpufleet.tui.dialogs.launch.sheets import OpenDialog, PreviewDialog, find_bases
 from gpufleet.tui.dialogs.saving import save_as
+from gpufleet.tui.hints import hint
+from gpufleet.tui.underway import next_to_show, show_next
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell
 
@@ -34,15 +36,7 @@ RANK_AGAIN_SECONDS = 3
 _CORRECT_FIRST = "First correct what is named below."
 
 
-@dataclass
-class _Memory:
-    """What lasts from one opening of the form to the next."""
-
-    draft: Draft = field(default_factory=Draft)
-    launches: list[RunningLaunch] = field(default_factory=list)
-
-
-_memories: WeakKeyDictionary[Fleet, _Memory] = WeakKeyDictionary()
+_kept_drafts: WeakKeyDictionary[Fleet, Draft] = WeakKeyDictionary()  # from one opening to the next
 
 
 class LaunchScreen(Dialog):
@@ -59,8 +53,7 @@ class LaunchScreen(Dialog):
         super().__init__("Launch")
         self._fleet, self._on_launched = fleet, on_launched
         self._entry = ENTRIES[0]
-        self._memory = _memories.setdefault(fleet, _Memory())
-        kept = replace(self._memory.draft, pick=None)
+        kept = _kept_drafts.get(fleet, Draft())
         self._fill(draft_like(fleet, like, offer) if like else kept.on(offer) if offer else kept)
         self._assessment = Assessment(self._draft)
         self._assessing = False
@@ -82,7 +75,7 @@ class LaunchScreen(Dialog):
                 self._fields, self._switches(), assessment.implied(), self._entry, width
             ),
             free=layout.free_lines(assessment.snapshot, width),
-            keys=self.footer(width - frames.FRAME_WIDTH),
+            keys=self.key_lines(width),
         ).within(min(height, TALLEST), self._entry)
         return [
             frames.top(title, cell("simulated" if self._fleet.simulated else "", "warning"), width),
@@ -91,16 +84,16 @@ class LaunchScreen(Dialog):
             *parts.free,
             *layout.place_lines(assessment, width, parts.room_for_places(min(height, TALLEST))),
             frames.divider((), width),
-            *frames.filled(parts.keys, width, len(parts.keys)),
-            frames.bottom(self._cautions(), hints({"esc": "close"}, width)[0], width),
+            *parts.keys,
+            frames.bottom(self._cautions(), hint("esc", "close"), width),
         ]
 
-    def footer(self, width: int) -> list[Cell]:
+    def keys(self) -> dict[str, str]:
         keys = {"enter": "launch", "tab": "next", "arrows": "place", "^p": "preview", "^o": "open"}
         keys |= {"^s": "save", "^n": "undo" if self._replaced else "clear"}
-        if running := self._in_progress():
-            keys["^t"] = f"show the launch of {running.name}"
-        return hints(keys, width)
+        if hidden := next_to_show(self.app):
+            keys["^t"] = f"show {hidden.name[:1].lower()}{hidden.name[1:]}"
+        return keys
 
     def press(self, key: str) -> None:
         commands: dict[str, Callable[[], object]] = {
@@ -114,7 +107,7 @@ class LaunchScreen(Dialog):
             "ctrl+s": partial(self._once_assessed, self._save),
             "ctrl+o": self._open,
             "ctrl+n": self._clear_or_undo,
-            "ctrl+t": self._show_progress,
+            "ctrl+t": partial(show_next, self.app),
         }
         self._complaint = ""
         commands.get(key, partial(self._edit, key))()
@@ -124,19 +117,26 @@ class LaunchScreen(Dialog):
             typed_into.insert(event.text)
             self._change(self._draft.typing(**{self._entry.name: typed_into.text}))
 
-    def on_click(self, event: events.Click) -> None:
-        name = self.canvas.command_at(*(event.screen_offset - self.canvas.region.offset))
-        self._entry = next((entry for entry in ENTRIES if entry.name == name), self._entry)
-        if name == self._entry.name and self._entry.switch:
-            self._edit(" ")
-        for place in self._assessment.places:
-            if name == place.offer.id:
-                self._pick(place.offer)
-        self.draw()
+    def click(self, name: str) -> None:
+        if entry := next((it for it in ENTRIES if it.name == name), None):
+            self._entry = entry
+            if entry.switch:
+                self._edit(" ")
+        elif place := next((it for it in self._assessment.places if it.offer.id == name), None):
+            self._pick(place.offer)
+        else:
+            super().click(name)
+
+    def wheel(self, rows: int) -> None:
+        self._move_pick(rows)
 
     def _fill(self, draft: Draft) -> None:
         self._draft = draft
-        self._fields = {it.name: Field(draft.texts.get(it.name, "")) for it in ENTRIES if not it.switch}
+        self._fields = {
+            it.name: Field(draft.texts.get(it.name, ""), keeps_lines=it.keeps_lines)
+            for it in ENTRIES
+            if not it.switch
+        }
         self._entry = ENTRIES[0]
 
     def _switches(self) -> dict[str, bool]:
@@ -177,16 +177,18 @@ class LaunchScreen(Dialog):
     def _edit(self, key: str) -> None:
         name = self._entry.name
         if not self._entry.switch:
-            if key == "right" and not self._fields[name].text:
-                self._fields[name].insert(self._assessment.implied().get(name, ""))
-            self._fields[name].edit(key)
-            self._change(self._draft.typing(**{name: self._fields[name].text}))
+            typed_into, draft = self._fields[name], self._draft
+            if key == "right" and not typed_into.text and (inherited := self._assessment.implied().get(name)):
+                typed_into.before = inherited
+                draft = replace(draft, replacing=draft.replacing | {name})
+            typed_into.edit(key)
+            self._change(draft.typing(**{name: typed_into.text}))
         elif key in (" ", "x"):
             on = not self._switches()[name]
             self._change(replace(self._draft, down=on) if name == "down" else replace(self._draft, wait=on))
 
     def _change(self, draft: Draft) -> None:
-        self._draft = self._memory.draft = draft
+        self._draft = _kept_drafts[self._fleet] = draft
         self._when_assessed = self._replaced = None
         self._assess()
 
@@ -255,27 +257,17 @@ class LaunchScreen(Dialog):
         )
 
     def _launch(self, placement: Placement) -> None:
-        memory, draft = self._memory, self._draft
-        running = RunningLaunch(self.app, self._fleet, placement)
+        fleet, draft = self._fleet, self._draft
+        running = RunningLaunch(self.app, fleet, placement)
 
         def give_the_draft_back() -> None:
-            if not any(memory.draft.texts.values()):
-                memory.draft = draft
+            if not any(_kept_drafts[fleet].texts.values()):
+                _kept_drafts[fleet] = draft
 
-        memory.draft = Draft()
-        memory.launches.append(running)
+        _kept_drafts[fleet] = Draft()
         self.dismiss()
-        self.app.push_screen(ProgressDialog(running))
+        running.show()
         running.start(self._on_launched, give_the_draft_back)
-
-    def _in_progress(self) -> RunningLaunch | None:
-        return next((running for running in self._memory.launches if not running.over), None)
-
-    def _show_progress(self) -> None:
-        if running := self._in_progress():
-            self._memory.launches.remove(running)
-            self._memory.launches.append(running)  # The same key then shows the next one.
-            self.app.push_screen(ProgressDialog(running))
 
     def _preview(self) -> None:
         self.app.push_screen(PreviewDialog(self._fleet, self._placement()))

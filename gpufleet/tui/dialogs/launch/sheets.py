@@ -1,5 +1,6 @@
 """The dialogs behind the launch form: opening a task, and the preview."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -8,7 +9,7 @@ from pathlib import Path
 from rich.cells import chop_cells
 
 from gpufleet.documents import MAX_YAML_BYTES, dump_yaml, read_text
-from gpufleet.errors import UsageError
+from gpufleet.errors import FleetError, UsageError
 from gpufleet.fleet.actions.launch_terms import launch_warnings, masked_request
 from gpufleet.fleet.actions.launching import recent_launches
 from gpufleet.fleet.actions.placing import Placement, describe_candidate, preview
@@ -16,7 +17,7 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.tasks.placement import describe_gpus
 from gpufleet.text import plain
 from gpufleet.tui.dialogs.asking import Question
-from gpufleet.tui.dialogs.dialog import Dialog, bulleted, hints, paragraphs
+from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
 from gpufleet.tui.dialogs.launch.draft import Base
 from gpufleet.tui.dialogs.saving import typed_path
 from gpufleet.units import brief_duration
@@ -25,17 +26,26 @@ from gpufleet.views.cells import Cell, cell, spread
 
 LISTED_FILES = 200
 LISTED_ROWS = 10
+_TASK_KEY = re.compile(r"^(?:run|setup|resources) *:", re.MULTILINE)
 
 
 def find_bases(fleet: Fleet) -> list[tuple[Base, str]]:
-    """Recent launches, then the YAML files of this folder, each with a note. It blocks."""
+    """Recent launches, then the task files of this folder, each with a note. It blocks."""
     found = []
     for entry in recent_launches(fleet):
         age = brief_duration((fleet.clock() - entry.at).total_seconds())
         note = f"{describe_gpus(entry.gpus or 0, entry.gpu_model)} on {entry.provider}, {age} ago"
         found.append((Base(plain(entry.name), entry.task_file), plain(note)))
     files = (path for pattern in ("*.yaml", "*.yml", "examples/*.yaml") for path in Path().glob(pattern))
-    return found + [(Base(plain(str(path)), path), "file") for path in sorted(islice(files, LISTED_FILES))]
+    tasks = filter(_looks_like_a_task, sorted(islice(files, LISTED_FILES)))
+    return found + [(Base(plain(str(path)), path), "file") for path in tasks]
+
+
+def _looks_like_a_task(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(_TASK_KEY.search(read_text(path, "task file", limit=MAX_YAML_BYTES)))
+    except FleetError:
+        return False
 
 
 class OpenDialog(Question):
@@ -74,8 +84,8 @@ class OpenDialog(Question):
         first = max(0, self._position - LISTED_ROWS + 1)
         return [*super().body(width), *rows[first : first + LISTED_ROWS]]
 
-    def footer(self, width: int) -> list[Cell]:
-        return hints({"↑↓": "choose", "enter": "open in place of the form", "esc": "cancel"}, width)
+    def keys(self) -> dict[str, str]:
+        return {"↑↓": "choose", "enter": "open in place of the form", "esc": "cancel"}
 
     def press(self, key: str) -> None:
         if key in ("up", "down"):

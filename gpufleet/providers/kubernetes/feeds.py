@@ -69,6 +69,10 @@ class Feeds:
     def loading(self) -> bool:
         return any(feed.loading for feed in self.all())
 
+    @property
+    def rows_are_loading(self) -> bool:
+        return any(feed.loading for feed in self.all() if feed.collection not in kinds.REMARKS)
+
     def _start(self, collection: Collection, namespace: str | None) -> Feed:
         feed = Feed(collection, namespace)
         self.settled.clear()

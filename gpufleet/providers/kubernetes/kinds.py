@@ -36,6 +36,7 @@ REFUSALS = Collection("Event", ("v1",), EventObject, "events", field_selector="r
 KUEUE_WORKLOADS = Collection("Workload", _KUEUE, KueueWorkloadObject, "workloads")
 
 ALWAYS_READ = (NODES, PODS, JOBS, SLICES, QUOTAS)
+REMARKS = (REFUSALS, KUEUE_WORKLOADS)  # They only say why a job waits, and events can be slow to list.
 
 _BUILT_IN_VERSIONS = ("v1", "apps/v1", "batch/v1")
 

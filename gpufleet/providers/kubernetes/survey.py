@@ -1,5 +1,6 @@
 """One look at a cluster: a single inventory, or one after each change."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
@@ -20,6 +21,7 @@ from gpufleet.text import counted
 
 COALESCE_SECONDS = 0.3  # A burst of changes gives one inventory.
 LOADING_STEP_SECONDS = 0.1
+REMARK_SECONDS = 3  # How long finished rows wait for the reasons of queued jobs.
 _MORE_ACCESS = "Ask for permission to list them; `gpufleet doctor` shows what you have."
 
 
@@ -48,13 +50,16 @@ class Survey:
 
     def complete(self) -> Inventory:
         """Records are built while the lists still download."""
-        feeds = self._feeds
+        feeds, remarks_due = self._feeds, math.inf
         with self._deadline.on_cancel(feeds.settled.set):
             while True:
                 with feeds.lock:
                     self._advance()
-                    if not feeds.loading:
-                        return self._inventory(loading=False)
+                    if not feeds.rows_are_loading:
+                        patience = self._deadline.remaining(2 * REMARK_SECONDS) / 2
+                        remarks_due = min(remarks_due, time.monotonic() + patience)
+                        if not feeds.loading or time.monotonic() >= remarks_due:
+                            return self._inventory(loading=False)
                 feeds.settled.wait(self._deadline.remaining(LOADING_STEP_SECONDS))
 
     def resighted(self) -> Inventory:
@@ -76,7 +81,7 @@ class Survey:
                     feeds.changed.clear()
                     self._advance()
                     self._state.learn(news())
-                    loading = loading and feeds.loading
+                    loading = loading and feeds.rows_are_loading
                     inventory = self._inventory(loading=loading)
                 if inventory.nodes or inventory.jobs or not loading:
                     yield inventory

@@ -7,6 +7,7 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, TimedOut
+from gpufleet.providers.kubernetes import survey
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.tasks.fit import fits_now
 from tests.lab.cluster import rule
@@ -254,6 +255,20 @@ def test_an_error_in_place_of_the_jobs_leaves_the_rest(faulty_proxy, open_kubern
         "Jobs cannot be listed"
         in open_kubernetes(kubeconfig=faulty_proxy.kubeconfig).inventory(soon()).partial
     )
+
+
+def test_slow_events_hold_up_no_rows(cluster, namespace, faulty_proxy, open_kubernetes, monkeypatch):
+    monkeypatch.setattr(survey, "REMARK_SECONDS", 0)
+    create_job(cluster, namespace, "refused", pod_spec(runtimeClassName="absent"))
+    listed_job(open_kubernetes(), namespace, "refused", lambda job: job.hindrance)
+    faulty_proxy.answer("/events", 429, headers={"Retry-After": "8"}, times=2)
+    provider = open_kubernetes(kubeconfig=faulty_proxy.kubeconfig)
+    with closing(provider.watch(soon())) as inventories:
+        watched = next(inventory for inventory in inventories if not inventory.loading)
+    for inventory in (watched, provider.inventory(soon())):
+        assert [(job.name, job.reason) for job in inventory.jobs if job.namespace == namespace] == [
+            ("refused", None)
+        ]
 
 
 def test_a_silent_server_ends_the_listing_at_its_deadline(faulty_proxy, open_kubernetes):

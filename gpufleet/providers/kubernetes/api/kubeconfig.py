@@ -116,7 +116,7 @@ def load_kubeconfig(path: Path | None = None) -> Kubeconfig:
     if path is not None:
         return merge([path.expanduser()])
     listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
-    candidates = [Path(name).expanduser() for name in listed if name] or [Path.home() / ".kube/config"]
+    candidates = [_from_home(name) for name in listed if name] or [Path.home() / ".kube/config"]
     found = merge([file for file in dict.fromkeys(candidates) if _may_exist(file)])
     return found if found.contexts else _in_cluster() or found
 
@@ -132,6 +132,13 @@ def merge(files: Sequence[Path]) -> Kubeconfig:
                 current = document["current-context"].text()
             entries = _entries(document, file) | entries
     return Kubeconfig(files, current or None, entries)
+
+
+def _from_home(name: str) -> Path:
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:  # `~nobody/config`
+        return Path(name)
 
 
 def _may_exist(file: Path) -> bool:

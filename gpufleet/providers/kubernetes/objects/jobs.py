@@ -25,6 +25,7 @@ class JobSpec(Fields, frozen=True):
 
 class JobState(Conditions, frozen=True):
     succeeded: int = 0
+    failed_indexes: str = ""  # `0,2-4`: those that have used up a `backoffLimitPerIndex`
     start_time: datetime | None = None
 
 

@@ -1,5 +1,6 @@
 """The objects above pods. Of a batch Job more is kept, since it can wait or end without any pod."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
@@ -19,6 +20,7 @@ _OUTCOMES: dict[str, JobStatus] = {
     "SuccessCriteriaMet": "succeeded",
     "FailureTarget": "failed",
 }
+_INDEXES = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 _LONGEST_DEADLINE = timedelta(days=365 * 1000)  # Beyond it, dates overflow.
 
 
@@ -29,6 +31,7 @@ class BatchJob(Member, frozen=True, kw_only=True, gc=False):
     parallelism: int
     completions: int | None
     succeeded: int
+    given_up: int  # indexes that are not tried again
     retries: int | None  # None where a failure policy decides
     suspension: Hindrance | None
     accelerators: tuple[tuple[str, int], ...]  # this and the next three are of each pod
@@ -54,7 +57,7 @@ class BatchJob(Member, frozen=True, kw_only=True, gc=False):
         if self.completions is None:
             wanted = 0 if done else self.parallelism
         else:
-            wanted = min(self.parallelism, self.completions - done)
+            wanted = min(self.parallelism, self.completions - done - self.given_up)
         return max(0, wanted - (len(pods) - succeeded - failed))
 
 
@@ -75,6 +78,9 @@ def read_batch_job(item: JobObject, owner_labels: Sequence[str]) -> BatchJob:
         parallelism=spec.parallelism,
         completions=spec.completions,
         succeeded=state.succeeded,
+        given_up=sum(
+            int(last or first) - int(first) + 1 for first, last in _INDEXES.findall(state.failed_indexes)
+        ),
         retries=None if spec.pod_failure_policy else spec.backoff_limit,
         suspension=_suspension(item) if spec.suspend and not outcome else None,
         accelerators=accelerators(requests),

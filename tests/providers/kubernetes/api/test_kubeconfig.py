@@ -147,3 +147,9 @@ def test_reading_a_kubeconfig_imports_no_http_library():
     code = "import sys, gpufleet.providers.kubernetes.api.kubeconfig; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"httpx", "httpcore", "kubernetes", "ssl"} & set(loaded.split())
+
+
+def test_a_file_in_the_home_of_no_user_is_a_missing_one(tmp_path, monkeypatch):
+    (tmp_path / "a").write_text(FILES["a"])
+    monkeypatch.setenv("KUBECONFIG", f"~no-such-user/config:{tmp_path / 'a'}")
+    assert load_kubeconfig().files == (tmp_path / "a",)

@@ -165,6 +165,12 @@ def test_a_failed_job_keeps_its_size_exit_code_and_logs():
     assert job.actions == {"logs", "terminate"}
 
 
+def test_an_index_that_has_failed_for_good_is_not_waited_for():
+    owner = batch_job(parallelism=5, completions=5, status={"failedIndexes": "0,2-4"})
+    job = Mapped(owner, pod(owner=owner, labels={INDEX: "1"})).job
+    assert (job.status, job.gpus, job.demand) == ("running", 1, None)
+
+
 def test_a_job_that_kueue_holds_back_gives_kueues_reason():
     owner = batch_job(limits=8, labels=KUEUE, suspend=True, parallelism=2)
     mapped = Mapped(owner)

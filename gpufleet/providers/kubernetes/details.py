@@ -65,6 +65,8 @@ def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
     workload: Workload = job.handle
     top, head, pods, batch_jobs = workload
     manager = head.controller if head else None
+    verdicts = (pod.hindrance.message for pod in pods if pod.hindrance and pod.hindrance.kind == "placement")
+    yield "Scheduler", next(verdicts, None)
     yield "API", top.reference.api_version if top.reference else None
     yield "Started by", f"{manager.kind} {manager.name}" if manager else None
     yield "Queue", job.labels.get(KUEUE_QUEUE_LABEL)

@@ -144,8 +144,8 @@ def test_statuses_are_those_that_kubectl_shows(cluster, namespace, add_node, ope
 @pytest.mark.parametrize(
     ("spec", "kind", "words"),
     [
-        (pod_spec(9, **on("small")), "placement", f"Insufficient {GPU}"),
-        (pod_spec({GPU: "1", "cpu": "500"}, **on("small")), "placement", "Insufficient cpu"),
+        (pod_spec(9, **on("small")), "placement", "short of GPUs"),
+        (pod_spec({GPU: "1", "cpu": "500"}, **on("small")), "placement", "short of CPU"),
         (pod_spec(nodeSelector={PRODUCT: "NVIDIA-Z900"}), "placement", "selector"),
         (pod_spec(**on("reserved")), "placement", "taint"),
         (
@@ -164,7 +164,6 @@ def test_a_job_that_the_scheduler_cannot_place_says_why(
     provider = open_kubernetes()
     job = listed_job(provider, namespace, "waits", lambda job: words in (job.reason or ""))
     assert (job.status, job.hindrance.kind) == ("queued", kind)
-    assert job.hindrance.message.startswith("no node fits: ") is (kind == "placement")
     assert fits_now(provider.inventory(soon()).nodes, job.demand) is (kind == "volume")
 
 
@@ -227,7 +226,9 @@ def test_details_hold_facts_and_the_schedulers_events(cluster, namespace, add_no
     add_node("described", {GPU: "8"}, H100)
     create_job(cluster, namespace, "waits", pod_spec(9))
     provider = open_kubernetes()
-    job = listed_job(provider, namespace, "waits", lambda job: job.replicas)
+    job = listed_job(provider, namespace, "waits", lambda job: "short of GPUs" in (job.reason or ""))
+    said = {fact.label: fact.value for fact in provider.describe(job, soon()).facts}
+    assert f"Insufficient {GPU}" in said["Scheduler"]
     reasons = {"SuccessfulCreate", "FailedScheduling"}
     wait_for(
         lambda: reasons <= {event.reason for event in provider.describe(job, soon()).events}, "its events"

@@ -80,7 +80,7 @@ class JobBuilder:
             image=(pods or batch_jobs)[0].image,
             replicas=self._replicas(ranks, earlier),
             demand=demand,
-            hindrance=_plainly(hindrance) if hindrance else None,
+            hindrance=hindrance,
             exit_code=telling.exit_code if telling and ended else None,
             created_at=(head or _oldest(pods + batch_jobs)).created_at,
             started_at=min(starts) if starts else None,
@@ -192,7 +192,7 @@ class JobBuilder:
         for pod in live:
             if pod.hindrance:
                 gated = pod.hindrance.kind == "admission"
-                return (self._kueue_verdict(workload, pod) if gated else None) or pod.hindrance
+                return (self._kueue_verdict(workload, pod) if gated else None) or _plainly(pod.hindrance)
         return None
 
     def _kueue_verdict(self, workload: Workload, member: Member) -> Hindrance | None:
@@ -201,7 +201,7 @@ class JobBuilder:
 
 
 def _plainly(hindrance: Hindrance) -> Hindrance:
-    """Rows show this. The job's `reason` keeps the scheduler's own words, for the details and for scripts."""
+    """The pod keeps the scheduler's own words, for the details."""
     if hindrance.kind != "placement":
         return hindrance
     return msgspec.structs.replace(hindrance, message=in_plain_words(hindrance.message))

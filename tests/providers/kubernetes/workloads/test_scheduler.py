@@ -25,8 +25,8 @@ PREEMPTION = " preemption: 0/12 nodes are available: 12 No preemption victims fo
         ("pod group is not ready", None),
     ],
 )
-def test_a_waiting_job_gets_a_plain_sentence_and_keeps_the_schedulers_words(objections, sentence):
+def test_a_waiting_job_gets_a_plain_sentence(objections, sentence):
     verdict = f"0/12 nodes are available: {objections}."
     unplaced = {"type": "PodScheduled", "status": "False", "message": verdict + PREEMPTION}
     job = Mapped(pod(on="", phase="Pending", status={"conditions": [unplaced]})).job
-    assert (job.hindrance.message, job.reason) == (sentence or verdict, verdict)
+    assert job.hindrance.message == job.reason == (sentence or verdict)

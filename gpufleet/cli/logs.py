@@ -7,17 +7,16 @@ from collections.abc import Iterable
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import say
-from gpufleet.cli.session import interruptible, look_up
+from gpufleet.cli.session import interruptible, look_up_one
 from gpufleet.fleet.actions.logs import LogChunk, stream_logs
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.names import resolve
 from gpufleet.model import Job, Node, Target
 from gpufleet.providers.protocols import LogOptions
 from gpufleet.views.logs import LogDecoder, LogLine
 
 
 def logs(fleet: Fleet, arguments: Namespace) -> int:
-    target = resolve(look_up(fleet, arguments, arguments.name), arguments.name)
+    target = look_up_one(fleet, arguments)
     options = LogOptions(
         follow=arguments.follow,
         tail=arguments.tail,

@@ -5,12 +5,12 @@ from argparse import Namespace
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import ProgressLine, confirm, require_a_way_to_confirm, say
-from gpufleet.cli.session import interruptible, look_up
+from gpufleet.cli.session import interruptible, look_up, look_up_one
 from gpufleet.errors import UsageError
 from gpufleet.fleet.actions import leasing, power, reaping, teardown
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.names import resolve, resolve_machine
-from gpufleet.model import Job, Snapshot
+from gpufleet.fleet.names import resolve
+from gpufleet.model import Job, Node
 from gpufleet.units import parse_lease
 
 _CODES = {"unconfirmed": exit_codes.UNCERTAIN, "refused": exit_codes.FAILED, "failed": exit_codes.FAILED}
@@ -18,7 +18,7 @@ _CODES = {"unconfirmed": exit_codes.UNCERTAIN, "refused": exit_codes.FAILED, "fa
 
 def ssh(fleet: Fleet, arguments: Namespace) -> int:
     fleet.require_writable("open a shell")
-    target = resolve(look_up(fleet, arguments, arguments.name), arguments.name)
+    target = look_up_one(fleet, arguments)
     replica = None
     if arguments.rank is not None:
         replicas = target.replicas if isinstance(target, Job) else ()
@@ -28,8 +28,9 @@ def ssh(fleet: Fleet, arguments: Namespace) -> int:
 
 
 def down(fleet: Fleet, arguments: Namespace) -> int:
-    snapshot = _prepare(fleet, arguments, "tear down", *arguments.names)
-    named = [resolve(snapshot, name) for name in arguments.names]
+    _require_consent(fleet, arguments, "tear down")
+    snapshot = look_up(fleet, arguments, *arguments.names)
+    named = [resolve(snapshot, name, fleet.journal.ledger.launches) for name in arguments.names]
     targets = list({target.id: target for target in named}.values())
     confirm(teardown.confirm_teardown(fleet, targets), arguments)
     with interruptible(fleet) as deadline, ProgressLine() as progress:
@@ -40,14 +41,16 @@ def down(fleet: Fleet, arguments: Namespace) -> int:
 
 
 def stop(fleet: Fleet, arguments: Namespace) -> int:
-    node = resolve_machine(_prepare(fleet, arguments, "stop a machine", arguments.name), arguments.name)
+    _require_consent(fleet, arguments, "stop a machine")
+    node = _named_machine(fleet, arguments)
     confirm(power.confirm_stop(fleet, node), arguments)
     say(power.stop(fleet, node, fleet.running))
     return exit_codes.OK
 
 
 def start(fleet: Fleet, arguments: Namespace) -> int:
-    node = resolve_machine(_prepare(fleet, arguments, "start a machine", arguments.name), arguments.name)
+    _require_consent(fleet, arguments, "start a machine")
+    node = _named_machine(fleet, arguments)
     confirm(power.confirm_start(fleet, node, fleet.running), arguments)
     say(power.start(fleet, node, fleet.running))
     return exit_codes.OK
@@ -55,12 +58,13 @@ def start(fleet: Fleet, arguments: Namespace) -> int:
 
 def lease(fleet: Fleet, arguments: Namespace) -> int:
     seconds = parse_lease(arguments.duration)
-    snapshot = _prepare(fleet, arguments, "change a lease", arguments.name)
+    _require_consent(fleet, arguments, "change a lease")
+    snapshot = look_up(fleet, arguments, arguments.name)
     if seconds is None and (stray := leasing.unreachable_lease(fleet, snapshot, arguments.name)):
         confirm(leasing.confirm_forgetting(stray), arguments)
         say(leasing.forget_lease(fleet, stray))
         return exit_codes.OK
-    target = resolve(snapshot, arguments.name)
+    target = resolve(snapshot, arguments.name, fleet.journal.ledger.launches)
     confirm(leasing.confirm_lease(fleet, target, seconds), arguments)
     say(leasing.set_lease(fleet, target, seconds, fleet.running))
     return exit_codes.OK
@@ -79,7 +83,14 @@ def reap(fleet: Fleet, arguments: Namespace) -> int:
     return exit_codes.first_that_applies(*(_CODES.get(result.state, exit_codes.OK) for result in results))
 
 
-def _prepare(fleet: Fleet, arguments: Namespace, action: str, *names: str) -> Snapshot:
+def _require_consent(fleet: Fleet, arguments: Namespace, action: str) -> None:
+    """Before any provider is asked, so that a command that cannot go ahead fails at once."""
     fleet.require_writable(action)
     require_a_way_to_confirm(arguments)
-    return look_up(fleet, arguments, *names)
+
+
+def _named_machine(fleet: Fleet, arguments: Namespace) -> Node:
+    target = look_up_one(fleet, arguments)
+    if isinstance(target, Job):
+        raise UsageError(f"{arguments.name!r} is a job", "Only rented machines stop and start.")
+    return target

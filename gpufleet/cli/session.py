@@ -11,8 +11,9 @@ from gpufleet.cli.streams import only_data_on_stdout
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.names import resolve
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.model import Snapshot
+from gpufleet.model import Snapshot, Target
 from gpufleet.threads import spawn
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -62,6 +63,11 @@ def look_up(fleet: Fleet, arguments: Namespace, *names: str) -> Snapshot:
     snapshot = fleet.collect(arguments.timeout, only=only)
     report_providers(snapshot, partial_too=False)
     return snapshot
+
+
+def look_up_one(fleet: Fleet, arguments: Namespace) -> Target:
+    """What the command's NAME means."""
+    return resolve(look_up(fleet, arguments, arguments.name), arguments.name, fleet.journal.ledger.launches)
 
 
 def _is_id_of(provider: str, name: str) -> bool:

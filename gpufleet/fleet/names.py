@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from gpufleet.documents import nearest
 from gpufleet.errors import FleetError, UsageError
+from gpufleet.fleet.state.entries import Launch
 from gpufleet.model import Job, Node, Snapshot, Target
 
 MOST_CANDIDATES_SHOWN = 20
 
 
-def resolve(snapshot: Snapshot, name: str) -> Target:
+def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> Target:
     """An id, a name, or a name behind its provider or namespace. A launch's own name means its machine."""
     if target := snapshot.find(name):
         return target
@@ -19,17 +20,21 @@ def resolve(snapshot: Snapshot, name: str) -> Target:
     found = [target for target in found if isinstance(target, Node) or machines.isdisjoint(target.nodes)]
     if not found:
         raise _not_found(snapshot, name, everything)
-    if len(found) > 1:
-        lines = [f"  {target.id} ({target.status})" for target in found[:MOST_CANDIDATES_SHOWN]]
+    lines = [f"  {target.id} ({target.status})" for target in found[:MOST_CANDIDATES_SHOWN]]
+    lines += [
+        f"  {launch.target or 'a launch'} (launched from here; {launch.provider} could not be read)"
+        for launch in open_launches
+        if launch.name == name and _may_be_unread(snapshot, launch)
+    ]
+    if len(lines) > 1:
         raise UsageError("\n".join([f"{name!r} is ambiguous. Use one of these ids:", *lines]))
     return found[0]
 
 
-def resolve_machine(snapshot: Snapshot, name: str) -> Node:
-    target = resolve(snapshot, name)
-    if isinstance(target, Job):
-        raise UsageError(f"{name!r} is a job", "Only rented machines stop and start.")
-    return target
+def _may_be_unread(snapshot: Snapshot, launch: Launch) -> bool:
+    """Then its name must not fall to someone else's job or machine, which happens to have it too."""
+    provider = snapshot.provider(launch.provider)
+    return provider is not None and provider.status != "ok" and not snapshot.find(launch.target or "")
 
 
 def _names_of(target: Target) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ _FIX = "This is a fault of its plugin."
 _CARD_STATES = get_args(CardState)
 _NUMBER = (int, float, type(None))
 _TEXT = (str, type(None))
+_COLLECTION = (frozenset, set, tuple, list)
 
 
 def vet_inventory(inventory: object, provider: str, earlier: Inventory | None) -> None:
@@ -118,6 +119,7 @@ def _is_sound_row(row: Node | Job) -> bool:
         type(row.key) is type(row.name) is type(row.status) is str
         and isinstance(row.gpu_model, _TEXT)
         and isinstance(row.owner, _TEXT)
+        and isinstance(row.actions, _COLLECTION)
         and isinstance(row.cost_per_hour, _NUMBER)
         and _are_moments(row.created_at, row.lease_expires_at)
     )

@@ -227,3 +227,9 @@ def test_what_a_policy_hook_prints_stays_out_of_the_data(pods, home, run, monkey
     configure(home, pods, policy={"hooks": ["chatty"]})
     assert run(*LAUNCH, "--dry-run", "--format", "json").json["candidates"]
     assert run(*LAUNCH).out.strip() == id_of(pods, pods.created[0])
+
+
+def test_renting_under_the_name_of_a_job_that_is_still_on_your_own_gpus_is_warned_of(run):
+    launch = ("--demo", "launch", "--name", "twice", "--gpus", "H100:1", "--yes", "--provider")
+    assert "also launched" not in run(*launch, "prod", "--", "train").err
+    assert "twice was also launched on prod" in run(*launch, "podbay", "--dry-run", "--", "train").err

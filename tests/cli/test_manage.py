@@ -284,3 +284,18 @@ def test_a_stop_or_start_with_no_clear_answer_says_that_it_may_be_billing(
     pods.add_machine("box", status=status)
     pods.fail("act", fault, times=math.inf)
     assert ("may be running and billing" in run(command, "box", "--yes", expect=code).err) == (code == 5)
+
+
+def test_a_name_is_not_taken_for_anothers_while_the_provider_of_its_own_launch_is_unread(
+    pods, hosts, home, run
+):
+    hosts.start("gpu-01", 8)
+    lab = {"type": "ssh", "hosts": ["gpu-01"], "ssh_config": hosts.config}
+    write_config(home, {"lab": lab, "runpod": pods.settings})
+    run("launch", "--name", "train", "--provider", "lab", "--gpus", "1", "--yes", "--", "true")
+    theirs = pods.add_machine("train")
+    write_config(home, {"lab": lab | {"ssh_config": home / "lost"}, "runpod": pods.settings})
+    refusal = run("down", "train", "--yes", expect=2).err
+    assert "lab/job/" in refusal
+    assert pods.machines
+    run("down", id_of(pods, theirs), "--yes")

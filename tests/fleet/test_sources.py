@@ -37,6 +37,7 @@ FAULTS = {
     "lists another's rows": (Inventory(nodes=[node("n", provider="good")]), "provider='bad'"),
     "prices in text": (bad_node(cost_per_hour="2.10"), "wrong type"),
     "counts in place of cards": (bad_node(cards=8), "wrong type"),
+    "has None for no actions": (bad_node(actions=None), "wrong type"),
     "invents a state": (bad_node(cards=(Gpu(index=0, state="busy"),)), "in Node n"),
     "has no time zone": (bad_node(created_at=datetime.fromisoformat("2026-01-01")), "without a zone"),
     "counts in text": (Inventory(jobs=[job("j", provider="bad", gpus="8")]), "in Job j"),

@@ -29,6 +29,11 @@ def launch_warnings(fleet: Fleet, placement: Placement, plan: Plan) -> list[str]
     task, rented = plan.task, not plan.offer.owned
     if task.down and not rented:
         warnings.append("--down has no effect here: nothing is rented.")
+    warnings += [
+        f"{task.name} was also launched on {earlier.provider}, and is not known to have ended there."
+        for earlier in fleet.journal.ledger.launches
+        if earlier.name == task.name and not earlier.rented and earlier.provider != plan.offer.provider
+    ]
     needs_enforcing = (task.lease_seconds and not plan.enforces_own_lease) or (task.down and rented)
     if needs_enforcing and (note := enforcement_note(fleet, plan.offer.provider)):
         warnings.append(note)

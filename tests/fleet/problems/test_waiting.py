@@ -1,5 +1,6 @@
 """Why a job waits: on the real API server and scheduler, and on made-up rows for what they cannot show."""
 
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -50,7 +51,7 @@ def test_fragmentation_names_the_nodes_and_the_fewest_jobs_to_end(cluster, names
         *(f"{host}: 5 of 8 free" for host in "abc"),
         "d: 4 of 8 free",
     ]
-    assert problem["details"][-1].endswith(("gpu.", "selector."))
+    assert re.match(r"The scheduler says: no node fits: \d+ of \d+ are short of GPUs", problem["details"][-1])
 
 
 def test_each_reason_that_the_nodes_give(cluster, namespace, add_node, problem_of):

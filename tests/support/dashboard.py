@@ -92,6 +92,8 @@ class User:
         await self.pilot.press(*text)
 
     async def click(self, text, times=1):
+        await self.sees(text)
+        await self.pilot.pause()
         y = next(y for y, line in enumerate(self.lines) if text in line)
         await self.pilot.click(offset=(self.lines[y].index(text), y), times=times)
 

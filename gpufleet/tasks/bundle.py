@@ -122,7 +122,8 @@ def _check_size(entries: Sequence[_Entry]) -> None:
 
 def _find(task: Task) -> Iterator[_Entry]:
     if isinstance(task.workdir, Path):
-        yield from _walk(task.workdir, "", ())
+        workdir = task.workdir.resolve()
+        yield from _walk(workdir, "", _rules_above(workdir))
     for name, source, _ in bundled_mounts(task):
         entry = _Entry(name, source, source.stat())  # A link that the user names stands for its target.
         if not (source.is_dir() or source.is_file()):
@@ -135,10 +136,7 @@ def _find(task: Task) -> Iterator[_Entry]:
 def _walk(folder: Path, prefix: str, inherited: Sequence[_Rules]) -> Iterator[_Entry]:
     """Files, links and folders. As in git, nothing below an ignored folder is looked at."""
     paths = sorted(folder.iterdir())
-    rules = [
-        *inherited,
-        *(_read_rules(path) for path in map(folder.joinpath, _IGNORE_FILES) if path.is_file()),
-    ]
+    rules = [*inherited, *_rules_in(folder)]
     for path in paths:
         status = path.lstat()
         is_folder = stat.S_ISDIR(status.st_mode)
@@ -147,6 +145,22 @@ def _walk(folder: Path, prefix: str, inherited: Sequence[_Rules]) -> Iterator[_E
             yield _Entry(prefix + path.name, path, status)
             if is_folder:
                 yield from _walk(path, f"{prefix}{path.name}/", rules)
+
+
+def _rules_above(workdir: Path) -> list[_Rules]:
+    """Those of its repository, where `.env` is usually listed. None if they ignore the workdir itself."""
+    root = next((folder for folder in (workdir, *workdir.parents) if (folder / ".git").exists()), workdir)
+    rules: list[_Rules] = []
+    for part in workdir.relative_to(root).parts:
+        rules += _rules_in(root)
+        root /= part
+        if _ignored(root, True, rules):
+            return []
+    return rules
+
+
+def _rules_in(folder: Path) -> list[_Rules]:
+    return [_read_rules(path) for path in map(folder.joinpath, _IGNORE_FILES) if path.is_file()]
 
 
 def _read_rules(file: Path) -> _Rules:

@@ -59,6 +59,21 @@ def test_it_leaves_out_exactly_what_git_does(workdir):
     assert set(packed(workdir)) == set(by_git.strip("\0").split("\0"))
 
 
+@pytest.mark.parametrize(
+    ("above", "kept"),
+    [
+        ({".git/HEAD": "", ".gitignore": ".env\n/code/out"}, {"a.py"}),
+        ({".gitignore": ".env"}, {"a.py", ".env", "out"}),
+        ({".git/HEAD": "", ".gitignore": "*"}, {"a.py", ".env", "out"}),
+    ],
+    ids=["in a repository", "in none", "in one that ignores the workdir"],
+)
+def test_the_rules_above_a_workdir_hold_within_its_repository(workdir, above, kept):
+    write(workdir.parent, above)
+    write(workdir, dict.fromkeys(["a.py", ".env", "out"], "x"))
+    assert set(packed(workdir)) == kept
+
+
 def test_skyignore_adds_to_gitignore_and_overrules_it(workdir):
     write(workdir, {".gitignore": "*.cfg\n.*ignore", ".skyignore": "docs\n!run.cfg"})
     write(workdir, dict.fromkeys(["run.cfg", "other.cfg", "docs/a", "a.py"], ""))

@@ -15,6 +15,8 @@ _LONGEST_DURATION = 3650 * _SECONDS["d"]
 def parse_duration(text: str) -> int:
     """Seconds in `90s`, `4h`, `1.5d` or `1h30m`. A bare number is refused: its unit would be a guess."""
     lowered = text.strip().lower()
+    if re.fullmatch(r"[\d.]+\s*M", text.strip()):
+        raise UsageError(f"{text!r} could mean minutes or months", "Write it as 30m or 30d.")
     if not re.fullmatch(f"(?:{_DURATION_PART})+", lowered):
         raise UsageError(f"{text!r} is not a duration", "Write it as 90s, 30m, 4h, 2d or 1h30m.")
     seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_DURATION_PART, lowered))

@@ -1,6 +1,8 @@
 import math
+import re
 from contextlib import suppress
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +18,13 @@ NEAR_MISSES = st.text("0123456789.,$ wdhmsH-e٣", max_size=12) | st.text(max_siz
 @given(SECONDS)
 def test_an_exact_duration_reads_back_in_any_case_and_spacing(seconds):
     text = exact_duration(seconds)
-    assert parse_duration(text) == parse_duration(f" {text.upper().replace('H', ' H ')} ") == seconds
+    capitals = text.upper().replace("H", " H ") if re.search("[dhs]", text) else text
+    assert parse_duration(text) == parse_duration(f" {capitals} ") == seconds
+
+
+def test_a_lone_capital_m_is_not_taken_for_minutes():
+    with pytest.raises(UsageError, match="minutes or months"):
+        parse_duration("1M")
 
 
 @seeded

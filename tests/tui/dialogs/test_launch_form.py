@@ -237,6 +237,7 @@ async def test_launching_like_ones_own_job_repeats_its_whole_task():
         await user.sees("Launched mine")
         await user.press("4")
         await user.until(lambda: " mine " in user.selected.replace("▌", " "))
+        user.app.fleet.journal.amend(Launch, launches(user)[0].id, state="ended")
         await user.press("N")
         await user.sees("echo again")
         await user.press("enter")

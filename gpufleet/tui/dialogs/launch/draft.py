@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from msgspec import structs
 from gpufleet.errors import FleetError, UsageError
 from gpufleet.fleet.actions.placing import Placement, place
 from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.state.database import StateError
+from gpufleet.fleet.state.entries import Launch
 from gpufleet.model import Job, Offer, Snapshot, Task
 from gpufleet.tasks.accelerators import Accelerator
 from gpufleet.tasks.placement import Candidate
@@ -129,9 +132,10 @@ class Assessment:
 def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
     """The user's own launch is repeated whole. Of any other job, only the size and image are known."""
     name = _next_name(job.name)
-    for launch in fleet.journal.ledger.launches:
-        if launch.id == job.launch_id and launch.task_file:
-            return Draft({"name": name}, base=Base(job.name, launch.task_file), pick=offer)
+    with suppress(StateError):
+        for launch in fleet.journal.entries(Launch) if job.launch_id else ():
+            if launch.id == job.launch_id and launch.task_file:
+                return Draft({"name": name}, base=Base(job.name, launch.task_file), pick=offer)
     per_node, nodes = _shape(job)
     texts = {
         "name": name,

@@ -49,9 +49,8 @@ class Listing:
         """Whether absence from this listing means that something is gone."""
         inventory = self.inventory
         # A user who may not list nodes still sees all of their own jobs.
-        return not inventory.loading and (
-            not inventory.partial or (inventory.nodes_hidden and not for_machines)
-        )
+        unaffected = inventory.nodes_complete if for_machines else inventory.nodes_hidden
+        return not inventory.loading and (not inventory.partial or unaffected)
 
 
 class Source:

@@ -37,6 +37,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     quotas: Sequence[Quota] = ()
     credit: Credit | None = None
     partial: str | None = None  # which nodes or jobs could not be read, and the fix
+    nodes_complete: bool = False  # only jobs are missing from a partial one
     nodes_hidden: bool = False  # the user may not list nodes, so capacity is unknown
     jobs_unread_on: frozenset[str] = frozenset()  # ids of nodes whose jobs may be missing, with no error
     loading: bool = False  # from `watch` only: the first rows, with more to come

@@ -102,9 +102,18 @@ def test_a_jobs_end_needs_its_machines_word_and_leaves_the_machine_billing(
     assert "teardown is unconfirmed" in said_of(silent, "unconfirmed")
 
     host.come_back()
-    assert "The machine train stays, and still bills ($36.72/h" in run("down", job.id, "--yes").err
+    said = run("down", job.id, "--yes").err
+    assert "The job train is gone. The machine train stays, and still bills ($36.72/h" in said
+    assert f"gpufleet down {job.nodes[0]}" in said
     shown = next_run()
     assert (shown.jobs, shown.totals.cost_per_hour, said_of(shown, "unconfirmed")) == ([], 36.72, "")
+
+
+def test_a_pods_teardown_is_confirmed_while_only_serverless_cannot_be_listed(pods, run):
+    pods.add_machine("box")
+    pods.fail("list_endpoints", 422, times=100)
+    assert next_run().providers[0].status == "partial"
+    assert "box is gone." in run("down", "box", "--yes").err
 
 
 def test_a_pending_machine_whose_first_delete_fails_is_asked_for_again(cloud, home, run):

@@ -109,7 +109,8 @@ def _rented_machines(fleet: Fleet, job: Job) -> list[Node]:
 
 def _machines_still_billing(fleet: Fleet, job: Job) -> list[str]:
     return [
-        f"The machine {node.name} stays, and still bills ({price_text(node.cost_per_hour)})."
+        f"The machine {node.name} stays, and still bills ({price_text(node.cost_per_hour)}). "
+        f"To end it too, tear it down in Nodes, or run `gpufleet down {node.id}`."
         for node in _rented_machines(fleet, job)
     ]
 
@@ -124,6 +125,8 @@ class _Removal:
         self._progress = progress
         self._deadline = deadline
         self._notes = _machines_still_billing(fleet, target) if isinstance(target, Job) else []
+        # A job on a rented machine has that machine's name.
+        self._gone = f"The job {target.name} is gone." if self._notes else f"{target.name} is gone."
         self._entry = self._new_entry(cause)
         self._accepted = "terminate" not in target.actions  # the provider has taken a request
         self._may_have_arrived = self._accepted
@@ -152,7 +155,7 @@ class _Removal:
                 if not self._request():
                     return self._refused()
             if self._is_gone():
-                return Outcome(self._target, "gone", plain(" ".join([f"{name} is gone.", *self._notes])))
+                return Outcome(self._target, "gone", plain(" ".join([self._gone, *self._notes])))
             self._progress(f"Waiting for {name} to go: {self._obstacle}")
             checks += 1
             if checks % RESEND_AFTER_CHECKS == 0 and not self._is_terminating():

@@ -81,6 +81,7 @@ class RunPod(Cloud[RunPodSettings]):
             volumes=volumes,
             credit=self._credit.value and account.with_spend(self._credit.value, [*nodes, *volumes]),
             partial=self.without_id(without_id) or (f"Serverless endpoints: {failure}" if failure else None),
+            nodes_complete=not without_id,
         )
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:

@@ -3,20 +3,33 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import say
 from gpufleet.cli.session import interruptible, look_up_one
 from gpufleet.fleet.actions.logs import LogChunk, stream_logs
+from gpufleet.fleet.actions.saving_logs import find_saved_log
 from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.names import NotListed
 from gpufleet.model import Job, Node, Target
 from gpufleet.providers.protocols import LogOptions
 from gpufleet.views.logs import LogDecoder, LogLine
 
+READ_BYTES = 2**16
+
 
 def logs(fleet: Fleet, arguments: Namespace) -> int:
-    target = look_up_one(fleet, arguments)
+    try:
+        target = look_up_one(fleet, arguments)
+    except NotListed:
+        if not (saved := find_saved_log(fleet, arguments.name)):
+            raise
+        say(f"{arguments.name} is gone. This is its saved log, {saved}")
+        _print_saved(saved, arguments.tail)
+        return exit_codes.OK
     options = LogOptions(
         follow=arguments.follow,
         tail=arguments.tail,
@@ -38,6 +51,19 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
     if not deadline.cancelled:
         _say_if_failed(fleet, target)
     return exit_codes.INTERRUPTED if deadline.cancelled else code
+
+
+def _print_saved(path: Path, tail: int | None) -> None:
+    def lines() -> Iterator[LogLine]:
+        decoder = LogDecoder()
+        with path.open("rb") as file:
+            while data := file.read(READ_BYTES):
+                yield from decoder.feed(data)
+        yield from decoder.finish()
+
+    printer = _Printer(one_rank=True)
+    for line in lines() if tail is None else deque(lines(), maxlen=tail):
+        printer.print("", [line])
 
 
 def _say_if_failed(fleet: Fleet, target: Target) -> None:
@@ -65,7 +91,7 @@ class _Printer:
         if chunk.replica.name not in self._decoders:
             self._decoders[chunk.replica.name] = self._prefix(chunk), LogDecoder()
         prefix, decoder = self._decoders[chunk.replica.name]
-        self._print(prefix, decoder.finish() if chunk.ended else decoder.feed(chunk.data))
+        self.print(prefix, decoder.finish() if chunk.ended else decoder.feed(chunk.data))
         if self._terminal and (pending := decoder.pending):
             # Wrapping is off meanwhile, since only one row can be drawn over.
             sys.stdout.write(f"\x1b[?7l{prefix}{self._text(pending)}\x1b[?7h")
@@ -74,7 +100,7 @@ class _Printer:
 
     def finish(self) -> None:
         for prefix, decoder in self._decoders.values():
-            self._print(prefix, decoder.finish())
+            self.print(prefix, decoder.finish())
 
     def _prefix(self, chunk: LogChunk) -> str:
         job = chunk.job
@@ -82,7 +108,7 @@ class _Printer:
         expected = max(len(job.replicas), waiting + sum(replica.node is not None for replica in job.replicas))
         return f"[rank {chunk.replica.rank}] " if expected > 1 and not self._one_rank else ""
 
-    def _print(self, prefix: str, lines: Iterable[LogLine]) -> None:
+    def print(self, prefix: str, lines: Iterable[LogLine]) -> None:
         erase, self._drawn = "\r\x1b[K" if self._drawn else "", False
         sys.stdout.write(erase + "".join(f"{prefix}{self._text(line)}\n" for line in lines))
 

@@ -80,7 +80,7 @@ NODES: Layout[Node] = Layout(
     _keys(
         "id provider name status raw_status reason gpu_model gpus gpus_used gpus_free gpus_unavailable "
         "gpus_unknown slices load cost_per_hour cost_source region address created_at lease_expires_at "
-        "rented instance_type launch_id"
+        "rented instance_type launch_id down_on_success"
     ),
     {
         "reason": lambda node, _: node.reason or node.fault,

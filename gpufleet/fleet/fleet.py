@@ -232,6 +232,8 @@ class Fleet:
                 actions -= {"terminate", "lease"}
             elif any("logs" in job.actions for job in self.jobs_on(target)):
                 actions.add("logs")
+        elif target.enforces_own_lease and target.finished:
+            actions.discard("lease")
         return actions
 
     def _store_names(self) -> None:

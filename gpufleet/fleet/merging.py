@@ -89,8 +89,11 @@ def _measured(card: Gpu, reading: Reading | None) -> Gpu:
 def _journal_notes(row: Target, listing: Listing, ledger: Ledger, now: datetime) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     lease = ledger.leases.get(row.id)
-    if lease and lease.expires_at and lease.account == listing.account and lease.covers(row):
-        changes["lease_expires_at"] = lease.expires_at
+    if lease and lease.account == listing.account and lease.covers(row):
+        if lease.expires_at:
+            changes["lease_expires_at"] = lease.expires_at
+        if lease.down and isinstance(row, Node):
+            changes["down_on_success"] = True
     for teardown in ledger.teardowns:
         if (teardown.target, teardown.account) == (row.id, listing.account):
             changes["reason"] = "tearing down" if teardown.in_progress(now) else "teardown unconfirmed"

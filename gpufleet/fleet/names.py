@@ -10,6 +10,10 @@ from gpufleet.model import Job, Node, Snapshot, Target
 MOST_CANDIDATES_SHOWN = 20
 
 
+class NotListed(FleetError):
+    """No node or job has that name now."""
+
+
 def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> Target:
     """An id, a name, or a name behind its provider or namespace. A launch's own name means its machine."""
     if target := snapshot.find(name):
@@ -46,9 +50,9 @@ def _names_of(target: Target) -> tuple[str, ...]:
     )
 
 
-def _not_found(snapshot: Snapshot, name: str, everything: Sequence[Target]) -> FleetError:
+def _not_found(snapshot: Snapshot, name: str, everything: Sequence[Target]) -> NotListed:
     cause = f"There is no node or job named {name!r}"
     if unread := [provider.name for provider in snapshot.providers if provider.status in ("error", "stale")]:
-        return FleetError(f"{cause}, but {', '.join(unread)} could not be read", "Run `gpufleet doctor`.")
+        return NotListed(f"{cause}, but {', '.join(unread)} could not be read", "Run `gpufleet doctor`.")
     meant = nearest(name, {target.name for target in everything})
-    return FleetError(cause, f"Did you mean {meant!r}?" if meant else "See `gpufleet --once --view jobs`.")
+    return NotListed(cause, f"Did you mean {meant!r}?" if meant else "See `gpufleet --once --view jobs`.")

@@ -93,6 +93,7 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
     labels: Mapping[str, str] = {}  # as they came: pass them through `plain` to show them
     created_at: datetime | None = None
     lease_expires_at: datetime | None = None
+    down_on_success: bool = False  # it is torn down once its job has succeeded; set by gpufleet alone
     launch_id: str | None = None  # set on what gpufleet launched
     actions: frozenset[Action] = frozenset()
     handle: Any = None  # the provider's own; never shown or stored

@@ -9,6 +9,7 @@ from gpufleet.units import brief_duration, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.jobs import model_of
+from gpufleet.views.nodes import lease_of
 from gpufleet.views.scene import Scene
 
 Facts = Iterator[tuple[str, Cell]]  # A fact with an empty value is left out.
@@ -57,7 +58,7 @@ def node_facts(node: Node, scene: Scene) -> Facts:
         yield "Slices", cell(f"{'?' if kind.used is None else kind.used} of {kind.total} {kind.name} used")
     yield "Load", figures.load(node.load, scene, node.counts.used > 0)
     yield "Cost", _cost(node.cost_per_hour, _COST_SOURCES[node.cost_source])
-    yield "Lease", figures.lease(node.lease_expires_at, scene)
+    yield "Lease", lease_of(node, scene)
     yield "Owner", cell(node.owner)
     tenure = "spot" if node.spot else "rented" if node.rented else "owned"
     yield "Provider", cell(node.provider) + cell(f"  {tenure}", "muted")

@@ -69,6 +69,11 @@ def _note(node: Node, scene: Scene) -> Cell:
     return joined((alert, *notes), " · ")
 
 
+def lease_of(node: Node, scene: Scene) -> Cell:
+    on_success = cell("on success" if node.down_on_success else None)
+    return joined((on_success, figures.lease(node.lease_expires_at, scene)), " or ")
+
+
 def _model(node: Node, scene: Scene) -> Cell:
     return figures.known(node.gpu_model) if node.has_gpus else figures.NOTHING
 
@@ -113,11 +118,11 @@ _COLUMNS: list[Column[Node]] = [
     ),
     Column(
         "LEASE",
-        lambda node, scene: figures.lease(node.lease_expires_at, scene),
+        lease_of,
         lambda node, _: node.lease_expires_at,
         priority=6,
         align="right",
-        wanted=lambda scene: any(node.lease_expires_at for node in scene.nodes),
+        wanted=lambda scene: any(node.lease_expires_at or node.down_on_success for node in scene.nodes),
     ),
     Column(
         "REGION",

@@ -87,9 +87,11 @@ def test_the_cluster_ends_a_job_when_its_lease_does(worker, namespace, use_clust
     use_cluster(namespace=namespace)
     launch(run, "brief", f"echo up; {UNTIL_ENDED}")
     wait_for(lambda: run("logs", "brief", expect=None).out == "up\n", "the start")
-    run("lease", "brief", "1s", "--yes")
+    assert "then listed as failed" in run("lease", "brief", "1s", "--yes").err
     wait_for(lambda: used_on_worker(run) == "0/4", "the lease to end")
     assert "DeadlineExceeded" in rows(run, "jobs", "brief")[0]["reason"]
+    wait_for(lambda: rows(run, "jobs", "brief")[0]["status"] == "failed", "its failure")
+    assert run("lease", "brief", "1h", "--yes", expect=1).err == "gpufleet: brief has already ended\n"
 
 
 def test_following_waits_for_the_start_and_ends_with_the_job(cluster, worker, namespace, use_cluster, run):

@@ -28,7 +28,9 @@ def launch_warnings(fleet: Fleet, placement: Placement, plan: Plan) -> list[str]
     warnings = [*placement.request.warnings, *plan.warnings]
     task, rented = plan.task, not plan.offer.owned
     if task.down and not rented:
-        warnings.append("--down has no effect here: nothing is rented.")
+        warnings.append(
+            "--down has no effect here: nothing is rented, and a job frees its GPUs when it ends."
+        )
     warnings += [
         f"{task.name} was also launched on {earlier.provider}, and is not known to have ended there."
         for earlier in fleet.journal.ledger.launches

@@ -24,11 +24,14 @@ def confirm_lease(fleet: Fleet, target: Target, seconds: int | None) -> Confirma
         item = Item(target.name, summarise(target), ["It then runs until it is torn down by hand."])
         return Confirmation(f"Take the lease off {target.name}?", [item])
     ends = (fleet.clock() + timedelta(seconds=seconds)).astimezone()
-    notes = [
-        f"It is torn down at {ends:%H:%M on %a %d %b (%Z)}, without asking again.",
-        *teardown_notes(fleet, target),
-    ]
-    note = None if _keeps_own_lease(target) else enforcement_note(fleet, target.provider)
+    when, note = f"{ends:%H:%M on %a %d %b (%Z)}", None
+    if _keeps_own_lease(target):
+        notes = [
+            f"{target.provider} ends it at {when}. It is then listed as failed, and its logs may be lost."
+        ]
+    else:
+        notes = [f"It is torn down at {when}, without asking again.", *teardown_notes(fleet, target)]
+        note = enforcement_note(fleet, target.provider)
     return Confirmation(
         f"Tear down {target.name} in {exact_duration(seconds)}?",
         [Item(target.name, summarise(target), notes)],
@@ -111,6 +114,8 @@ def _keeps_own_lease(target: Target) -> bool:
 
 def _require_leasable(fleet: Fleet, target: Target, seconds: int | None) -> None:
     fleet.require_writable("change a lease")
+    if isinstance(target, Job) and target.enforces_own_lease and target.finished:
+        raise Rejected(f"{target.name} has already ended")
     if "lease" not in fleet.actions(target):
         raise refusal(fleet, target)
     if objection := fleet.policy.lease_objection(seconds):

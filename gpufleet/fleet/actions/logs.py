@@ -42,6 +42,8 @@ def job_for_logs(fleet: Fleet, target: Target) -> Job:
         raise UsageError(
             f"Several jobs are on {target.name}", f"Name one: {', '.join(job.id for job in jobs)}"
         )
+    if target.status in ("stopped", "stopping"):
+        raise FleetError(f"{target.name} is {target.status}, so no log on it can be read")
     raise FleetError(f"No job with a log is on {target.name}")
 
 
@@ -132,7 +134,8 @@ class _Streams:
                 f"{job.name} has no rank {self._rank}", f"Its ranks: {', '.join(map(str, ranks))}."
             )
         if "logs" not in job.actions and not more_may_come:
-            raise FleetError(f"{job.name} has no log to read: it is a {job.status} {job.kind}")
+            why = f" ({job.reason})" if job.reason else ""
+            raise FleetError(f"{job.name} has no log to read: it is a {job.status} {job.kind}{why}")
         if not ranks and not self._options.follow:
             fix = "" if job.finished else "Follow the log to wait for it."
             raise FleetError(f"{job.name} has no log: it is {job.status}, with no replica", fix)

@@ -7,6 +7,7 @@ from pathlib import Path
 from gpufleet.deadline import Deadline
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.state.database import StateError
+from gpufleet.fleet.state.entries import Launch
 from gpufleet.model import Job
 from gpufleet.providers.protocols import LogOptions, TailsLogs
 from gpufleet.secret import Secret, redact
@@ -33,6 +34,14 @@ def save_log(fleet: Fleet, job: Job, secret_names: Sequence[str], deadline: Dead
 
     source.call(download, deadline, seconds)
     return path
+
+
+def find_saved_log(fleet: Fleet, name: str) -> Path | None:
+    """Of the latest launch with this name or id, if that has ended."""
+    named = [it for it in fleet.journal.entries(Launch) if name in (it.name, it.target) and it.target]
+    if not named or named[-1].open or (fleet.limited and named[-1].provider not in fleet.sources):
+        return None
+    return next((fleet.folders.state / "logs").glob(f"*-{named[-1].id}.log"), None)
 
 
 def _masked(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -89,7 +89,7 @@ def _problem(job: Job, explanation: Explanation) -> Problem:
             details = (sentence(f"Besides that, it {explanation.why}"), *details)
     elif explanation.why:
         why = explanation.why
-        details += (f"The scheduler says: {hindrance.message}",) if hindrance else ()
+        details += (f"The scheduler's verdict: {hindrance.message}",) if hindrance else ()
     else:
         why = hindrance.message if hindrance else job.reason or "waits to be scheduled"
     return about(

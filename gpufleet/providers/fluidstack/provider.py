@@ -116,7 +116,7 @@ class Fluidstack(VmCloud[FluidstackSettings]):
 
     def stop_notes(self, node: Node) -> list[str]:
         return [
-            "What runs on it ends. Fluidstack does not say that its disk is kept: save what you need.",
+            "Fluidstack does not say that its disk is kept: save what you need.",
             "It keeps billing, at Fluidstack's price for stopped machines.",
         ]
 

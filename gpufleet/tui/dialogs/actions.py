@@ -16,7 +16,7 @@ from gpufleet.tui.dialogs.asking import Question, alert, confirm
 from gpufleet.tui.dialogs.background import in_background
 from gpufleet.tui.dialogs.dialog import Dialog
 from gpufleet.tui.underway import Action
-from gpufleet.units import exact_duration, parse_duration
+from gpufleet.units import exact_duration, parse_duration, parse_lease
 
 PROGRESS_EVERY_SECONDS = 10
 PROGRESS_SECONDS = 2  # so that it seldom stands beside the outcome
@@ -86,9 +86,11 @@ def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
         return partial(confirm, app, confirmation, verb, perform, "warning")
 
     if (left := _seconds_left(fleet, target)) is None:
-        explanation = "It has no lease. Tear it down after how long? Write 30m, 4h or 2d."
+        explanation = "It has no time limit. Tear it down after how long? Write 30m, 4h or 2d."
     else:
         explanation = f"It ends in {exact_duration(left)}. Write 4h to end it then, +1h to extend it, or off."
+    if isinstance(target, Node) and target.down_on_success:
+        explanation += "\nUnless you write off, it is also torn down once its job has succeeded."
     app.push_screen(Question(f"Lease of {target.name}", explanation, accept, SUGGESTED_LEASE))
 
 
@@ -98,9 +100,7 @@ def _seconds_left(fleet: Fleet, target: Target) -> int | None:
 
 
 def _lease_seconds(answer: str, left: int | None) -> int | None:
-    if answer.lower() == "off":
-        return None
-    return parse_duration(answer.removeprefix("+")) + ((left or 0) if answer.startswith("+") else 0)
+    return parse_duration(answer[1:]) + (left or 0) if answer.startswith("+") else parse_lease(answer)
 
 
 class _ProgressNotices:

@@ -251,6 +251,8 @@ def test_down_saves_the_whole_log_masked_and_then_tears_down(vendor, run, home):
     assert saved_log(home).splitlines() == [*map(str, range(1, 6001)), f"token {MASK}"]
     assert not vendor.machines
     assert "teardown (down)" in run("history").out
+    assert run("logs", "train").out == saved_log(home)
+    assert run("logs", "train", "--tail", "2").out == f"6000\ntoken {MASK}\n"
     stored = b"".join(path.read_bytes() for path in Path(home, ".local").rglob("*") if path.is_file())
     assert environment["TOKEN"].encode() not in stored
 
@@ -267,6 +269,8 @@ def test_a_failed_job_keeps_its_machine_until_its_lease_ends_and_its_log_then_to
 def test_a_running_job_keeps_its_machine_and_a_new_lease_keeps_down(pods, run, clock, tmp_path):
     run(*LAUNCH, "--down", "--", "sh", "-c", f"until [ -e {tmp_path}/go ]; do sleep 0.05; done")
     run("lease", "train", "5h", "--yes")
+    assert "on success or 4h5" in run("--view", "nodes").out
+    assert run("--format", "json").json["nodes"][0]["down_on_success"] is True
     await_job("running")
     assert reap(clock) == []
     (tmp_path / "go").touch()

@@ -24,7 +24,7 @@ def problem_of(cluster, namespace, home, run):
     """Waits for a problem whose text has `telling`. The job's row must say the same."""
     write_config(home, {"lab": {"type": "kubernetes", "kubeconfig": cluster.kubeconfig}})
 
-    def find(name, telling="The scheduler says"):
+    def find(name, telling="The scheduler's verdict"):
         def listed():
             report = run("--once", "--format", "json", "--filter", f"namespace:{namespace}").json
             found = [one for one in report["problems"] if one["name"] == name and telling in str(one)]
@@ -51,7 +51,9 @@ def test_fragmentation_names_the_nodes_and_the_fewest_jobs_to_end(cluster, names
         *(f"{host}: 5 of 8 free" for host in "abc"),
         "d: 4 of 8 free",
     ]
-    assert re.match(r"The scheduler says: no node fits: \d+ of \d+ are short of GPUs", problem["details"][-1])
+    assert re.match(
+        r"The scheduler's verdict: no node fits: \d+ of \d+ are short of GPUs", problem["details"][-1]
+    )
 
 
 def test_each_reason_that_the_nodes_give(cluster, namespace, add_node, problem_of):

@@ -68,7 +68,5 @@ def task_warnings(task: Task, names: Names, labels: Mapping[str, str]) -> Iterat
         yield f"Ports are open inside the cluster only. From here, use `{forward}`."
     if task.tier not in (None, OWNED_TIER):
         yield f"The tier {task.tier} is ignored: a cluster has no tiers."
-    if task.down:
-        yield "`down` is ignored: a Job frees its GPUs when it ends, and stays so that its logs can be read."
     if KUEUE_PRIORITY_LABEL in labels and KUEUE_QUEUE_LABEL not in labels:
         yield "The priority class is Kueue's: it has no effect unless the namespace has a default queue."

@@ -107,7 +107,6 @@ def test_spot_prefers_spot_nodes_and_tolerates_their_taints():
         ({"gpus": 0.5}, "rounded up to 1"),
         ({"ports": (8000,)}, "port-forward job/train 8000"),
         ({"tier": "secure"}, "tier secure is ignored"),
-        ({"down": True}, "`down` is ignored"),
         ({"priority_class": "high"}, "no effect unless"),
         ({"image": None}, DEFAULT_IMAGE),
     ],

@@ -122,8 +122,7 @@ def _check_size(entries: Sequence[_Entry]) -> None:
 
 def _find(task: Task) -> Iterator[_Entry]:
     if isinstance(task.workdir, Path):
-        workdir = task.workdir.resolve()
-        yield from _walk(workdir, "", _rules_above(workdir))
+        yield from _workdir_entries(task.workdir.resolve())
     for name, source, _ in bundled_mounts(task):
         entry = _Entry(name, source, source.stat())  # A link that the user names stands for its target.
         if not (source.is_dir() or source.is_file()):
@@ -147,16 +146,28 @@ def _walk(folder: Path, prefix: str, inherited: Sequence[_Rules]) -> Iterator[_E
                 yield from _walk(path, f"{prefix}{path.name}/", rules)
 
 
+def _workdir_entries(workdir: Path) -> Iterator[_Entry]:
+    has_files = False
+    for entry in _walk(workdir, "", _rules_above(workdir)):
+        has_files |= not stat.S_ISDIR(entry.status.st_mode)
+        yield entry
+    if not has_files and any(it.is_file() and ".git" not in it.parts for it in workdir.rglob("*")):
+        raise UsageError(
+            f"Every file in {workdir} is ignored, so the job would get none",
+            "See the .gitignore files in and above it. `!name` in its .skyignore brings a file back.",
+        )
+
+
 def _rules_above(workdir: Path) -> list[_Rules]:
-    """Those of its repository, where `.env` is usually listed. None if they ignore the workdir itself."""
+    """Those of its repository, where `.env` is usually listed, less any that match the workdir itself."""
     root = next((folder for folder in (workdir, *workdir.parents) if (folder / ".git").exists()), workdir)
-    rules: list[_Rules] = []
-    for part in workdir.relative_to(root).parts:
-        rules += _rules_in(root)
-        root /= part
-        if _ignored(root, True, rules):
-            return []
-    return rules
+    above = [folder for folder in reversed(workdir.parents) if folder.is_relative_to(root)]
+    kept = []
+    for folder, rules in (found for one in above for found in _rules_in(one)):
+        itself = f"{workdir.relative_to(folder).as_posix()}{_END_MARK}d"
+        others = [it for it in rules.patterns if not (it.include and it.match_file(itself))]
+        kept.append(_Rules(folder, PathSpec(others)))
+    return kept
 
 
 def _rules_in(folder: Path) -> list[_Rules]:

@@ -64,14 +64,21 @@ def test_it_leaves_out_exactly_what_git_does(workdir):
     [
         ({".git/HEAD": "", ".gitignore": ".env\n/code/out"}, {"a.py"}),
         ({".gitignore": ".env"}, {"a.py", ".env", "out"}),
-        ({".git/HEAD": "", ".gitignore": "*"}, {"a.py", ".env", "out"}),
+        ({".git/HEAD": "", ".gitignore": "*\n!*/\n!.bashrc"}, {"a.py", ".env", "out"}),
+        ({".git/HEAD": "", ".gitignore": ".env\ncode/"}, {"a.py", "out"}),
     ],
-    ids=["in a repository", "in none", "in one that ignores the workdir"],
+    ids=["in a repository", "in none", "in one for dotfiles", "in one that ignores the workdir"],
 )
 def test_the_rules_above_a_workdir_hold_within_its_repository(workdir, above, kept):
     write(workdir.parent, above)
     write(workdir, dict.fromkeys(["a.py", ".env", "out"], "x"))
     assert set(packed(workdir)) == kept
+
+
+def test_a_workdir_whose_every_file_is_ignored_is_refused(workdir):
+    write(workdir.parent, {".git/HEAD": "", ".gitignore": "*.py", "code/lib/a.py": "x"})
+    with pytest.raises(UsageError, match="the job would get none"):
+        bundle.measure(Task(name="t", workdir=workdir))
 
 
 def test_skyignore_adds_to_gitignore_and_overrules_it(workdir):

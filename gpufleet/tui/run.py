@@ -38,7 +38,8 @@ def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
 
 def _unenforced_leases(fleet: Fleet) -> str | None:
     ledger, now = fleet.journal.ledger, fleet.clock()
-    names = [it.name for it in ledger.leases.values() if not ledger.is_enforced(it.provider, it.account, now)]
+    standing = (lease for lease in ledger.leases.values() if not lease.missing_since)
+    names = [it.name for it in standing if not ledger.is_enforced(it.provider, it.account, now)]
     if not names or fleet.simulated:
         return None
     return plain(

@@ -16,6 +16,7 @@ from gpufleet.tui.dialogs.launch import LaunchScreen
 from gpufleet.tui.dialogs.launch.draft import draft_like
 from gpufleet.tui.dialogs.launch.layout import ENTRIES
 from tests.support.dashboard import Scripted, dashboard, fleet_of
+from tests.support.rows import offer
 
 
 @pytest.fixture(autouse=True)
@@ -197,6 +198,15 @@ async def test_an_edited_script_keeps_its_lines():
         assert (await saved(user)).run == script + "5"
 
 
+async def test_inherited_text_with_a_secret_in_it_is_not_opened_for_editing():
+    async with form() as user:
+        await open_task(user, "envs: {A: 1}\nsecrets: {T: hf_AbC123xyz}\nrun: login hf_AbC123xyz")
+        await user.press("tab", "tab", "right")
+        await user.sees("edit it in its file")
+        await user.press("left", "backspace")
+        assert "hf_AbC" not in user.text
+
+
 async def test_pasted_lines_stay_lines_in_a_script_alone(monkeypatch):
     monkeypatch.setenv("ONE", "1")
     monkeypatch.setenv("TWO", "2")
@@ -222,8 +232,8 @@ async def test_a_waiting_job_opens_the_form_on_its_way_out():
         fleet = user.app.fleet
         await user.until(lambda: {"cirrus"} <= {offer.provider for offer in fleet.snapshot().offers})
         snapshot = fleet.snapshot()
-        offer = next(it for it in snapshot.offers if it.price_per_hour == 27.2)
-        await user.app.push_screen(LaunchScreen(fleet, print, offer, snapshot.find("prod/job/sft-70b")))
+        way_out = next(it for it in snapshot.offers if it.price_per_hour == 27.2)
+        await user.app.push_screen(LaunchScreen(fleet, print, way_out, snapshot.find("prod/job/sft-70b")))
         await user.press("enter")
         await user.sees("Launch sft-70b-2?")
         assert "8x H100-SXM on cirrus" in user.text
@@ -254,6 +264,25 @@ async def test_launching_like_someone_elses_job_says_that_its_command_is_not_kno
         await user.sees("type its command")
         await user.press("tab", "tab", "x")
         await user.no_longer_sees("type its command")
+
+
+def earlier_launch(fleet, task_file):
+    entry = {"provider": "prod", "account": "", "name": "q", "at": fleet.clock(), "rented": False}
+    fleet.journal.begin_launch(Launch(id="1", task_file=task_file, **entry), lambda _: None)
+    return Job(provider="prod", key="q", name="q", kind="Job", status="queued", launch_id="1")
+
+
+def test_a_copy_of_a_job_that_was_sent_to_one_provider_can_take_its_way_out(folders):
+    with fleet_of(Scripted(), folders) as fleet:
+        waiting = earlier_launch(fleet, "resources: {infra: prod}\nrun: train")
+        for way_out, infra in ((None, "prod"), (offer("H100", 2.0, provider="cloud"), "cloud")):
+            assert draft_like(fleet, waiting, way_out).request().tasks[0].infra == infra
+
+
+def test_a_copy_warns_of_what_was_masked_when_it_was_stored(folders):
+    with fleet_of(Scripted(), folders) as fleet:
+        earlier = earlier_launch(fleet, f"run: train data-{MASK}")
+        assert "held a secret's value" in draft_like(fleet, earlier, None).request().warnings[0]
 
 
 def ranks(*gpus):

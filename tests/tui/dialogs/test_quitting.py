@@ -80,19 +80,22 @@ async def test_a_y_typed_before_the_confirmation_shows_does_not_confirm():
         assert not user.app.fleet.journal.ledger.teardowns
 
 
-@pytest.mark.parametrize("reaper_runs", [False, True])
-def test_leaving_names_the_leases_that_nothing_enforces_any_more(folders, monkeypatch, capsys, reaper_runs):
+@pytest.mark.parametrize("case", ["unenforced", "a reaper runs", "the machine is gone"])
+def test_leaving_names_the_leases_that_nothing_enforces_any_more(folders, monkeypatch, capsys, case):
     machine = node("box", rented=True, actions=frozenset({"terminate"}))
 
     def lease_it_and_quit(app, mouse):
         fleet.start(lambda: None)
         wait_for(lambda: fleet.journal.ledger.enforced_until and fleet.snapshot().nodes, "the enforcer")
         set_lease(fleet, machine, 3600, fleet.running)
-        if reaper_runs:
+        if case == "a reaper runs":
             promise_enforcement(fleet, "cron", timedelta(minutes=10))
+        elif case == "the machine is gone":
+            provider.remove("box")
+            wait_for(lambda: fleet.journal.ledger.leases[machine.id].missing_since, "its absence")
 
     monkeypatch.setattr(FleetApp, "run", lease_it_and_quit)
     monkeypatch.setattr(run, "guard_terminal", lambda *arguments: nullcontext())
-    with fleet_of(Scripted([machine]), folders) as fleet:
+    with fleet_of(provider := Scripted([machine]), folders) as fleet:
         assert run.run_dashboard(fleet, run.DisplayOptions()) == 0
-    assert ("Nothing is now enforcing the lease of box." in capsys.readouterr().err) != reaper_runs
+    assert ("Nothing is now enforcing the lease of box." in capsys.readouterr().err) == (case == "unenforced")

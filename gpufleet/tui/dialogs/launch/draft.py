@@ -16,12 +16,14 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.state.database import StateError
 from gpufleet.fleet.state.entries import Launch
 from gpufleet.model import Job, Offer, Snapshot, Task
+from gpufleet.secret import MASK
 from gpufleet.tasks.accelerators import Accelerator
 from gpufleet.tasks.placement import Candidate
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, parse_request
 from gpufleet.units import exact_duration
 
 DEFAULT_GPUS = "1"
+_MASKED = f"The earlier launch was stored with {MASK} where its text held a secret's value. Check it with ^p."
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Draft:
     wait: bool = False
     base: Base | None = None
     pick: Offer | None = None  # None: the best place
+    provider: str | None = None  # in place of the one that the base names
     replacing: frozenset[str] = frozenset()  # the fields whose inherited text was taken up for editing
 
     def typing(self, **texts: str) -> "Draft":
@@ -61,13 +64,15 @@ class Draft:
             lease=typed("lease"),
             max_price=typed("max_price"),
             down=self.down,
+            provider=self.provider,
         )
         source = self.base.source if self.base else None
         request = (
             parse_request(source, overrides) if isinstance(source, str) else build_request(source, overrides)
         )
         tasks = tuple(self._without_deleted_variables(task, overrides) for task in request.tasks)
-        return structs.replace(request, tasks=tasks)
+        masked = (_MASKED,) if isinstance(source, str) and MASK in source else ()
+        return structs.replace(request, tasks=tasks, warnings=(*masked, *request.warnings))
 
     def _without_deleted_variables(self, task: Task, typed: Overrides) -> Task:
         """Typed variables are added to the base's, as flags are, unless the base's own list was edited."""
@@ -135,7 +140,7 @@ def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
     with suppress(StateError):
         for launch in fleet.journal.entries(Launch) if job.launch_id else ():
             if launch.id == job.launch_id and launch.task_file:
-                return Draft({"name": name}, base=Base(job.name, launch.task_file), pick=offer)
+                return _free_to_move(Draft({"name": name}, base=Base(job.name, launch.task_file), pick=offer))
     per_node, nodes = _shape(job)
     texts = {
         "name": name,
@@ -144,6 +149,14 @@ def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
         "image": job.image or "",
     }
     return Draft(texts, pick=offer)
+
+
+def _free_to_move(draft: Draft) -> Draft:
+    """A job that waits on the provider that it was sent to must not take that choice to its way out."""
+    with suppress(FleetError):  # The form shows it.
+        if draft.pick and any(task.infra for task in draft.request().tasks):
+            return replace(draft, provider=draft.pick.provider)
+    return draft
 
 
 def _next_name(name: str) -> str:

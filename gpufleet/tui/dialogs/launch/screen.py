@@ -13,6 +13,7 @@ from gpufleet.fleet.actions.launch_terms import confirm_launch
 from gpufleet.fleet.actions.placing import Placement, fetch_quotes
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Offer
+from gpufleet.secret import redact
 from gpufleet.tasks.request import LaunchRequest, dump_request
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
@@ -179,6 +180,9 @@ class LaunchScreen(Dialog):
         if not self._entry.switch:
             typed_into, draft = self._fields[name], self._draft
             if key == "right" and not typed_into.text and (inherited := self._assessment.implied().get(name)):
+                if redact(inherited) != inherited:  # Any edit within it would lift the mask.
+                    self._complaint = "It holds a secret's value, so edit it in its file."
+                    return
                 typed_into.before = inherited
                 draft = replace(draft, replacing=draft.replacing | {name})
             typed_into.edit(key)

@@ -10,7 +10,8 @@ from pathlib import Path
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import say
 from gpufleet.cli.session import interruptible, look_up_one
-from gpufleet.fleet.actions.logs import LogChunk, stream_logs
+from gpufleet.fleet.actions.log_queue import LogChunk
+from gpufleet.fleet.actions.logs import stream_logs
 from gpufleet.fleet.actions.saving_logs import find_saved_log
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.names import NotListed

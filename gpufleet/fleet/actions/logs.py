@@ -1,13 +1,11 @@
 """The logs of all of a job's replicas, as one stream."""
 
-import queue
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, UsageError, explain
+from gpufleet.fleet.actions.log_queue import LogChunk, LogQueue
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.state.entries import is_same
 from gpufleet.fleet.vetting import vet_log_data
@@ -16,18 +14,6 @@ from gpufleet.providers.protocols import LogOptions, TailsLogs
 from gpufleet.threads import spawn
 
 MOST_REPLICAS = 256
-# A slow reader holds the providers back, instead of filling memory.
-QUEUED_CHUNKS = 64
-POLL_SECONDS = 0.25
-
-
-@dataclass(frozen=True)
-class LogChunk:
-    job: Job  # as last listed
-    replica: Replica
-    data: bytes = b""
-    ended: bool = False  # this replica has no more
-    error: str | None = None  # why, if it failed
 
 
 def job_for_logs(fleet: Fleet, target: Target) -> Job:
@@ -99,7 +85,7 @@ class _Streams:
         self._options = options
         self._rank = rank
         self._deadline = deadline
-        self._queue: queue.Queue[LogChunk] = queue.Queue(QUEUED_CHUNKS)
+        self._queue = LogQueue(deadline)
         self._opened: set[str] = set()
         self._open = 0
         self._listing = fleet.sources[job.provider].listing
@@ -111,8 +97,7 @@ class _Streams:
         failed = False
         while self._open or not (failed or self._is_over()):
             self._deadline.check("the log")
-            with suppress(queue.Empty):
-                chunk = self._queue.get(timeout=POLL_SECONDS)
+            for chunk in self._queue.take():
                 failed |= chunk.error is not None
                 self._open -= chunk.ended
                 if not self._open:
@@ -174,15 +159,8 @@ class _Streams:
         error = None
         try:
             for data in self._provider.logs(self._job, replica, self._options, self._deadline):
-                if not self._put(LogChunk(self._job, replica, vet_log_data(data))):
+                if not self._queue.put(LogChunk(self._job, replica, vet_log_data(data))):
                     return
         except (Exception, SystemExit) as failure:
             error = explain(failure)
-        self._put(LogChunk(self._job, replica, ended=True, error=error))
-
-    def _put(self, chunk: LogChunk) -> bool:
-        while not self._deadline.ended:
-            with suppress(queue.Full):
-                self._queue.put(chunk, timeout=POLL_SECONDS)
-                return True
-        return False
+        self._queue.put(LogChunk(self._job, replica, ended=True, error=error))

@@ -1,7 +1,10 @@
 """`--once`: the dashboard's views, printed."""
 
+import gc
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gpufleet.cli import exit_codes, records
@@ -24,6 +27,19 @@ _GROUPS_VIEW = "groups"
 _NEED_OFFERS = {"overview", "prices", "problems"}  # A waiting job's problem names where it would fit.
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """One listing leaves next to no cycles, and looking for them takes a twentieth of its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # All is now old, and the next collection passes it over.
+        gc.enable()
+
+
+@_without_cycle_collection()
 def print_once(fleet: Fleet, arguments: Namespace) -> int:
     views = _chosen_views(arguments)
     with only_data_on_stdout():

@@ -166,13 +166,17 @@ def growth(sites):
     for size in GROWTH:
         site = sites(size)
         (seconds,), megabytes = _in_turns(site, ONCE), megabytes_to_run(ONCE, site.environment)
-        with _dashboard(site, "jobs") as screen:
-            costs[size] = [
-                Figure("--once time", seconds, "s"),
-                Figure("--once memory", megabytes, "MB"),
-                Figure("dashboard time to load", screen.loaded_after, "s"),
-                Figure("dashboard memory", screen.megabytes(), "MB"),
-            ]
+        loads = []
+        for _ in range(SLOW_ROUNDS):
+            with _dashboard(site, "jobs") as screen:
+                loads.append((screen.loaded_after, screen.megabytes()))
+        load_time, load_memory = map(median, zip(*loads, strict=True))
+        costs[size] = [
+            Figure("--once time", seconds, "s"),
+            Figure("--once memory", megabytes, "MB"),
+            Figure("dashboard time to load", load_time, "s"),
+            Figure("dashboard memory", load_memory, "MB"),
+        ]
         yield from (it._replace(what=f"{size:,} nodes: {it.what}") for it in costs[size])
     for small, large in itertools.pairwise(GROWTH):
         for before, after in zip(costs[small], costs[large], strict=True):
@@ -244,4 +248,5 @@ def _noisy_pod(site):
         site.api.delete(pod.path)
 
 
-ROWS = {row.__name__: row for row in (once, dashboard, idle, churn, keys, start, growth, work, log)}
+# The largest cluster comes last: even idle, it would take processor time from the others.
+ROWS = {row.__name__: row for row in (once, dashboard, idle, churn, keys, start, log, growth, work)}

@@ -26,9 +26,9 @@ from pathlib import Path
 from gpufleet.cli import main as gpufleet
 from gpufleet.fleet.actions import launching, teardown
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.fleet.state.entries import Launch
-from gpufleet.providers.http.renting import split_name
-from gpufleet.providers.machine import rented
+from gpufleet.fleet.store.entries import Launch
+from gpufleet.sdk.cloud import rented
+from gpufleet.sdk.cloud.renting import split_name
 from tests.fakes.fluidstack import FakeFluidstack
 from tests.fakes.lambda_cloud import FakeLambda
 from tests.fakes.runpod import FakeRunPod

@@ -105,7 +105,7 @@ async def look(user, what):
 
 async def test_every_screen():
     async with dashboard(open_fleet(Options()), size=(220, 60)) as user:
-        await user.until(lambda: user.app.navigator.scene.snapshot.provider(NAME).load_error)
+        await user.until(lambda: user.app.navigator.context.snapshot.provider(NAME).load_error)
         for keys in ("1", "2", "d", "2 enter", "3", "d", "4", "d", "4 G enter", "d", "5", "d", "6", "d"):
             await user.press(*keys.split())
             await look(user, keys)

@@ -6,7 +6,7 @@ from gpufleet.cli import exit_codes, records
 from gpufleet.cli.console import say
 from gpufleet.cli.formats import as_columns, as_csv, as_json
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.history import HistoryEntry, read_history
+from gpufleet.fleet.store.history import HistoryEntry, read_history
 from gpufleet.tasks.placement import describe_gpus
 from gpufleet.units import dollars
 

@@ -16,8 +16,8 @@ from gpufleet.cli.streams import only_data_on_stdout
 from gpufleet.config import VERSION, Config, config_path
 from gpufleet.documents import dump_yaml
 from gpufleet.errors import FleetError, UsageError
-from gpufleet.providers.loader import Chosen, Plugins, Selection, choose_providers, propose_providers
-from gpufleet.providers.plugin import Settings
+from gpufleet.plugins import Chosen, Plugins, Selection, choose_providers, propose_providers
+from gpufleet.sdk.plugin import Settings
 from gpufleet.secret import Secret
 from gpufleet.storage import make_private_folder
 from gpufleet.text import plain

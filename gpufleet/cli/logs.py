@@ -16,7 +16,7 @@ from gpufleet.fleet.actions.saving_logs import find_saved_log
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.fleet.names import NotListed
 from gpufleet.model import Job, Node, Target
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk.protocols import LogOptions
 from gpufleet.views.logs import LogDecoder, LogLine
 
 READ_BYTES = 2**16

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
+from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.source import Source
-from gpufleet.fleet.state.database import StateError
+from gpufleet.fleet.store.database import StateError
 from gpufleet.model import Check, Totals, shown_by_default
-from gpufleet.providers import protocols
+from gpufleet.sdk import protocols
 from gpufleet.tasks.hooks import load_hook
 from gpufleet.text import counted
 from gpufleet.threads import in_parallel

@@ -13,20 +13,20 @@ from gpufleet.config import Config
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, UsageError
 from gpufleet.fleet.clock import Clock, system_clock
-from gpufleet.fleet.load import LoadMonitor
-from gpufleet.fleet.merging import RowMerger
+from gpufleet.fleet.collect.load import LoadMonitor
+from gpufleet.fleet.collect.merging import RowMerger
+from gpufleet.fleet.collect.offers import all_offers
+from gpufleet.fleet.collect.polling import Poller
+from gpufleet.fleet.collect.reconciling import reconcile
+from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.name_cache import store_names
-from gpufleet.fleet.offers import all_offers
-from gpufleet.fleet.polling import Poller
 from gpufleet.fleet.problems import Analyst
-from gpufleet.fleet.reconciling import reconcile
-from gpufleet.fleet.source import Source
-from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.state.journal import Journal
-from gpufleet.fleet.state.load_history import LoadHistory
+from gpufleet.fleet.store.database import StateError
+from gpufleet.fleet.store.journal import Journal
+from gpufleet.fleet.store.load_history import LoadHistory
 from gpufleet.model import Details, Job, Node, Problem, Replica, Snapshot, Target
-from gpufleet.providers.loader import Chosen
-from gpufleet.providers.protocols import Describes, OpensShell, ReadsLoad, Sells
+from gpufleet.plugins import Chosen
+from gpufleet.sdk.protocols import Describes, OpensShell, ReadsLoad, Sells
 from gpufleet.storage import Folders
 from gpufleet.tasks.policy import Policy, load_policy
 from gpufleet.text import plain
@@ -188,7 +188,7 @@ class Fleet:
         if "shell" not in target.actions:
             raise FleetError(f"{target.name} offers no shell now: it is {target.status}")
         source = self.sources[target.provider]
-        with source.blamed():
+        with source.wrap_errors():
             return source.able_to(OpensShell, "open a shell").shell(target, replica)
 
     def snooze(self, problem: Problem, seconds: float) -> None:
@@ -209,11 +209,11 @@ class Fleet:
         self._on_change = lambda: None
         self.running.cancel()
         closing = [spawn(source.close, f"{name} close") for name, source in self.sources.items()]
-        patience = Deadline(CLOSE_SECONDS)
+        timeout = Deadline(CLOSE_SECONDS)
         self._history.save(self.clock())
         self._store_names()
         for thread in closing:
-            thread.join(patience.remaining(CLOSE_SECONDS))
+            thread.join(timeout.remaining(CLOSE_SECONDS))
         if self._enforcer:
             self._enforcer.join(0.5)  # It withdraws its promise to enforce leases.
 

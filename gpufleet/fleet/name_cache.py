@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpufleet.fleet.reconciling import LISTING_LAG
-from gpufleet.fleet.source import Listing, Source
-from gpufleet.fleet.state.entries import Launch
+from gpufleet.fleet.collect.reconciling import LISTING_LAG
+from gpufleet.fleet.collect.source import Listing, Source
+from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Target, shown_by_default
 from gpufleet.storage import write_private_file
 

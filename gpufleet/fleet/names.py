@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpufleet.documents import nearest
 from gpufleet.errors import FleetError, UsageError
-from gpufleet.fleet.state.entries import Launch
+from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Job, Node, Snapshot, Target
 
 MOST_CANDIDATES_SHOWN = 20

@@ -8,7 +8,7 @@ from gpufleet.config import Config, load_config
 from gpufleet.errors import UsageError
 from gpufleet.fleet.clock import Clock, system_clock
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.providers.loader import Plugins, Selection, choose_providers
+from gpufleet.plugins import Plugins, Selection, choose_providers
 from gpufleet.storage import Folders
 
 

@@ -13,7 +13,7 @@ from gpufleet.model.hardware import (
     Volume,
     cards,
 )
-from gpufleet.model.inventory import Check, Credit, Details, Event, Fact, Inventory, Quota
+from gpufleet.model.inventory import Changes, Check, Credit, Details, Event, Fact, Inventory, Pool, Quota
 from gpufleet.model.launching import (
     OWNED_TIER,
     GitSource,
@@ -59,6 +59,7 @@ __all__ = [
     "CardCounts",
     "CardHistory",
     "CardState",
+    "Changes",
     "Check",
     "Constraints",
     "CostSource",
@@ -80,6 +81,7 @@ __all__ = [
     "Offer",
     "OfferSource",
     "Plan",
+    "Pool",
     "Problem",
     "ProblemKind",
     "ProviderState",

@@ -82,6 +82,7 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
     cards: tuple[Gpu, ...] | None = ()  # None where their number cannot be derived
     slices: tuple[Slice, ...] = ()
     room: Room | None = None
+    pools: tuple[str, ...] = ()  # names; without any, it is in each owned or reserved pool of its provider
     rented: bool = False  # it bills until it is terminated; an owned node is never torn down
     cost_per_hour: float | None = None  # the whole node in its present status
     cost_source: CostSource | None = None
@@ -95,7 +96,7 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
     lease_expires_at: datetime | None = None
     down_on_success: bool = False  # it is torn down once its job has succeeded; set by gpufleet alone
     launch_id: str | None = None  # set on what gpufleet launched
-    actions: frozenset[Action] = frozenset()
+    actions: frozenset[str] = frozenset()  # each an `Action`, or the name of one of its plugin's own
     handle: Any = None  # the provider's own; never shown or stored
 
     @cached_property

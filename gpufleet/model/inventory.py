@@ -6,7 +6,7 @@ from typing import Literal
 
 from gpufleet.model.hardware import Node, Volume
 from gpufleet.model.record import Record
-from gpufleet.model.work import Job
+from gpufleet.model.work import Job, Target
 
 
 class Quota(Record, frozen=True, kw_only=True):
@@ -28,12 +28,31 @@ class Credit(Record, frozen=True, kw_only=True):
         return max(0.0, self.balance) / self.spend_per_hour if self.spend_per_hour else None
 
 
+class Pool(Record, frozen=True, kw_only=True):
+    """Capacity that takes launches on one set of terms: a cluster, a partition, a cloud's on-demand stock."""
+
+    name: str = "default"
+    # Owned and reserved pools are nodes that are paid for anyway. Rented and spot ones are offers.
+    payment: Literal["owned", "reserved", "rented", "spot"] = "owned"
+    queues: bool = False  # it accepts a job that does not fit yet
+    shares: bool = False  # it may answer a request for GPUs with slices or time-shares
+    grows: tuple[str, ...] = ()  # the GPU models of which it adds nodes on demand
+    max_nodes: float | None = 1  # that one job may span: `math.inf` for any, None if only `plan` can tell
+    gpus_limit: float | None = None  # its quota
+    gpus_used: float | None = None  # of that quota
+
+    @property
+    def rents(self) -> bool:
+        return self.payment in ("rented", "spot")
+
+
 class Inventory(Record, frozen=True, kw_only=True):
     """Everything that one provider has. What is absent from it is gone, unless it is `partial`."""
 
     nodes: Sequence[Node] = ()
     jobs: Sequence[Job] = ()
     volumes: Sequence[Volume] = ()
+    pools: Sequence[Pool] = ()  # where launches can go
     quotas: Sequence[Quota] = ()
     credit: Credit | None = None
     partial: str | None = None  # which nodes or jobs could not be read, and the fix
@@ -41,6 +60,15 @@ class Inventory(Record, frozen=True, kw_only=True):
     nodes_hidden: bool = False  # the user may not list nodes, so capacity is unknown
     jobs_unread_on: frozenset[str] = frozenset()  # ids of nodes whose jobs may be missing, with no error
     loading: bool = False  # from `watch` only: the first rows, with more to come
+
+
+class Changes(Record, frozen=True, kw_only=True):
+    """What differs from the inventory that a `watch` has reported so far. For anything else, yield all."""
+
+    updated: Sequence[Target] = ()  # nodes and jobs that are new or changed
+    removed: Sequence[str] = ()  # ids
+    pools: Sequence[Pool] | None = None  # all of them; None if none changed
+    quotas: Sequence[Quota] | None = None  # likewise
 
 
 class Event(Record, frozen=True, kw_only=True):

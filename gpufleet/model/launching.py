@@ -25,6 +25,7 @@ class Offer(Record, frozen=True, kw_only=True):
     gpus: int  # per machine; on the user's own nodes, the most that are free together
     region: str | None = None
     tier: str = "on-demand"  # or the vendor's word, "spot", or OWNED_TIER
+    pool: str | None = None  # its name; without one, the first pool that is paid for as the tier says
     price_per_hour: float | None = None  # for all of `gpus`
     available: bool | None = None
     stock: str | None = None  # a word or two: "low", "19 free"
@@ -123,3 +124,4 @@ class Launched(Record, frozen=True, kw_only=True):
     kind: Literal["node", "job"]
     key: str
     name: str
+    siblings: tuple["Launched", ...] = ()  # the other machines that the same call rented, in order of rank

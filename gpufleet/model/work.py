@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
-from gpufleet.model.hardware import Action, Node
+from gpufleet.model.hardware import Node
 from gpufleet.model.record import Record, job_id
 
 JobStatus = Literal["queued", "starting", "running", "succeeded", "failed", "terminating", "unknown"]
@@ -83,6 +83,7 @@ class Job(Record, frozen=True, kw_only=True, dict=True):
     raw_status: str | None = None
     reason: str | None = None
     namespace: str | None = None
+    queue: str | None = None  # the scheduler's queue or partition
     owner: str | None = None
     labels: Mapping[str, str] = {}  # as they came: pass them through `plain` to show them
     gpus: float | None = 0  # asked for in all
@@ -94,12 +95,13 @@ class Job(Record, frozen=True, kw_only=True, dict=True):
     exit_code: int | None = None
     cost_per_hour: float | None = None  # only for a job that bills by itself, on no listed node
     created_at: datetime | None = None
+    starts_at: datetime | None = None  # the scheduler's estimate, while it waits
     started_at: datetime | None = None
     finished_at: datetime | None = None
     lease_expires_at: datetime | None = None
     enforces_own_lease: bool = False  # its source ends it on time, with gpufleet closed
     launch_id: str | None = None  # set on what gpufleet launched
-    actions: frozenset[Action] = frozenset()
+    actions: frozenset[str] = frozenset()  # each an `Action`, or the name of one of its plugin's own
     handle: Any = None  # the provider's own; never shown or stored
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Sources of GPUs. `gpufleet.providers.api` is all that a plugin needs."""
+"""The built-in providers, a folder each."""

@@ -1,135 +1,14 @@
-"""The plugin API: everything that a provider outside this project may import."""
+"""`gpufleet.sdk` under its earlier name, for the plugins that were written against it."""
 
-from gpufleet import USER_AGENT
-from gpufleet.catalogs.gpus import canonical_name
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, NoCapacity, ProviderError, Rejected, TimedOut, Uncertain, UsageError
-from gpufleet.model import (
-    OWNED_TIER,
-    Action,
-    CardState,
-    Check,
-    Constraints,
-    Credit,
-    Demand,
-    Details,
-    Event,
-    Fact,
-    GitSource,
-    Gpu,
-    Hindrance,
-    Inventory,
-    Job,
-    JobStatus,
-    Launched,
-    Node,
-    NodeStatus,
-    Offer,
-    Plan,
-    Quota,
-    Reading,
-    RegistryLogin,
-    Replica,
-    Room,
-    Slice,
-    Supply,
-    Target,
-    Task,
-    Volume,
-    cards,
-    job_id,
-    node_id,
-)
-from gpufleet.providers.plugin import Plugin, Search, Settings
-from gpufleet.providers.protocols import (
-    ConfirmsTeardown,
-    Describes,
-    Diagnoses,
-    EnforcesLeases,
-    HandsOver,
-    Launches,
-    LogOptions,
-    OpensShell,
-    Progress,
-    Provider,
-    ReadsLoad,
-    Sells,
-    StopsAndStarts,
-    TailsLogs,
-    Terminates,
-    Watches,
-)
-from gpufleet.providers.script import job_command, job_environment
-from gpufleet.secret import Secret
-from gpufleet.storage import Folders, write_private_file
+import typing as _typing
 
-__all__ = [
-    "OWNED_TIER",
-    "USER_AGENT",
-    "Action",
-    "Cancelled",
-    "CardState",
-    "Check",
-    "ConfirmsTeardown",
-    "Constraints",
-    "Credit",
-    "Deadline",
-    "Demand",
-    "Describes",
-    "Details",
-    "Diagnoses",
-    "EnforcesLeases",
-    "Event",
-    "Fact",
-    "Folders",
-    "GitSource",
-    "Gpu",
-    "HandsOver",
-    "Hindrance",
-    "Inventory",
-    "Job",
-    "JobStatus",
-    "Launched",
-    "Launches",
-    "LogOptions",
-    "NoCapacity",
-    "Node",
-    "NodeStatus",
-    "Offer",
-    "OpensShell",
-    "Plan",
-    "Plugin",
-    "Progress",
-    "Provider",
-    "ProviderError",
-    "Quota",
-    "Reading",
-    "ReadsLoad",
-    "RegistryLogin",
-    "Rejected",
-    "Replica",
-    "Room",
-    "Search",
-    "Secret",
-    "Sells",
-    "Settings",
-    "Slice",
-    "StopsAndStarts",
-    "Supply",
-    "TailsLogs",
-    "Target",
-    "Task",
-    "Terminates",
-    "TimedOut",
-    "Uncertain",
-    "UsageError",
-    "Volume",
-    "Watches",
-    "canonical_name",
-    "cards",
-    "job_command",
-    "job_environment",
-    "job_id",
-    "node_id",
-    "write_private_file",
-]
+from gpufleet import sdk as _sdk
+from gpufleet.sdk import *  # noqa: F403
+from gpufleet.sdk import __all__ as __all__
+
+
+@_typing.runtime_checkable
+class Launches(_sdk.Launches, _typing.Protocol):  # type: ignore[no-redef]
+    """For a provider that lists no pools: gpufleet derives one from `queues`, and from whether it sells."""
+
+    queues: bool  # it accepts a job that does not fit yet

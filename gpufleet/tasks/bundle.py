@@ -16,8 +16,8 @@ from pathspec import GitIgnoreSpec, PathSpec, Pattern
 from gpufleet.deadline import Deadline
 from gpufleet.errors import UsageError
 from gpufleet.model import Task
-from gpufleet.providers.protocols import Progress
-from gpufleet.providers.script import bundled_mounts
+from gpufleet.sdk.protocols import Progress
+from gpufleet.sdk.script import bundled_mounts
 from gpufleet.storage import make_private_folder
 
 MAX_BUNDLE_BYTES = 500_000_000  # before compression

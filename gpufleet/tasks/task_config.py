@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from gpufleet.documents import Located, nearest
-from gpufleet.providers.loader import ENTRY_POINT_GROUP
+from gpufleet.plugins import ENTRY_POINT_GROUP
 from gpufleet.tasks.findings import Findings
 from gpufleet.tasks.resources import Price
 from gpufleet.units import parse_lease

@@ -50,7 +50,7 @@ class FleetApp(ThemedApp[None]):
         self._dashboard.show(message.snapshot)
         self._feed.shown()
 
-    def on_actions_changed(self) -> None:
+    def on_operations_changed(self) -> None:
         self._feed.wake()
 
     def on_unmount(self) -> None:

@@ -9,6 +9,7 @@ from textual.screen import Screen
 
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
+from gpufleet.tui.active_operations import active_operations, next_to_show, show_next
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.dialogs.dialog import Dialog
@@ -22,7 +23,6 @@ from gpufleet.tui.pages.text import ProvidersPage
 from gpufleet.tui.prompt import FilterPrompt, PalettePrompt, Prompt
 from gpufleet.tui.row_commands import RowCommands
 from gpufleet.tui.theme import PALETTES
-from gpufleet.tui.underway import next_to_show, show_next, underway
 from gpufleet.tui.watching import OfferWatch
 from gpufleet.views import glyphs
 from gpufleet.views.cells import cell, cut, width_of
@@ -60,12 +60,15 @@ class Dashboard(Screen[None], inherit_bindings=False):
     def draw(self) -> None:
         navigator, (width, height) = self.navigator, self.app.size
         width = max(SMALLEST_WIDTH, width)
-        if self._header_for != (key := (navigator.scene, navigator.tab, width)):
+        if self._header_for != (key := (navigator.context, navigator.tab, width)):
             self._header_for = key
             self._header = header_lines(
-                navigator.scene, navigator.tab, self._keymap, read_only=self._fleet.read_only, width=width
+                navigator.context, navigator.tab, self._keymap, read_only=self._fleet.read_only, width=width
             )
-        footer = [*self._underway_lines(width), footer_line(self._choices().values(), self._keymap, width)]
+        footer = [
+            *self._active_operations_lines(width),
+            footer_line(self._choices().values(), self._keymap, width),
+        ]
         footer = self._prompt.lines(width, height) if self._prompt else footer
         room = max(SMALLEST_PAGE, height - len(self._header) - len(footer))
         above = self._header + navigator.page.lines(navigator.trail, width, room)
@@ -117,11 +120,11 @@ class Dashboard(Screen[None], inherit_bindings=False):
     def on_mouse_scroll_up(self) -> None:
         self._wheel(-WHEEL_ROWS)
 
-    def _underway_lines(self, width: int) -> list[Line]:
+    def _active_operations_lines(self, width: int) -> list[Line]:
         """A launch that waits for stock would otherwise rent, hours later, with nothing on screen."""
         if not (action := next_to_show(self.app)):
             return []
-        more = sum(1 for it in underway(self.app) if it.show) - 1
+        more = sum(1 for it in active_operations(self.app) if it.show) - 1
         text = f" {glyphs.HALF} {action.name} is under way{f' (+{more} more)' if more else ''}.  "
         key = self._keymap.hint("show-launch", "show or cancel")
         return [Line(cut(cell(text, "warning"), width - width_of(key))).then(key, command="show-launch")]
@@ -182,13 +185,13 @@ class Dashboard(Screen[None], inherit_bindings=False):
             yield Choice(name, partial(page.move, -rows))
         yield Choice("next-view", partial(navigator.step_tab, 1))
         yield Choice("previous-view", partial(navigator.step_tab, -1))
-        yield Choice("providers", lambda: self._toggle(ProvidersPage(navigator.scene)))
+        yield Choice("providers", lambda: self._toggle(ProvidersPage(navigator.context)))
         if next_to_show(self.app):
             yield Choice("show-launch", partial(show_next, self.app))
         yield Choice("refresh", self._refresh_fleet)
         yield Choice("theme", self._next_theme)
         yield Choice("palette", self._open_palette, "commands")
-        yield Choice("help", lambda: self._toggle(HelpPage(navigator.scene, self._keymap)), "help")
+        yield Choice("help", lambda: self._toggle(HelpPage(navigator.context, self._keymap)), "help")
         yield Choice("quit", self.ask_to_quit, "quit")
 
     def _ask(self, prompt: Prompt) -> None:
@@ -204,8 +207,8 @@ class Dashboard(Screen[None], inherit_bindings=False):
         self.navigator.leave() if type(self.navigator.page) is type(page) else self.navigator.enter(page)
 
     def _toggle_all(self) -> None:
-        scene = self.navigator.scene
-        self.navigator.show(scene.snapshot, show_all=not scene.show_all, watched=scene.watched)
+        context = self.navigator.context
+        self.navigator.show(context.snapshot, show_all=not context.show_all, watched=context.watched)
 
     def _refresh_fleet(self) -> None:
         self._fleet.refresh()

@@ -9,8 +9,8 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
 from gpufleet.model.snapshot import by_node
 from gpufleet.threads import spawn
+from gpufleet.views.context import ViewContext
 from gpufleet.views.jobs import JOBS
-from gpufleet.views.scene import Scene
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
@@ -72,7 +72,7 @@ class Feed:
 
 def _warm_up(snapshot: Snapshot) -> None:
     """Work that is done once for all that was loaded, and would otherwise stall the first keys."""
-    JOBS.rows(Scene(snapshot, show_all=True))  # Each record keeps its sort key,
+    JOBS.rows(ViewContext(snapshot, show_all=True))  # Each record keeps its sort key,
     by_node(snapshot.jobs)  # and the ids of its nodes.
     gc.collect(1)
 

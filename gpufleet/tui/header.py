@@ -9,48 +9,48 @@ from gpufleet.tui.keys import Keymap
 from gpufleet.tui.navigation import TABS
 from gpufleet.views import glyphs, summary
 from gpufleet.views.cells import Cell, Span, cell, cut, joined, width_of, wrap
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 
 MOST_ERROR_LINES = 3
 LONGEST_FILTER = 18
 CAPACITY_TABS = ("overview", "nodes", "gpus", "groups")
 
 
-def _brand(scene: Scene, read_only: bool) -> Line:
+def _brand(context: ViewContext, read_only: bool) -> Line:
     line = Line((Span(" gpu", "strong"), Span("fleet", "accent")))
-    if summary.is_simulated(scene):
+    if summary.is_simulated(context):
         line = line.then(cell(" ")).then(cell(" SIMULATED ", "warning"), inverse=True)
     if read_only:
         line = line.then(cell(" ")).then(cell(" READ-ONLY ", "muted"), inverse=True)
-    if scene.filtered:  # It narrows the totals too.
-        line = line.then(cut(cell(f"  /{scene.filter_text}", "warning"), LONGEST_FILTER))
+    if context.filtered:  # It narrows the totals too.
+        line = line.then(cut(cell(f"  /{context.filter_text}", "warning"), LONGEST_FILTER))
     return line
 
 
-def _health(scene: Scene, room: int) -> Cell:
+def _health(context: ViewContext, room: int) -> Cell:
     """As much as fits. What is wrong is the last to go."""
-    providers = scene.snapshot.providers
-    ailing = [summary.health(it, scene, credit=False) for it in providers if it.status != "ok"]
+    providers = context.snapshot.providers
+    ailing = [summary.health(it, context, credit=False) for it in providers if it.status != "ok"]
     well = len(providers) - len(ailing)
     rest = cell(glyphs.FULL, "good") + cell(f" {well} ok", "muted") if well else ()
     forms: Sequence[Cell] = (
-        joined((summary.health(it, scene) for it in providers), "  "),
-        joined((summary.health(it, scene, credit=False) for it in providers), "  "),
-        joined((summary.health(it, scene, credit=False) for it in providers), " "),
+        joined((summary.health(it, context) for it in providers), "  "),
+        joined((summary.health(it, context, credit=False) for it in providers), "  "),
+        joined((summary.health(it, context, credit=False) for it in providers), " "),
         joined((*ailing, rest), "  "),
     )
     return next((form for form in forms if width_of(form) <= room), cut(forms[-1], room))
 
 
-def _with_health(line: Line, scene: Scene, width: int) -> Line:
+def _with_health(line: Line, context: ViewContext, width: int) -> Line:
     room = width - width_of(line.spans) - 1
-    health = _health(scene, room - 2)
+    health = _health(context, room - 2)
     return line.then(cell(" " * (room - width_of(health)))).then(health, command="providers")
 
 
-def _tabs(scene: Scene, current: str, keymap: Keymap, width: int) -> Line:
+def _tabs(context: ViewContext, current: str, keymap: Keymap, width: int) -> Line:
     def tab(name: str, title: str | None) -> Cell:
-        count = len(scene.open_problems) if name == "problems" else 0
+        count = len(context.open_problems) if name == "problems" else 0
         parts = (cell("".join(keymap.keys_of(name)[:1]), "accent"), cell(title, "muted"))
         label = joined((*parts, cell(f"({count})" if count else None, "warning")))
         spans = (Span(" "), *label, Span(" "))
@@ -71,14 +71,14 @@ def _is_news(provider: ProviderState, tab: str) -> bool:
     return bool(provider.error) and (not lasting or tab in CAPACITY_TABS)
 
 
-def _errors(scene: Scene, tab: str, keymap: Keymap, width: int) -> list[Line]:
+def _errors(context: ViewContext, tab: str, keymap: Keymap, width: int) -> list[Line]:
     errors = [
         Span(f"{it.name}: {it.error}", "bad" if it.status == "error" else "warning")
-        for it in scene.snapshot.providers
+        for it in context.snapshot.providers
         if _is_news(it, tab)
     ]
     if tab == "prices":
-        failing = (it for it in scene.snapshot.providers if it.offers_error and it.offers_error != it.error)
+        failing = (it for it in context.snapshot.providers if it.offers_error and it.offers_error != it.error)
         errors += [Span(f"{it.name} prices: {it.offers_error}", "warning") for it in failing]
     lines = [line for error in errors for line in wrap(error.text, width - 2, error.tone)]
     if len(lines) > MOST_ERROR_LINES:
@@ -87,13 +87,15 @@ def _errors(scene: Scene, tab: str, keymap: Keymap, width: int) -> list[Line]:
     return [Line(cell(" ")).then(line, command="providers") for line in lines]
 
 
-def header_lines(scene: Scene, tab: str, keymap: Keymap, *, read_only: bool, width: int) -> list[Line]:
-    brand, tabs = _brand(scene, read_only), _tabs(scene, tab, keymap, width)
-    cards, costs = joined(summary.card_totals(scene), "  "), joined(summary.cost_totals(scene), "  ")
+def header_lines(
+    context: ViewContext, tab: str, keymap: Keymap, *, read_only: bool, width: int
+) -> list[Line]:
+    brand, tabs = _brand(context, read_only), _tabs(context, tab, keymap, width)
+    cards, costs = joined(summary.card_totals(context), "  "), joined(summary.cost_totals(context), "  ")
     totals = brand.then(cell("  ") + cards)
     whole = totals.then(cell("    ") + costs)
     if width_of(whole.spans) < width and width_of(tabs.spans) + 28 <= width:
-        lines = [whole, _with_health(tabs, scene, width)]
+        lines = [whole, _with_health(tabs, context, width)]
     else:
-        lines = [totals, _with_health(Line(cell(" ") + costs), scene, width), tabs]
-    return lines + _errors(scene, tab, keymap, width)
+        lines = [totals, _with_health(Line(cell(" ") + costs), context, width), tabs]
+    return lines + _errors(context, tab, keymap, width)

@@ -13,10 +13,10 @@ from gpufleet.tui.remedies import with_remedies
 from gpufleet.views import glyphs
 from gpufleet.views.catalog import VIEWS
 from gpufleet.views.cells import Cell, cell
+from gpufleet.views.context import ViewContext
 from gpufleet.views.filter_terms import parse_filter
 from gpufleet.views.grouping import GROUP_KEYS, GROUP_VIEWS
 from gpufleet.views.problems import HEADLINE_PROBLEMS, PROBLEMS
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Sort, View
 
 TABS: Mapping[str, str] = {
@@ -32,7 +32,7 @@ class Navigator:
     def __init__(
         self, snapshot: Snapshot, keymap: Keymap, start: Preferences, *, filter_text: str, show_all: bool
     ) -> None:
-        self.scene = Scene(snapshot, filter_text, show_all)
+        self.context = ViewContext(snapshot, filter_text, show_all)
         self.tab = start.view if start.view in TABS else "overview"
         self.group_key = start.group_by if start.group_by in GROUP_KEYS else GROUP_KEYS[0]
         self._keymap, self._sorts, self._filter_text = keymap, start.sorts, filter_text
@@ -62,8 +62,10 @@ class Navigator:
         return Preferences(view=self.tab, group_by=self.group_key, sorts=kept)
 
     def show(self, snapshot: Snapshot, *, show_all: bool | None = None, watched: frozenset[str]) -> None:
-        self.scene = Scene(snapshot, self._filter_text, self.scene.show_all if show_all is None else show_all)
-        self.scene.watched = watched
+        self.context = ViewContext(
+            snapshot, self._filter_text, self.context.show_all if show_all is None else show_all
+        )
+        self.context.watched = watched
         self._update()
 
     def set_filter(self, text: str) -> None:
@@ -72,16 +74,16 @@ class Navigator:
         self.page.filter_text = text.strip()
         if not self.inside:
             self._filter_text = self.page.filter_text
-        self.show(self.scene.snapshot, watched=self.scene.watched)
+        self.show(self.context.snapshot, watched=self.context.watched)
         self._reselect()
 
     def open_tab(self, tab: str) -> None:
         self.tab, view = tab, self._view_of(tab)
         if view.name not in self._tab_pages:
             self._tab_pages[view.name] = (
-                OverviewPage(view, self.scene)
+                OverviewPage(view, self.context)
                 if tab == "overview"
-                else TablePage(view, self.scene, self._sorts.get(view.name))
+                else TablePage(view, self.context, self._sorts.get(view.name))
             )
         self._stack = [self._tab_pages[view.name]]
         self.page.filter_text = self._filter_text
@@ -124,10 +126,10 @@ class Navigator:
 
     def _update(self) -> None:
         """Pages out of sight are brought up to date when they come back."""
-        scene = self.scene
+        context = self.context
         if self.inside:
-            scene = Scene(scene.snapshot, self.page.filter_text, scene.show_all)
-        self.page.update(scene)
+            context = ViewContext(context.snapshot, self.page.filter_text, context.show_all)
+        self.page.update(context)
         self._select_awaited()
 
     def _select_awaited(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpufleet.model import Problem, Remedy
 from gpufleet.tui.keys import Keymap
 from gpufleet.views.cells import Cell
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, View
 
 REMEDIES: Mapping[Remedy, tuple[str, str]] = {  # the command, and what to call it
@@ -19,9 +19,9 @@ REMEDIES: Mapping[Remedy, tuple[str, str]] = {  # the command, and what to call 
 
 
 def with_remedies(problems: View[Problem], keymap: Keymap) -> View[Problem]:
-    def fix(problem: Problem, scene: Scene) -> Cell:
+    def fix(problem: Problem, context: ViewContext) -> Cell:
         needs_target = problem.remedy in ("terminate", "lease", "logs")
-        possible = not needs_target or scene.snapshot.find(problem.subject)
+        possible = not needs_target or context.snapshot.find(problem.subject)
         return (keymap.hint(*REMEDIES[problem.remedy]) if possible else ()) or keymap.hint(
             *REMEDIES["describe"]
         )

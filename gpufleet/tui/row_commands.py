@@ -18,7 +18,7 @@ from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.remedies import REMEDIES
 from gpufleet.tui.shell import open_shell
 from gpufleet.tui.watching import OfferWatch
-from gpufleet.views.drilling import inside, name_of, problem_of, target_of
+from gpufleet.views.drilldown import inside, name_of, problem_of, target_of
 from gpufleet.views.replicas import Rank
 
 SNOOZE_SECONDS = 24 * 3600
@@ -35,7 +35,7 @@ class RowCommands:
     def choices(self) -> list[Choice]:
         page = self._navigator.page
         record = page.record
-        target, problem = target_of(record, page.scene), problem_of(record, page.scene)
+        target, problem = target_of(record, page.context), problem_of(record, page.context)
         found = [
             *self._marked(),
             *self._launching(record, target, problem),
@@ -48,7 +48,7 @@ class RowCommands:
         return [it._replace(foremost=True) if it.name == remedy else it for it in found]
 
     def _launching(self, record: object, target: Target | None, problem: Problem | None) -> Iterator[Choice]:
-        snapshot = self._navigator.scene.snapshot
+        snapshot = self._navigator.context.snapshot
         if isinstance(record, Offer):
             provider = snapshot.provider(record.provider)
             if provider and provider.can_launch and record.source != "bundled" and not self._fleet.read_only:
@@ -69,7 +69,7 @@ class RowCommands:
     def _watching(self, offer: Offer) -> Iterator[Choice]:
         def toggle() -> None:
             self._watch.toggle(offer)
-            self._navigator.show(self._navigator.scene.snapshot, watched=self._watch.ids)
+            self._navigator.show(self._navigator.context.snapshot, watched=self._watch.ids)
 
         if offer.id in self._watch.ids:
             yield Choice("watch", toggle, "stop watching")
@@ -79,7 +79,7 @@ class RowCommands:
     def _marked(self) -> Iterator[Choice]:
         page = self._navigator.page
         if isinstance(page, TablePage) and (rows := page.cursor.marked):
-            found = (target_of(row.record, page.scene) for row in rows)
+            found = (target_of(row.record, page.context) for row in rows)
             targets = list({target.id: target for target in found if target}.values())
             yield Choice(
                 "teardown",
@@ -113,7 +113,7 @@ class RowCommands:
         subject = target or (record if isinstance(record, Offer | Problem) else None)
         if isinstance(navigator.page, TablePage):
             if view := inside(record):
-                yield Choice("open", lambda: navigator.enter(TablePage(view, navigator.scene)), "open")
+                yield Choice("open", lambda: navigator.enter(TablePage(view, navigator.context)), "open")
             if isinstance(record, Rank) and "logs" in self._fleet.actions(record.job):
                 yield Choice("open", partial(self._logs, record.job, record.replica))
             if subject:
@@ -140,7 +140,7 @@ class RowCommands:
         yield Choice("snooze", lambda: spawn(snooze, "snooze"), "wake" if problem.snoozed_until else "snooze")
 
     def _describe(self, subject: Subject) -> None:
-        self._navigator.enter(DetailsPage(subject, self._navigator.scene, self._fleet, self._wake))
+        self._navigator.enter(DetailsPage(subject, self._navigator.context, self._fleet, self._wake))
 
     def _copy(self, text: str) -> None:
         self._app.copy_to_clipboard(text)

@@ -3,8 +3,8 @@
 from gpufleet.model import Gpu, Node
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, cell, fit, joined
+from gpufleet.views.context import ViewContext
 from gpufleet.views.nodes import in_order, name_key
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, View, name_column, word_key
 
 HOT_CELSIUS = 85
@@ -17,44 +17,44 @@ def card_rows(node: Node) -> list[Row]:
     return [Row(f"{node.id}/{card.index}", (node, card)) for card in node.cards or ()]
 
 
-def _rows(scene: Scene) -> list[Row]:
-    nodes = in_order(scene.snapshot.nodes, scene)
-    return [Row(f"{node.id}/{card.index}", (node, card)) for node in nodes for card in scene.cards_in(node)]
+def _rows(context: ViewContext) -> list[Row]:
+    nodes = in_order(context.snapshot.nodes, context)
+    return [Row(f"{node.id}/{card.index}", (node, card)) for node in nodes for card in context.cards_in(node)]
 
 
-def _state(pair: Card, scene: Scene) -> Cell:
+def _state(pair: Card, context: ViewContext) -> Cell:
     card = pair[1]
-    mark = figures.card_mark(card, scene)
+    mark = figures.card_mark(card, context)
     return (mark, Span(f" {card.state}", "text" if card.state == "used" else mark.tone))
 
 
-def _memory(pair: Card, scene: Scene) -> Cell:
+def _memory(pair: Card, context: ViewContext) -> Cell:
     used, size = pair[1].memory_used_gib, pair[1].memory_gib
     amount = figures.measured(used, "") + cell("/", "muted") + figures.measured(size, "G", "muted")
     return fit(amount, len("100/100G"), "right")
 
 
-def _memory_meter(pair: Card, scene: Scene) -> Cell:
+def _memory_meter(pair: Card, context: ViewContext) -> Cell:
     used, size = pair[1].memory_used_gib, pair[1].memory_gib
     return figures.meter(used / size, METER_WIDTH, "working") if used is not None and size else ()
 
 
-def _temperature(pair: Card, scene: Scene) -> Cell:
+def _temperature(pair: Card, context: ViewContext) -> Cell:
     celsius = pair[1].temperature_c
     return figures.measured(celsius, "°C", "bad" if celsius and celsius >= HOT_CELSIUS else "text")
 
 
-def _owner(pair: Card, scene: Scene) -> str | None:
-    owners = (job.owner for job in scene.holders(pair[1]))
+def _owner(pair: Card, context: ViewContext) -> str | None:
+    owners = (job.owner for job in context.holders(pair[1]))
     return next(filter(None, owners), pair[0].owner)
 
 
-def _note(pair: Card, scene: Scene) -> Cell:
+def _note(pair: Card, context: ViewContext) -> Cell:
     node, card = pair
     fault = cell(f"{glyphs.FAILED} {card.fault}", "bad") if card.fault else ()
-    names = cell(", ".join(job.name for job in scene.holders(card)))
+    names = cell(", ".join(job.name for job in context.holders(card)))
     reason = cell(node.reason, "muted") if card.state in ("unavailable", "unknown") and not fault else ()
-    return joined((figures.alert(scene, node.provider), fault, names, reason), " · ")
+    return joined((figures.alert(context, node.provider), fault, names, reason), " · ")
 
 
 _COLUMNS: list[Column[Card]] = [
@@ -73,13 +73,13 @@ _COLUMNS: list[Column[Card]] = [
     Column("STATE", _state, lambda it, _: it[1].state, least=9),
     Column(
         "TREND",
-        lambda it, scene: figures.trend(scene.histories([it]), scene, held=it[1].state == "used"),
+        lambda it, context: figures.trend(context.histories([it]), context, held=it[1].state == "used"),
         priority=5,
         wanted=figures.has_history,
     ),
     Column(
         "LOAD",
-        lambda it, scene: figures.load(it[1].load, scene, held=it[1].state == "used"),
+        lambda it, context: figures.load(it[1].load, context, held=it[1].state == "used"),
         lambda it, _: it[1].load,
         priority=1,
         align="right",
@@ -96,7 +96,7 @@ _COLUMNS: list[Column[Card]] = [
         align="right",
         largest_first=True,
     ),
-    Column("OWNER", lambda it, scene: cell(_owner(it, scene), "muted"), _owner, priority=7, least=10),
+    Column("OWNER", lambda it, context: cell(_owner(it, context), "muted"), _owner, priority=7, least=10),
     Column("JOBS", _note, priority=2, least=14),
 ]
 

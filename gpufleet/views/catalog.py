@@ -5,11 +5,11 @@ from typing import Any
 
 from gpufleet.model import Snapshot
 from gpufleet.views.cards import GPUS
+from gpufleet.views.context import ViewContext
 from gpufleet.views.jobs import JOBS
 from gpufleet.views.nodes import NODES
 from gpufleet.views.prices import PRICES
 from gpufleet.views.problems import PROBLEMS
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Row, Sort, View
 
 _TABLES: tuple[View[Any], ...] = (NODES, GPUS, JOBS, PRICES, PROBLEMS)
@@ -24,5 +24,5 @@ def select_rows(
     show_all: bool = False,
     sort: Sort | None = None,
 ) -> list[Row]:
-    scene = Scene(snapshot, filter_text, show_all)
-    return view.sorted(view.rows(scene), scene, sort)
+    context = ViewContext(snapshot, filter_text, show_all)
+    return view.sorted(view.rows(context), context, sort)

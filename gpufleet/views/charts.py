@@ -9,7 +9,7 @@ from gpufleet.model import CardHistory
 from gpufleet.units import brief_duration
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, fit, joined, merged, spread
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 
 CHART_CARDS, RECENT_CHART_CARDS = 64, 256  # more than this are sampled
 LONG_FROM_SECONDS = 3 * 3600  # a shorter past is drawn from the fine steps
@@ -51,7 +51,7 @@ def _chart(
 
 def history_charts(
     histories: Sequence[CardHistory],
-    scene: Scene,
+    context: ViewContext,
     width: int,
     height: int,
     *,
@@ -65,15 +65,15 @@ def history_charts(
     scope = f" of {len(sample)} sampled GPUs" if len(sample) < len(histories) else ""
     traces = [history.long for history in sample]
     measured = max(len(trace.load) * trace.step_seconds for trace in traces)
-    age = scene.seconds_since(since)
+    age = context.seconds_since(since)
     if recent or measured < LONG_FROM_SECONDS or (age is not None and age < LONG_FROM_SECONDS):
         traces = [history.recent for history in sample]
     steps = max(figures.SPARKLINE_STEPS, *(len(trace.load) for trace in traces))
     if age is not None:
         steps = min(steps, max(1, math.ceil(age / traces[0].step_seconds)))
     seconds, each = steps * traces[0].step_seconds, (width - GAP) // 2
-    load = figures.mean_series([trace.loads(steps, scene.now) for trace in traces])
-    memory = figures.mean_series([trace.memory_use(steps, scene.now) for trace in traces])
-    left = _chart(f"Load{scope}", load, seconds, each, height, lambda it: figures.load_tone(it, scene))
+    load = figures.mean_series([trace.loads(steps, context.now) for trace in traces])
+    memory = figures.mean_series([trace.memory_use(steps, context.now) for trace in traces])
+    left = _chart(f"Load{scope}", load, seconds, each, height, lambda it: figures.load_tone(it, context))
     right = _chart("Memory", memory, seconds, each, height, lambda _: "working")
     return [joined((fit(one, each), other), " " * GAP) for one, other in zip(left, right, strict=True)]

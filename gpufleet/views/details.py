@@ -12,10 +12,10 @@ from gpufleet.views import facts, figures, glyphs, summary
 from gpufleet.views.cards import GPUS, card_rows
 from gpufleet.views.cells import Cell, cell, cut, fit, flow, joined, text_of, text_width, width_of, wrap
 from gpufleet.views.charts import history_charts
+from gpufleet.views.context import ViewContext
 from gpufleet.views.jobs import JOBS
 from gpufleet.views.layout import table_lines
 from gpufleet.views.replicas import replicas_view
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Row, View
 
 FACT_COLUMN_WIDTH = 48
@@ -79,18 +79,18 @@ def problem_lines(problem: Problem, width: int) -> list[Cell]:
     return lines
 
 
-def _table(title: str, view: View[Any], rows: Sequence[Row], scene: Scene, width: int) -> list[Cell]:
+def _table(title: str, view: View[Any], rows: Sequence[Row], context: ViewContext, width: int) -> list[Cell]:
     more = [cell(f"+{len(rows) - MOST_ROWS} more", "muted")] if len(rows) > MOST_ROWS else []
-    return _section(title, table_lines(view, scene, rows[:MOST_ROWS], width) + more) if rows else []
+    return _section(title, table_lines(view, context, rows[:MOST_ROWS], width) + more) if rows else []
 
 
-def _event_lines(events: Sequence[Event], scene: Scene, width: int) -> list[Cell]:
+def _event_lines(events: Sequence[Event], context: ViewContext, width: int) -> list[Cell]:
     reason_width = min(LONGEST_LABEL, max((text_width(event.reason) for event in events), default=0))
     lines: list[Cell] = []
     for event in events:
         mark = cell(f" {glyphs.WARNING} ", "warning") if event.warning else cell("   ")
         reason = fit(cell(event.reason, "warning" if event.warning else "text"), reason_width)
-        lead = fit(figures.age(event.at, scene), 4, "right") + mark + reason + cell("  ")
+        lead = fit(figures.age(event.at, context), 4, "right") + mark + reason + cell("  ")
         about = f"{event.subject}: " if event.subject else ""
         times = f" (×{event.count})" if event.count > 1 else ""
         lines += _indented(lead, wrap(about + event.message + times, width - width_of(lead)) or [()])
@@ -111,36 +111,36 @@ def _unsaid(labelled: facts.Facts, problems: Sequence[Problem]) -> facts.Facts:
 
 
 def target_details(
-    target: Target, fetched: Details | str, scene: Scene, width: int, height: int
+    target: Target, fetched: Details | str, context: ViewContext, width: int, height: int
 ) -> list[Cell]:
     """`fetched` is what the provider added, or why that is not here."""
-    snapshot = scene.snapshot
+    snapshot = context.snapshot
     if isinstance(target, Node):
-        own = facts.node_facts(target, scene)
+        own = facts.node_facts(target, context)
         cards = [(target, card) for card in target.cards or ()]
         tables = [
-            _table("Jobs", JOBS, [Row(job.id, job) for job in scene.tenants(target)], scene, width),
-            _table("Cards", _CARDS, card_rows(target), scene, width),
+            _table("Jobs", JOBS, [Row(job.id, job) for job in context.tenants(target)], context, width),
+            _table("Cards", _CARDS, card_rows(target), context, width),
         ]
     else:
-        own = facts.job_facts(target, scene)
+        own = facts.job_facts(target, context)
         cards, ranks = snapshot.cards_of(target), replicas_view(target)
-        tables = [_table("Replicas", ranks, ranks.rows(scene), scene, width)]
-    subjects, stale = scene.concerns(target), figures.alert(scene, target.provider)
+        tables = [_table("Replicas", ranks, ranks.rows(context), context, width)]
+    subjects, stale = context.concerns(target), figures.alert(context, target.provider)
     problems = [problem for problem in snapshot.problems if problem.subject in subjects]
     since = None if isinstance(target, Node) else target.started_at  # Before that, its cards were others'.
     extra = fetched if isinstance(fetched, Details) else Details()
     events = (
         wrap(fetched, width, "muted")
         if isinstance(fetched, str)
-        else _event_lines(extra.events, scene, width)
+        else _event_lines(extra.events, context, width)
     )
     return _spaced(
         [
             [stale] if stale else [],
             *(problem_lines(problem, width) for problem in problems),
             fact_lines(_unsaid(own, problems), width),
-            history_charts(scene.histories(cards), scene, width, 6 if height >= 32 else 3, since=since),
+            history_charts(context.histories(cards), context, width, 6 if height >= 32 else 3, since=since),
             *tables,
             _section("Events", events),
             _section("More", fact_lines(((fact.label, cell(fact.value)) for fact in extra.facts), width)),
@@ -149,8 +149,8 @@ def target_details(
     )
 
 
-def offer_details(offer: Offer, scene: Scene, width: int) -> list[Cell]:
-    return fact_lines(facts.offer_facts(offer, scene), width)
+def offer_details(offer: Offer, context: ViewContext, width: int) -> list[Cell]:
+    return fact_lines(facts.offer_facts(offer, context), width)
 
 
 def problem_details(problem: Problem, width: int) -> list[Cell]:
@@ -159,14 +159,14 @@ def problem_details(problem: Problem, width: int) -> list[Cell]:
     return _spaced([problem_lines(problem, width), fact_lines(labelled, width)])
 
 
-def provider_details(scene: Scene, width: int) -> list[Cell]:
+def provider_details(context: ViewContext, width: int) -> list[Cell]:
     return _spaced(
         [
-            summary.health(provider, scene, credit=False),
+            summary.health(provider, context, credit=False),
             *(
                 joined((cell(" "), line))
-                for line in fact_lines(facts.provider_facts(provider, scene), width - 2)
+                for line in fact_lines(facts.provider_facts(provider, context), width - 2)
             ),
         ]
-        for provider in scene.snapshot.providers
+        for provider in context.snapshot.providers
     )

@@ -8,9 +8,9 @@ from gpufleet.text import counted
 from gpufleet.units import brief_duration, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell, joined
+from gpufleet.views.context import ViewContext
 from gpufleet.views.jobs import model_of
 from gpufleet.views.nodes import lease_of
-from gpufleet.views.scene import Scene
 
 Facts = Iterator[tuple[str, Cell]]  # A fact with an empty value is left out.
 
@@ -18,10 +18,10 @@ CAUSES = frozenset({"Reason", "Fault", "Held up by"})
 _COST_SOURCES = {"billed": "as billed", "rate": "at your rate", "list": "list price", None: None}
 
 
-def _ago(moment: datetime | None, scene: Scene) -> Cell:
+def _ago(moment: datetime | None, context: ViewContext) -> Cell:
     if moment is None:
         return ()
-    ago = brief_duration((scene.now - moment).total_seconds())
+    ago = brief_duration((context.now - moment).total_seconds())
     return cell(f"{ago} ago") + cell(f"  {moment.astimezone():%Y-%m-%d %H:%M}", "muted")
 
 
@@ -50,15 +50,15 @@ def _card_counts(node: Node) -> Cell:
     return cell(f"{node.counts.total} × {node.gpu_model or '?'}  ") + counts
 
 
-def node_facts(node: Node, scene: Scene) -> Facts:
+def node_facts(node: Node, context: ViewContext) -> Facts:
     yield "Status", _status(node.status, node.raw_status)
-    yield "Since", _ago(node.status_since, scene)
+    yield "Since", _ago(node.status_since, context)
     yield "GPUs", _card_counts(node)
     for kind in node.slices:
         yield "Slices", cell(f"{'?' if kind.used is None else kind.used} of {kind.total} {kind.name} used")
-    yield "Load", figures.load(node.load, scene, node.counts.used > 0)
+    yield "Load", figures.load(node.load, context, node.counts.used > 0)
     yield "Cost", _cost(node.cost_per_hour, _COST_SOURCES[node.cost_source])
-    yield "Lease", lease_of(node, scene)
+    yield "Lease", lease_of(node, context)
     yield "Owner", cell(node.owner)
     tenure = "spot" if node.spot else "rented" if node.rented else "owned"
     yield "Provider", cell(node.provider) + cell(f"  {tenure}", "muted")
@@ -66,28 +66,28 @@ def node_facts(node: Node, scene: Scene) -> Facts:
     yield "Type", cell(node.instance_type)
     yield "Address", cell(node.address)
     yield "Room left", _resources(node.room.cpus, node.room.memory_gib) if node.room else ()
-    yield "Created", _ago(node.created_at, scene)
+    yield "Created", _ago(node.created_at, context)
     yield "Id", cell(node.id, "muted")
     yield "Reason", cell(node.reason)
     yield "Fault", cell(node.fault, "bad")
 
 
-def job_facts(job: Job, scene: Scene) -> Facts:
+def job_facts(job: Job, context: ViewContext) -> Facts:
     yield "Status", _status(job.status, job.raw_status)
     yield "Exit code", cell(None if job.exit_code is None else str(job.exit_code))
-    model = model_of(job, scene)
+    model = model_of(job, context)
     yield "GPUs", figures.number(job.gpus) + cell(f" × {model}" if model else None)
-    yield "Load", figures.load(scene.snapshot.load_of(job), scene) if job.gpus_held else ()
-    cost = scene.snapshot.cost_of(job)
+    yield "Load", figures.load(context.snapshot.load_of(job), context) if job.gpus_held else ()
+    cost = context.snapshot.cost_of(job)
     yield "Cost", () if cost == 0 else _cost(cost)
-    yield "Lease", () if job.finished else figures.lease(job.lease_expires_at, scene)
+    yield "Lease", () if job.finished else figures.lease(job.lease_expires_at, context)
     yield "Owner", cell(job.owner)
     yield "Provider", cell(job.provider)
     yield "Namespace", cell(job.namespace)
     yield "Kind", cell(job.kind)
-    yield "Created", _ago(job.created_at, scene)
-    yield "Started", _ago(job.started_at, scene)
-    yield "Finished", _ago(job.finished_at, scene)
+    yield "Created", _ago(job.created_at, context)
+    yield "Started", _ago(job.started_at, context)
+    yield "Finished", _ago(job.finished_at, context)
     yield "Id", cell(job.id, "muted")
     yield "Image", cell(job.image)
     yield "Reason", cell(job.reason)
@@ -95,7 +95,7 @@ def job_facts(job: Job, scene: Scene) -> Facts:
         yield "Held up by", cell(job.hindrance.message, "warning")
 
 
-def offer_facts(offer: Offer, scene: Scene) -> Facts:
+def offer_facts(offer: Offer, context: ViewContext) -> Facts:
     yield "GPUs", cell(f"{offer.gpus} × {offer.gpu_model or '?'}")
     yield "Price", _cost(offer.price_per_hour)
     yield "Per GPU", cell(f"{dollars(offer.price_per_gpu_hour)}/h")
@@ -105,16 +105,16 @@ def offer_facts(offer: Offer, scene: Scene) -> Facts:
     yield "Tier", cell(offer.tier)
     yield "Machine", _resources(offer.cpus, offer.memory_gib)
     yield "Source", cell(offer.source)
-    yield "As of", _ago(offer.as_of, scene)
+    yield "As of", _ago(offer.as_of, context)
 
 
-def provider_facts(provider: ProviderState, scene: Scene) -> Facts:
+def provider_facts(provider: ProviderState, context: ViewContext) -> Facts:
     traits = (provider.type, provider.experimental and "experimental", provider.simulated and "simulated")
     yield "Type", cell(", ".join(trait for trait in traits if trait))
-    nodes = [node for node in scene.nodes if node.provider == provider.name]
+    nodes = [node for node in context.nodes if node.provider == provider.name]
     held = f"{counted(len(nodes), 'node')}, {counted(sum(node.counts.total for node in nodes), 'GPU')}"
     yield "Has", cell(held) if provider.as_of and not provider.nodes_hidden else figures.UNKNOWN
-    yield "Last read", _ago(provider.as_of, scene) if provider.name in scene.stale else ()
+    yield "Last read", _ago(provider.as_of, context) if provider.name in context.stale else ()
     if credit := provider.credit:
         lasts = None if credit.hours_left is None else f"  lasts {brief_duration(credit.hours_left * 3600)}"
         yield "Credit", cell(dollars(credit.balance)) + cell(lasts, "muted")

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from gpufleet.fleet.problems.promises import ENDING_SOON
+from gpufleet.fleet.problems.journal_problems import ENDING_SOON
 from gpufleet.model import CardHistory, CardState, Gpu, Problem, ProblemKind
 from gpufleet.units import brief_duration
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, merged
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 
 UNKNOWN = cell("?", "muted")
 NOTHING = cell("-", "faint")
@@ -63,8 +63,8 @@ def money(amount: float | None, tone: Tone = "text") -> Cell:
     return UNKNOWN if amount is None else cell(f"{amount:,.2f}", tone if amount else "faint")
 
 
-def age(moment: datetime | None, scene: Scene) -> Cell:
-    seconds = scene.seconds_since(moment)
+def age(moment: datetime | None, context: ViewContext) -> Cell:
+    seconds = context.seconds_since(moment)
     return UNKNOWN if seconds is None else cell(brief_duration(seconds), "muted")
 
 
@@ -74,37 +74,38 @@ def countdown(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if 0 < hours < 48 else brief_duration(seconds)
 
 
-def lease(expires_at: datetime | None, scene: Scene) -> Cell:
+def lease(expires_at: datetime | None, context: ViewContext) -> Cell:
     if expires_at is None:
         return ()
-    left = (expires_at - scene.now).total_seconds()
+    left = (expires_at - context.now).total_seconds()
     if left <= 0:
         return cell("expired", "bad")
     return cell(f"{countdown(left)} left", "warning" if left < ENDING_SOON.total_seconds() else "text")
 
 
-def load_tone(load: float, scene: Scene, held: bool = True) -> Tone:
-    if load < scene.snapshot.idle_below:
+def load_tone(load: float, context: ViewContext, held: bool = True) -> Tone:
+    if load < context.snapshot.idle_below:
         return "warning" if held else "faint"
     return "busy" if load >= BUSY_FROM else "working"
 
 
-def load(percent: float | None, scene: Scene, held: bool = True) -> Cell:
+def load(percent: float | None, context: ViewContext, held: bool = True) -> Cell:
     """No load is only worth a warning where someone holds the card."""
     if percent is None:
         return UNKNOWN
     return cell(
-        f"{percent:.0f}%", "text" if percent >= scene.snapshot.idle_below else load_tone(percent, scene, held)
+        f"{percent:.0f}%",
+        "text" if percent >= context.snapshot.idle_below else load_tone(percent, context, held),
     )
 
 
-def card_mark(card: Gpu, scene: Scene) -> Span:
+def card_mark(card: Gpu, context: ViewContext) -> Span:
     """One character for a card: its state and, where it is used, how hard."""
     if card.state != "used":
         return CARD_STATES[card.state]
     if card.load is None:
         return UNMEASURED
-    return IDLE if card.load < scene.snapshot.idle_below else BUSY if card.load >= BUSY_FROM else LIGHT
+    return IDLE if card.load < context.snapshot.idle_below else BUSY if card.load >= BUSY_FROM else LIGHT
 
 
 def shares(counts: Sequence[float], width: int) -> list[int]:
@@ -138,7 +139,7 @@ def _quiet(tone: Tone) -> Tone:
     return "working" if tone == "busy" else tone
 
 
-def sparkline(samples: Sequence[float | None], scene: Scene, held: bool = True) -> Cell:
+def sparkline(samples: Sequence[float | None], context: ViewContext, held: bool = True) -> Cell:
     """Percentages. A step with no reading is a gap, never a zero."""
     if all(sample is None for sample in samples):
         return ()
@@ -146,7 +147,9 @@ def sparkline(samples: Sequence[float | None], scene: Scene, held: bool = True) 
     return merged(
         Span(" ")
         if sample is None
-        else Span(glyphs.LEVELS[min(top, round(sample * top / 100))], _quiet(load_tone(sample, scene, held)))
+        else Span(
+            glyphs.LEVELS[min(top, round(sample * top / 100))], _quiet(load_tone(sample, context, held))
+        )
         for sample in samples
     )
 
@@ -158,35 +161,35 @@ def sampled(histories: Sequence[CardHistory], most: int) -> Sequence[CardHistory
 
 def trend(
     histories: Sequence[CardHistory],
-    scene: Scene,
+    context: ViewContext,
     held: bool = True,
     steps: int = SPARKLINE_STEPS,
     since: datetime | None = None,
 ) -> Cell:
     """Before `since`, the cards were someone else's."""
     sample = sampled(histories, SPARKLINE_CARDS)
-    loads = list(mean_series([it.recent.loads(steps, scene.now) for it in sample]))
+    loads = list(mean_series([it.recent.loads(steps, context.now) for it in sample]))
     if since and sample:
         earlier = max(
-            0, steps - 1 - int((scene.now - since).total_seconds() // sample[0].recent.step_seconds)
+            0, steps - 1 - int((context.now - since).total_seconds() // sample[0].recent.step_seconds)
         )
         loads[:earlier] = [None] * min(earlier, len(loads))
-    return sparkline(loads, scene, held)
+    return sparkline(loads, context, held)
 
 
-def has_history(scene: Scene) -> bool:
-    return bool(scene.snapshot.history)
+def has_history(context: ViewContext) -> bool:
+    return bool(context.snapshot.history)
 
 
 def problem_tone(problem: Problem) -> Tone:
     return "muted" if problem.snoozed_until else "bad" if problem.kind in _SEVERE else "warning"
 
 
-def alert(scene: Scene, provider: str, problem: Problem | None = None) -> Cell:
+def alert(context: ViewContext, provider: str, problem: Problem | None = None) -> Cell:
     """What a row's last column says first: that the row is stale, and its problem."""
     trouble = cell(f"{glyphs.WARNING} {problem.summary}", problem_tone(problem)) if problem else ()
-    if state := scene.stale.get(provider):
-        seconds = scene.seconds_since(state.as_of)
+    if state := context.stale.get(provider):
+        seconds = context.seconds_since(state.as_of)
         old = "stale" if seconds is None else f"stale {brief_duration(seconds)}"
         return cell(f"{glyphs.HALF} {old}{' ' if trouble else ''}", "warning") + trouble
     return trouble

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from gpufleet.model import Node
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, flow, joined, merged, text_width, width_of
+from gpufleet.views.context import ViewContext
 from gpufleet.views.memo import per_record
 from gpufleet.views.nodes import in_order
-from gpufleet.views.scene import Scene
 
 LONGEST_LABEL = 18
 TILE_CARDS = 8  # a larger node takes several tiles
@@ -51,10 +51,10 @@ def _drawn(node: Node) -> dict[float, _Marked]:
     return {}
 
 
-def _marked(node: Node, scene: Scene) -> _Marked:
-    drawn, idle_below = _drawn(node), scene.snapshot.idle_below
+def _marked(node: Node, context: ViewContext) -> _Marked:
+    drawn, idle_below = _drawn(node), context.snapshot.idle_below
     if idle_below not in drawn:
-        marks = tuple([figures.card_mark(card, scene) for card in node.cards or ()])
+        marks = tuple([figures.card_mark(card, context) for card in node.cards or ()])
         drawn[idle_below] = _Marked(node.provider, node.name, marks)
     return drawn[idle_below]
 
@@ -113,9 +113,9 @@ _DRAWINGS: Sequence[Callable[[Sites, int], Iterator[Cell]]] = (  # the roomiest 
 )
 
 
-def _sites(nodes: Sequence[_Marked], scene: Scene) -> Sites:
+def _sites(nodes: Sequence[_Marked], context: ViewContext) -> Sites:
     def label(name: str) -> Cell:
-        return cell(f"{glyphs.HALF} {name}", "warning") if name in scene.stale else cell(name, "strong")
+        return cell(f"{glyphs.HALF} {name}", "warning") if name in context.stale else cell(name, "strong")
 
     return [(label(name), list(members)) for name, members in groupby(nodes, key=lambda node: node.provider)]
 
@@ -135,14 +135,14 @@ def legend(marks: Container[Span] = _MEANINGS) -> Cell:
     )
 
 
-def fleet_map(scene: Scene, width: int, height: int) -> FleetMap:
-    nodes = [_marked(node, scene) for node in in_order(scene.nodes, scene) if node.cards]
+def fleet_map(context: ViewContext, width: int, height: int) -> FleetMap:
+    nodes = [_marked(node, context) for node in in_order(context.nodes, context) if node.cards]
     marks = [mark for node in nodes for mark in node.marks]
     if not marks or width < 1 or height < 1:
         return FleetMap([], ())
     key = legend(set(marks))
     per_cell = math.ceil(len(marks) / (width * height))
-    sites = _sites(nodes, scene)
+    sites = _sites(nodes, context)
     for draw in _DRAWINGS if len(marks) + len(nodes) <= (width + 1) * height else ():
         lines = list(islice(draw(sites, width), height + 1))
         if len(lines) <= height and width_of(lines[0]) <= width:

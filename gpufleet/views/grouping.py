@@ -10,8 +10,8 @@ from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.census import kinds_of_card
+from gpufleet.views.context import ViewContext
 from gpufleet.views.jobs import model_of
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, View, natural
 
 GROUP_KEYS = ("owner", "namespace", "provider", "model")
@@ -61,9 +61,9 @@ class _Groups(dict[str, Group]):
         return group
 
 
-def job_group(job: Job, key: str, scene: Scene) -> str:
+def job_group(job: Job, key: str, context: ViewContext) -> str:
     if key == "model":
-        return model_of(job, scene) or UNREADABLE
+        return model_of(job, context) or UNREADABLE
     if key == "owner" and not job.owner and job.namespace:
         return (
             f"{job.namespace} (namespace)"  # Most clusters label no owners, and give each team a namespace.
@@ -83,19 +83,19 @@ def _add_hardware(groups: _Groups, node: Node) -> None:
         groups[name].add_cost(node.cost_per_hour)
 
 
-def _add_holdings(groups: _Groups, scene: Scene) -> None:
+def _add_holdings(groups: _Groups, context: ViewContext) -> None:
     """Each job's share of its nodes, and then what is left of each node, so that the costs add up."""
     held: dict[str | None, float] = {}
-    for job in scene.whole.shown_jobs:  # Filtered out or not, a job holds its cards.
+    for job in context.whole.shown_jobs:  # Filtered out or not, a job holds its cards.
         for replica in job.replicas:
             held[replica.node] = held.get(replica.node, 0) + replica.gpus
-    nodes = scene.snapshot.nodes_by_id
-    for job in scene.jobs:
+    nodes = context.snapshot.nodes_by_id
+    for job in context.jobs:
         if job.gpus_held or job.cost_per_hour:
-            group = groups[job_group(job, groups.key, scene)]
+            group = groups[job_group(job, groups.key, context)]
             _add_job(group, job, nodes, held)
-            group.add_load(scene.job_loads.get(job.id), job.gpus_held)
-    for node in scene.nodes:
+            group.add_load(context.job_loads.get(job.id), job.gpus_held)
+    for node in context.nodes:
         _add_remainder(groups, node, held.get(node.id, 0))
 
 
@@ -126,19 +126,19 @@ def _add_remainder(groups: _Groups, node: Node, held: float) -> None:
         group.add_cost(node.cost_per_hour)
 
 
-def groups_of(scene: Scene, key: str) -> list[Group]:
+def groups_of(context: ViewContext, key: str) -> list[Group]:
     """The costliest first."""
     if key not in GROUP_KEYS:
         raise UsageError(f"Cannot group by {key!r}", f"Use {', '.join(GROUP_KEYS)}.")
     groups = _Groups(key)
     if key in ("owner", "namespace"):
-        _add_holdings(groups, scene)
+        _add_holdings(groups, context)
     else:
-        for node in scene.nodes:
+        for node in context.nodes:
             _add_hardware(groups, node)
-    for job in scene.jobs:
+    for job in context.jobs:
         if not job.finished:
-            group = groups[job_group(job, key, scene)]
+            group = groups[job_group(job, key, context)]
             group.jobs += 1
             group.gpus_queued += (job.gpus or 0) if job.status == "queued" else 0
     found = [group for group in groups.values() if group.gpus or group.jobs or group.cost_per_hour]
@@ -150,14 +150,14 @@ def groups_of(scene: Scene, key: str) -> list[Group]:
 
 def group_by(snapshot: Snapshot, key: str) -> list[Group]:
     """Over all that the snapshot has: narrow it first to apply a filter."""
-    return groups_of(Scene(snapshot, show_all=True), key)
+    return groups_of(ViewContext(snapshot, show_all=True), key)
 
 
 def group_name(group: Group) -> Cell:
     return cell(group.name, "muted" if group.name in (NOT_HELD, UNNAMED, UNREADABLE) else "strong")
 
 
-def _spend(hours: int, group: Group, scene: Scene) -> Cell:
+def _spend(hours: int, group: Group, context: ViewContext) -> Cell:
     if group.cost_per_hour is None:
         return figures.UNKNOWN if group.gpus else figures.NOTHING
     return (
@@ -167,7 +167,7 @@ def _spend(hours: int, group: Group, scene: Scene) -> Cell:
     )
 
 
-def _cost(group: Group, scene: Scene) -> float | None:
+def _cost(group: Group, context: ViewContext) -> float | None:
     return group.cost_per_hour
 
 
@@ -192,7 +192,7 @@ def _columns(key: str) -> Iterator[Column[Group]]:
     yield _count("JOBS", lambda group: group.jobs, 5)
     yield Column(
         "LOAD",
-        lambda group, scene: figures.load(group.load, scene) if group.gpus_used else figures.NOTHING,
+        lambda group, context: figures.load(group.load, context) if group.gpus_used else figures.NOTHING,
         lambda group, _: group.load,
         priority=1,
         align="right",
@@ -205,8 +205,8 @@ def _columns(key: str) -> Iterator[Column[Group]]:
     yield Column("SHARE", lambda group, _: figures.meter(group.share, SHARE_WIDTH), priority=8)
 
 
-def _rows(key: str, scene: Scene) -> list[Row]:
-    return [Row(f"{key}/{group.name}", group) for group in groups_of(scene, key)]
+def _rows(key: str, context: ViewContext) -> list[Row]:
+    return [Row(f"{key}/{group.name}", group) for group in groups_of(context, key)]
 
 
 GROUP_VIEWS: Mapping[str, View[Group]] = {

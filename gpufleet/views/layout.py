@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, joined, text_width, width_of
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Row, Sort, View
 
 NARROWEST_COLUMN = 6
@@ -15,9 +15,9 @@ ROOMY_WIDTH = 100  # below it, columns are one space apart unless there is room 
 RowCells = Mapping[str, Cell]  # by column title
 
 
-def row_cells(view: View[Any], columns: Sequence[Column[Any]], row: Row, scene: Scene) -> RowCells:
-    cells = {column.title: column.cell(row.record, scene) for column in columns}
-    if view.is_stale(row, scene):
+def row_cells(view: View[Any], columns: Sequence[Column[Any]], row: Row, context: ViewContext) -> RowCells:
+    cells = {column.title: column.cell(row.record, context) for column in columns}
+    if view.is_stale(row, context):
         return {title: tuple(Span(span.text, "muted") for span in spans) for title, spans in cells.items()}
     return cells
 
@@ -104,9 +104,9 @@ def _grow(widths: dict[str, int], needs: Mapping[str, int], spare: int) -> None:
         spare -= len(short)
 
 
-def table_lines(view: View[Any], scene: Scene, rows: Sequence[Row], width: int | None) -> list[Cell]:
+def table_lines(view: View[Any], context: ViewContext, rows: Sequence[Row], width: int | None) -> list[Cell]:
     """A whole table, headings first."""
-    columns = view.columns_for(scene)
-    cells = [row_cells(view, columns, row, scene) for row in rows]
+    columns = view.columns_for(context)
+    cells = [row_cells(view, columns, row, context) for row in rows]
     layout = arrange(columns, measure(columns, cells), width)
     return [layout.headings(), *map(layout.line, cells)]

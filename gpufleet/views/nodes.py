@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from gpufleet.model import Node
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell, fit, joined, merged
+from gpufleet.views.context import ViewContext
 from gpufleet.views.memo import per_record
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, View, name_column, natural, word_key
 
 STRIP_WIDTH = 8
@@ -23,20 +23,20 @@ def _order(node: Node) -> str:
     return f"{node.provider}\0{name_key(node)}\0{node.key}"
 
 
-def in_order(nodes: Iterable[Node], scene: Scene) -> list[Node]:
+def in_order(nodes: Iterable[Node], context: ViewContext) -> list[Node]:
     """By provider, as the config lists them, and then by name."""
-    places = {provider.name: place for place, provider in enumerate(scene.snapshot.providers)}
+    places = {provider.name: place for place, provider in enumerate(context.snapshot.providers)}
     return sorted(sorted(nodes, key=_order), key=lambda node: places.get(node.provider, 0))
 
 
-def _cards(node: Node, scene: Scene) -> Cell:
+def _cards(node: Node, context: ViewContext) -> Cell:
     if not node.cards:
         return figures.UNKNOWN if node.cards is None else figures.NOTHING
     counts = node.counts
     if counts.total > STRIP_WIDTH:
         strip = figures.state_bar(counts[1:], STRIP_WIDTH)
     else:
-        strip = merged(figures.card_mark(card, scene) for card in node.cards)
+        strip = merged(figures.card_mark(card, context) for card in node.cards)
     used = "?" if counts.unknown else counts.used
     return fit(strip, STRIP_WIDTH) + cell(f" {used}", "text") + cell(f"/{counts.total}", "muted")
 
@@ -45,22 +45,22 @@ def _free(node: Node) -> int | None:
     return None if node.cards is None or (node.counts.unknown and not node.counts.free) else node.counts.free
 
 
-def _load(node: Node, scene: Scene) -> Cell:
-    return figures.load(node.load, scene, node.counts.used > 0) if node.has_gpus else figures.NOTHING
+def _load(node: Node, context: ViewContext) -> Cell:
+    return figures.load(node.load, context, node.counts.used > 0) if node.has_gpus else figures.NOTHING
 
 
-def _trend(node: Node, scene: Scene) -> Cell:
-    histories = scene.histories((node, card) for card in node.cards or ())
-    return figures.trend(histories, scene, held=node.counts.used > 0)
+def _trend(node: Node, context: ViewContext) -> Cell:
+    histories = context.histories((node, card) for card in node.cards or ())
+    return figures.trend(histories, context, held=node.counts.used > 0)
 
 
-def _note(node: Node, scene: Scene) -> Cell:
-    tenants = scene.tenants(node)
+def _note(node: Node, context: ViewContext) -> Cell:
+    tenants = context.tenants(node)
     names = ", ".join(job.name for job in tenants[:NAMED_TENANTS])
     more = f"+{len(tenants) - NAMED_TENANTS}" if len(tenants) > NAMED_TENANTS else None
     slices = (f"{'?' if it.used is None else it.used}/{it.total} {it.name}" for it in node.slices)
-    remark = None if node.id in scene.worst_problems else node.fault or node.reason
-    alert = figures.alert(scene, node.provider, scene.problem_of(node))
+    remark = None if node.id in context.worst_problems else node.fault or node.reason
+    alert = figures.alert(context, node.provider, context.problem_of(node))
     notes = (
         joined((cell(names), cell(more, "muted"))),
         cell(", ".join(slices), "muted"),
@@ -69,12 +69,12 @@ def _note(node: Node, scene: Scene) -> Cell:
     return joined((alert, *notes), " · ")
 
 
-def lease_of(node: Node, scene: Scene) -> Cell:
+def lease_of(node: Node, context: ViewContext) -> Cell:
     on_success = cell("on success" if node.down_on_success else None)
-    return joined((on_success, figures.lease(node.lease_expires_at, scene)), " or ")
+    return joined((on_success, figures.lease(node.lease_expires_at, context)), " or ")
 
 
-def _model(node: Node, scene: Scene) -> Cell:
+def _model(node: Node, context: ViewContext) -> Cell:
     return figures.known(node.gpu_model) if node.has_gpus else figures.NOTHING
 
 
@@ -122,7 +122,7 @@ _COLUMNS: list[Column[Node]] = [
         lambda node, _: node.lease_expires_at,
         priority=6,
         align="right",
-        wanted=lambda scene: any(node.lease_expires_at or node.down_on_success for node in scene.nodes),
+        wanted=lambda context: any(node.lease_expires_at or node.down_on_success for node in context.nodes),
     ),
     Column(
         "REGION",
@@ -130,12 +130,12 @@ _COLUMNS: list[Column[Node]] = [
         lambda node, _: node.region,
         priority=10,
         least=14,
-        wanted=lambda scene: any(node.region for node in scene.nodes),
+        wanted=lambda context: any(node.region for node in context.nodes),
     ),
     Column(
         "AGE",
-        lambda node, scene: figures.age(node.created_at, scene),
-        lambda node, scene: scene.seconds_since(node.created_at),
+        lambda node, context: figures.age(node.created_at, context),
+        lambda node, context: context.seconds_since(node.created_at),
         priority=9,
         align="right",
     ),
@@ -146,7 +146,7 @@ NODES = View(
     name="nodes",
     title="Nodes",
     columns=_COLUMNS,
-    rows=lambda scene: [Row(node.id, node) for node in in_order(scene.nodes, scene)],
+    rows=lambda context: [Row(node.id, node) for node in in_order(context.nodes, context)],
     empty="No nodes with GPUs.",
     provider_of=lambda node: node.provider,
 )

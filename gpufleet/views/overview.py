@@ -11,9 +11,9 @@ from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of, wrap
 from gpufleet.views.census import kinds_of_card
+from gpufleet.views.context import ViewContext
 from gpufleet.views.grouping import Group, group_name, groups_of
 from gpufleet.views.layout import arrange, measure
-from gpufleet.views.scene import Scene
 from gpufleet.views.summary import known_cost
 from gpufleet.views.table import Column, natural
 
@@ -33,11 +33,11 @@ class Capacity:
         return sum(self.cards.values())
 
 
-def capacities(scene: Scene) -> list[Capacity]:
+def capacities(context: ViewContext) -> list[Capacity]:
     """By model, the most numerous first."""
     found: dict[str | None, Capacity] = {}
-    fits = largest_fit(scene.nodes)
-    for node in scene.nodes:
+    fits = largest_fit(context.nodes)
+    for node in context.nodes:
         for model, state, count, _, _ in kinds_of_card(node):
             if model not in found:
                 found[model] = Capacity(model, fits=fits.get(model))
@@ -45,7 +45,7 @@ def capacities(scene: Scene) -> list[Capacity]:
     return sorted(found.values(), key=lambda it: (-it.total, natural(it.model or "")))
 
 
-def _used(capacity: Capacity, scene: Scene) -> Cell:
+def _used(capacity: Capacity, context: ViewContext) -> Cell:
     used = "?" if capacity.cards["unknown"] and not capacity.cards["used"] else capacity.cards["used"]
     return (Span(str(used)), Span(f"/{capacity.total}", "muted"))
 
@@ -69,12 +69,12 @@ _CAPACITY_COLUMNS: list[Column[Capacity]] = [
 ]
 
 
-def capacity_lines(scene: Scene, models: Sequence[Capacity], width: int, height: int) -> list[Cell]:
+def capacity_lines(context: ViewContext, models: Sequence[Capacity], width: int, height: int) -> list[Cell]:
     """A bar per model. FITS is the most GPUs that one job could have on one node now."""
     if not models:
         return []
     shown = models if len(models) < height else models[: max(1, height - 2)]
-    rows = [{it.title: it.cell(model, scene) for it in _CAPACITY_COLUMNS} for model in shown]
+    rows = [{it.title: it.cell(model, context) for it in _CAPACITY_COLUMNS} for model in shown]
     layout = arrange(_CAPACITY_COLUMNS, measure(_CAPACITY_COLUMNS, rows), width)
     bar_width = next((size for column, size in layout.columns if not column.title), 0)
     exact_up_to = min(SHORTEST_BAR, bar_width // 2)  # A rare model gets a cell for each card.
@@ -88,8 +88,8 @@ def capacity_lines(scene: Scene, models: Sequence[Capacity], width: int, height:
     return lines
 
 
-def _spend_totals(scene: Scene, width: int) -> list[Cell]:
-    cost = known_cost(scene)
+def _spend_totals(context: ViewContext, width: int) -> list[Cell]:
+    cost = known_cost(context)
     periods = (("h", 1), ("day", 24), ("mo", HOURS_PER_MONTH)) if cost is not None else (("h", 1),)
     parts = [
         (Span(dollars(None if cost is None else cost * hours), "strong"), Span(f"/{unit}", "muted"))
@@ -98,8 +98,8 @@ def _spend_totals(scene: Scene, width: int) -> list[Cell]:
     return flow(parts, width, "   " if width >= 50 else " ")
 
 
-def unpriced_note(scene: Scene) -> Cell:
-    unpriced = scene.totals.gpus_unpriced
+def unpriced_note(context: ViewContext) -> Cell:
+    unpriced = context.totals.gpus_unpriced
     return cell(f"+{counted(unpriced, 'GPU')} unpriced" if unpriced else None, "warning")
 
 
@@ -127,15 +127,17 @@ def _ranking(groups: Sequence[Group], width: int, height: int) -> list[Cell]:
     return lines
 
 
-def spenders(scene: Scene) -> tuple[list[Group], list[Group]]:
-    return groups_of(scene, "provider"), groups_of(scene, "owner")
+def spenders(context: ViewContext) -> tuple[list[Group], list[Group]]:
+    return groups_of(context, "provider"), groups_of(context, "owner")
 
 
-def spend_lines(scene: Scene, groups: Sequence[Sequence[Group]], width: int, height: int) -> list[Cell]:
+def spend_lines(
+    context: ViewContext, groups: Sequence[Sequence[Group]], width: int, height: int
+) -> list[Cell]:
     """The totals, and under them the rankings side by side."""
-    lines = _spend_totals(scene, width)
-    if known_cost(scene) is None:
-        hint = "Set `rates` in the config to price the GPUs that you own." if scene.totals.gpus else ""
+    lines = _spend_totals(context, width)
+    if known_cost(context) is None:
+        hint = "Set `rates` in the config to price the GPUs that you own." if context.totals.gpus else ""
         return lines + wrap(hint, width, "muted")
     if height - len(lines) > 6:
         lines.append(())

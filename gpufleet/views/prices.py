@@ -7,11 +7,11 @@ from gpufleet.model import Offer
 from gpufleet.units import brief_duration
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, cell
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Row, View, word_key
 
 
-def _memory(offer: Offer, scene: Scene) -> float | None:
+def _memory(offer: Offer, context: ViewContext) -> float | None:
     spec = gpus.spec(offer.gpu_model)
     return offer.gpu_memory_gib or (spec.memory_gib if spec else None)
 
@@ -22,18 +22,18 @@ def _order(offer: Offer) -> tuple[str, bool, float, int, str]:
     return model, offer.available is False, math.inf if price is None else price, offer.gpus, offer.id
 
 
-def _model(offer: Offer, scene: Scene) -> Cell:
-    return figures.known(offer.gpu_model, "strong" if offer.id in scene.cheapest_offers else "muted")
+def _model(offer: Offer, context: ViewContext) -> Cell:
+    return figures.known(offer.gpu_model, "strong" if offer.id in context.cheapest_offers else "muted")
 
 
-def _price_per_gpu(offer: Offer, scene: Scene) -> Cell:
-    if offer.id in scene.cheapest_offers:
+def _price_per_gpu(offer: Offer, context: ViewContext) -> Cell:
+    if offer.id in context.cheapest_offers:
         return cell(f"{glyphs.BEST} ", "good") + figures.money(offer.price_per_gpu_hour, "good")
     return figures.money(offer.price_per_gpu_hour, "muted" if offer.available is False else "text")
 
 
-def _stock(offer: Offer, scene: Scene) -> Cell:
-    if offer.id in scene.watched:
+def _stock(offer: Offer, context: ViewContext) -> Cell:
+    if offer.id in context.watched:
         return cell(f"{glyphs.HALF} watching", "accent")
     if offer.available is None:
         return figures.known(offer.stock, "muted")
@@ -42,12 +42,12 @@ def _stock(offer: Offer, scene: Scene) -> Cell:
     return cell(f"{glyphs.HOLLOW} {'none free' if offer.owned else 'sold out'}", "muted")
 
 
-def _source(offer: Offer, scene: Scene) -> Cell:
+def _source(offer: Offer, context: ViewContext) -> Cell:
     if offer.as_of is None:
         return cell(offer.source, "muted")
     if offer.source == "bundled":
         return cell(f"bundled {offer.as_of:%Y-%m-%d}", "warning")
-    seconds = (scene.now - offer.as_of).total_seconds()
+    seconds = (context.now - offer.as_of).total_seconds()
     old = f" {brief_duration(seconds)} old" if seconds >= 60 else ""
     return cell(offer.source + old, "muted" if offer.source == "live" else "warning")
 
@@ -56,7 +56,7 @@ _COLUMNS: list[Column[Offer]] = [
     Column("GPU", _model, lambda offer, _: word_key(offer.gpu_model), least=13),
     Column(
         "MEMORY",
-        lambda offer, scene: figures.measured(_memory(offer, scene), "G", "muted"),
+        lambda offer, context: figures.measured(_memory(offer, context), "G", "muted"),
         _memory,
         priority=7,
         align="right",
@@ -77,7 +77,7 @@ _COLUMNS: list[Column[Offer]] = [
         least=9,
     ),
     Column("STOCK", _stock, lambda offer, _: offer.available, priority=1, least=10, largest_first=True),
-    Column("SOURCE", _source, lambda offer, scene: scene.seconds_since(offer.as_of), priority=3),
+    Column("SOURCE", _source, lambda offer, context: context.seconds_since(offer.as_of), priority=3),
     Column(
         "CPUS",
         lambda offer, _: figures.number(offer.cpus, "muted"),
@@ -100,6 +100,6 @@ PRICES = View(
     name="prices",
     title="Prices",
     columns=_COLUMNS,
-    rows=lambda scene: [Row(offer.id, offer) for offer in sorted(scene.offers, key=_order)],
+    rows=lambda context: [Row(offer.id, offer) for offer in sorted(context.offers, key=_order)],
     empty="No prices.",
 )

@@ -6,11 +6,11 @@ from gpufleet.model import Problem
 from gpufleet.units import brief_duration, dollars
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, cell
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Row, View, name_column, natural
 
 
-def _kind(problem: Problem, scene: Scene) -> Cell:
+def _kind(problem: Problem, context: ViewContext) -> Cell:
     mark = glyphs.HOLLOW if problem.snoozed_until else glyphs.WARNING
     return cell(f"{mark} {problem.kind}", figures.problem_tone(problem))
 
@@ -22,11 +22,11 @@ def _amount(problem: Problem, amount: float | None, hours: int = 1) -> Cell:
     return cell(dollars(amount * hours)) if amount else figures.NOTHING
 
 
-def _message(problem: Problem, scene: Scene) -> Cell:
-    stale = figures.alert(scene, problem.provider or "")
+def _message(problem: Problem, context: ViewContext) -> Cell:
+    stale = figures.alert(context, problem.provider or "")
     message = cell(f" {problem.message}" if stale else problem.message)
     if problem.snoozed_until:
-        left = brief_duration((problem.snoozed_until - scene.now).total_seconds())
+        left = brief_duration((problem.snoozed_until - context.now).total_seconds())
         return cell(f"snoozed {left} · {problem.message}", "muted")
     return stale + message
 
@@ -56,8 +56,8 @@ _COLUMNS: list[Column[Problem]] = [
     ),
     Column(
         "FOR",
-        lambda problem, scene: figures.age(problem.since, scene) if problem.since else (),
-        lambda problem, scene: scene.seconds_since(problem.since),
+        lambda problem, context: figures.age(problem.since, context) if problem.since else (),
+        lambda problem, context: context.seconds_since(problem.since),
         priority=4,
         align="right",
         largest_first=True,
@@ -69,15 +69,15 @@ PROBLEMS = View(
     name="problems",
     title="Problems",
     columns=_COLUMNS,
-    rows=lambda scene: [Row(f"problem/{problem.key}", problem) for problem in scene.problems],
+    rows=lambda context: [Row(f"problem/{problem.key}", problem) for problem in context.problems],
     empty="No problems.",
     provider_of=lambda problem: problem.provider,
 )
 
 
-def _headlines(scene: Scene) -> list[Row]:
+def _headlines(context: ViewContext) -> list[Row]:
     """The costliest first. A waiting job and an ending lease cost nothing yet, but one of each comes next."""
-    rows = [row for row in PROBLEMS.rows(scene) if not row.record.snoozed_until]
+    rows = [row for row in PROBLEMS.rows(context) if not row.record.snoozed_until]
     firsts = {row.record.kind: row.id for row in reversed(rows)}
     urgent = {firsts.get("pending"), firsts.get("lease")}
     return rows[:1] + sorted(rows[1:], key=lambda row: row.id not in urgent)

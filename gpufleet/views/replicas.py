@@ -7,7 +7,7 @@ from gpufleet.model import Gpu, Job, Node, Replica
 from gpufleet.text import counted
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, cell, joined
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Row, View, name_column, natural
 
 STRAGGLER_POINTS = 20  # of load, below the median of the job's ranks
@@ -24,8 +24,8 @@ class Rank(NamedTuple):
     lag: float = 0  # points of load below the median
 
 
-def _rank(job: Job, replica: Replica, scene: Scene) -> Rank:
-    node = scene.snapshot.nodes_by_id.get(replica.node or "")
+def _rank(job: Job, replica: Replica, context: ViewContext) -> Rank:
+    node = context.snapshot.nodes_by_id.get(replica.node or "")
     cards = (
         [(node, card) for card in node.cards or () if job.id in card.jobs] if node and replica.gpus else []
     )
@@ -33,23 +33,23 @@ def _rank(job: Job, replica: Replica, scene: Scene) -> Rank:
     return Rank(job, replica, node, cards, sum(loads) / len(loads) if loads else None)
 
 
-def ranks_of(job: Job, scene: Scene) -> list[Rank]:
-    ranks = [_rank(job, replica, scene) for replica in job.replicas]
+def ranks_of(job: Job, context: ViewContext) -> list[Rank]:
+    ranks = [_rank(job, replica, context) for replica in job.replicas]
     loads = [rank.load for rank in ranks if rank.load is not None]
     usual = median(loads) if loads else 0
     return [rank if rank.load is None else rank._replace(lag=usual - rank.load) for rank in ranks]
 
 
-def _meter(rank: Rank, scene: Scene) -> Cell:
+def _meter(rank: Rank, context: ViewContext) -> Cell:
     if rank.load is None:
         return ()
     return figures.meter(rank.load / 100, METER_WIDTH, "warning" if rank.lag >= STRAGGLER_POINTS else "busy")
 
 
-def _note(rank: Rank, scene: Scene) -> Cell:
+def _note(rank: Rank, context: ViewContext) -> Cell:
     replica = rank.replica
     notes = (
-        figures.alert(scene, rank.job.provider),
+        figures.alert(context, rank.job.provider),
         cell(f"{glyphs.WARNING} straggler" if rank.lag >= STRAGGLER_POINTS else None, "warning"),
         cell(counted(replica.restarts, "restart") if replica.restarts else None, "warning"),
         cell(f"exit {replica.exit_code}" if replica.exit_code else None, "bad"),
@@ -72,13 +72,13 @@ _COLUMNS: list[Column[Rank]] = [
     Column("GPUS", lambda it, _: figures.number(it.replica.gpus), priority=5, align="right"),
     Column(
         "TREND",
-        lambda rank, scene: figures.trend(scene.histories(rank.cards), scene, steps=TREND_STEPS),
+        lambda rank, context: figures.trend(context.histories(rank.cards), context, steps=TREND_STEPS),
         priority=6,
         wanted=figures.has_history,
     ),
     Column(
         "LOAD",
-        lambda rank, scene: figures.load(rank.load, scene) if rank.replica.gpus else figures.NOTHING,
+        lambda rank, context: figures.load(rank.load, context) if rank.replica.gpus else figures.NOTHING,
         lambda rank, _: rank.load,
         priority=1,
         align="right",
@@ -90,11 +90,11 @@ _COLUMNS: list[Column[Rank]] = [
 
 
 def replicas_view(job: Job) -> View[Rank]:
-    def rows(scene: Scene) -> list[Row]:
-        current = scene.snapshot.find_job(job.id)
-        ranks = ranks_of(current, scene) if current else []
+    def rows(context: ViewContext) -> list[Row]:
+        current = context.snapshot.find_job(job.id)
+        ranks = ranks_of(current, context) if current else []
         return [
-            Row(f"{job.id}/{it.replica.rank}/{it.replica.name}", it) for it in ranks if _passes(it, scene)
+            Row(f"{job.id}/{it.replica.rank}/{it.replica.name}", it) for it in ranks if _passes(it, context)
         ]
 
     return View(
@@ -107,6 +107,6 @@ def replicas_view(job: Job) -> View[Rank]:
     )
 
 
-def _passes(rank: Rank, scene: Scene) -> bool:
+def _passes(rank: Rank, context: ViewContext) -> bool:
     replica, node = rank.replica, rank.node.name if rank.node else None
-    return scene.passes({"name": replica.name, "status": replica.status, "node": node})
+    return context.passes({"name": replica.name, "status": replica.status, "node": node})

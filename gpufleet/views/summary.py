@@ -5,7 +5,7 @@ from gpufleet.text import counted
 from gpufleet.units import brief_duration, dollars
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, joined
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 
 LOW_CREDIT_HOURS = 24
 
@@ -14,16 +14,16 @@ def _figure(value: int, label: str, tone: Tone) -> Cell:
     return (Span(f"{value:,}", tone), Span(f" {label}", "muted"))
 
 
-def _nothing_known(scene: Scene) -> bool:
-    providers = scene.snapshot.providers
+def _nothing_known(context: ViewContext) -> bool:
+    providers = context.snapshot.providers
     unread = any(it.status in ("loading", "error") or it.nodes_hidden for it in providers)
-    return unread and not scene.snapshot.nodes
+    return unread and not context.snapshot.nodes
 
 
-def card_totals(scene: Scene) -> list[Cell]:
-    if _nothing_known(scene):
+def card_totals(context: ViewContext) -> list[Cell]:
+    if _nothing_known(context):
         return [(Span("?", "strong"), Span(" GPUs", "muted"))]
-    totals = scene.totals
+    totals = context.totals
     uncounted = counted(totals.nodes_uncounted, "node") + " uncounted"
     return [
         _figure(totals.gpus, "GPU" if totals.gpus == 1 else "GPUs", "strong"),
@@ -37,16 +37,16 @@ def card_totals(scene: Scene) -> list[Cell]:
     ]
 
 
-def known_cost(scene: Scene) -> float | None:
+def known_cost(context: ViewContext) -> float | None:
     """Per hour. None, not zero, where there are GPUs and none has a price."""
-    totals = scene.totals
-    unpriced = totals.gpus_unpriced or totals.nodes_uncounted or _nothing_known(scene)
+    totals = context.totals
+    unpriced = totals.gpus_unpriced or totals.nodes_uncounted or _nothing_known(context)
     return None if unpriced and not totals.cost_per_hour else totals.cost_per_hour
 
 
-def cost_totals(scene: Scene) -> list[Cell]:
-    unpriced, wasted = scene.totals.gpus_unpriced, scene.wasted_per_hour
-    cost = (Span(dollars(known_cost(scene)), "strong"), Span("/h", "muted"))
+def cost_totals(context: ViewContext) -> list[Cell]:
+    unpriced, wasted = context.totals.gpus_unpriced, context.wasted_per_hour
+    cost = (Span(dollars(known_cost(context)), "strong"), Span("/h", "muted"))
     return [
         cost + cell(f" +{unpriced:,} unpriced" if unpriced else None, "muted"),
         (Span(f"{dollars(wasted)}/h", "warning"), Span(" wasted", "muted")) if wasted else (),
@@ -62,7 +62,7 @@ def _credit(provider: ProviderState) -> Cell:
     return cell(f"{dollars(provider.credit.balance)} credit", "muted")
 
 
-def health(provider: ProviderState, scene: Scene, *, credit: bool = True) -> Cell:
+def health(provider: ProviderState, context: ViewContext, *, credit: bool = True) -> Cell:
     name = provider.name
     match provider.status:
         case "ok":
@@ -72,7 +72,7 @@ def health(provider: ProviderState, scene: Scene, *, credit: bool = True) -> Cel
         case "partial":
             state = cell(f"{glyphs.HALF} {name} partial", "warning")
         case "stale":
-            seconds = scene.seconds_since(provider.as_of)
+            seconds = context.seconds_since(provider.as_of)
             old = "stale" if seconds is None else f"{brief_duration(seconds)} old"
             state = cell(f"{glyphs.HALF} {name} {old}", "warning")
         case "error":
@@ -80,5 +80,5 @@ def health(provider: ProviderState, scene: Scene, *, credit: bool = True) -> Cel
     return joined((state, _credit(provider) if credit else ()))
 
 
-def is_simulated(scene: Scene) -> bool:
-    return any(provider.simulated for provider in scene.snapshot.providers)
+def is_simulated(context: ViewContext) -> bool:
+    return any(provider.simulated for provider in context.snapshot.providers)

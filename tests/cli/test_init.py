@@ -4,7 +4,7 @@ import re
 import pytest
 
 from gpufleet.config import default_config_path, load_config
-from gpufleet.providers.loader import Plugins, Selection, choose_providers
+from gpufleet.plugins import Plugins, Selection, choose_providers
 
 ARN = "arn:aws:eks:us-east-1:1:cluster/train"
 

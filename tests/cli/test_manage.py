@@ -95,7 +95,7 @@ def test_a_jobs_end_needs_its_machines_word_and_leaves_the_machine_billing(
     run(*LAUNCH, "--", "sleep", "600")
     (job,) = next_run().jobs
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gpufleet.providers.machine.jobs.end_job", lambda *_: host.go_silent() or [])
+        patch.setattr("gpufleet.sdk.ssh.jobs.end_job", lambda *_: host.go_silent() or [])
         run("down", job.id, "--yes", expect=5)
     silent = next_run()
     assert (silent.jobs, silent.providers[0].status) == ([], "ok")

@@ -3,8 +3,8 @@ from datetime import timedelta
 import pytest
 
 from gpufleet.deadline import Deadline
-from gpufleet.fleet import load
-from gpufleet.fleet.state.load_history import LONG_STEPS, RECENT_STEPS, LoadHistory
+from gpufleet.fleet.collect import load
+from gpufleet.fleet.store.load_history import LONG_STEPS, RECENT_STEPS, LoadHistory
 from gpufleet.model import Reading
 from tests.support.rows import NOW, node
 from tests.support.sources import JumpingClock, Polled, fleet_over, started

@@ -5,7 +5,7 @@ import pytest
 
 from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.fleet import fleet as fleet_module
-from gpufleet.fleet import polling, source
+from gpufleet.fleet.collect import polling, source
 from gpufleet.model import Gpu, Inventory
 from tests.support.rows import job, node, offer
 from tests.support.sources import JumpingClock, Polled, Watched, fleet_over, hang, once_it_is, started

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from gpufleet.config import Config
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Details, Inventory
-from gpufleet.providers.loader import Chosen
-from gpufleet.providers.plugin import Settings
-from gpufleet.providers.protocols import Provider
+from gpufleet.plugins import Chosen
+from gpufleet.sdk.plugin import Settings
+from gpufleet.sdk.protocols import Provider
 from gpufleet.tui.app import FleetApp
 from gpufleet.tui.options import DisplayOptions
 
@@ -117,7 +117,7 @@ async def dashboard(fleet, size=(120, 30), **options):
         async with app.run_test(size=size, notifications=True) as pilot:
             user = User(pilot)
             await user.until(
-                lambda: all(it.status != "loading" for it in app.navigator.scene.snapshot.providers)
+                lambda: all(it.status != "loading" for it in app.navigator.context.snapshot.providers)
             )
             await pilot.pause()
             yield user

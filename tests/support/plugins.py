@@ -5,8 +5,8 @@ import sys
 import textwrap
 
 from gpufleet.model import Inventory
-from gpufleet.providers.plugin import Plugin, Settings
-from gpufleet.providers.protocols import Provider
+from gpufleet.sdk.plugin import Plugin, Settings
+from gpufleet.sdk.protocols import Provider
 
 # By provider name: its Inventory and its offers, or the exception that asking for them raises.
 INVENTORIES = {}

@@ -2,7 +2,7 @@
 
 from gpufleet.deadline import Deadline
 from gpufleet.model import Task
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk.protocols import LogOptions
 from tests.support.waiting import wait_for
 
 LAUNCH_ID = "0123456789ab"

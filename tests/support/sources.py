@@ -7,9 +7,9 @@ from gpufleet.config import Config
 from gpufleet.fleet.clock import system_clock
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Inventory
-from gpufleet.providers.loader import Chosen
-from gpufleet.providers.plugin import Settings
-from gpufleet.providers.protocols import Provider
+from gpufleet.plugins import Chosen
+from gpufleet.sdk.plugin import Settings
+from gpufleet.sdk.protocols import Provider
 from tests.support.rows import node
 from tests.support.waiting import wait_for
 

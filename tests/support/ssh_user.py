@@ -2,9 +2,9 @@ import secrets
 
 from gpufleet.deadline import Deadline
 from gpufleet.model import OWNED_TIER, Offer, Task
-from gpufleet.providers.protocols import LogOptions
 from gpufleet.providers.ssh import SshSettings
 from gpufleet.providers.ssh.provider import SshProvider
+from gpufleet.sdk.protocols import LogOptions
 from gpufleet.tasks.bundle import pack
 from tests.support.waiting import wait_for
 

@@ -118,8 +118,8 @@ async def test_only_lines_that_changed_are_repainted(folders):
             return {y for update in updates for y, _, _ in update.spans}
 
         for _ in range(3):
-            shown = user.app.navigator.scene
-            await user.until(lambda shown=shown: user.app.navigator.scene is not shown)
+            shown = user.app.navigator.context
+            await user.until(lambda shown=shown: user.app.navigator.context is not shown)
         assert not updates
         provider.nodes[3] = node("n003", status="unknown", raw_status="odd")
         await user.until(lambda: updates)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from gpufleet.fleet import polling
+from gpufleet.fleet.collect import polling
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.kubernetes.api import exec_plugin, listing, mirror
 from tests.lab.logins import issue, plugin_runs, plugin_user
@@ -45,7 +45,7 @@ class Outage:
 
     def _equals_a_fresh_listing(self):
         with open_fleet(Options()) as fleet:
-            return self._rows(fleet.collect(90)) == self._rows(self.user.app.navigator.scene.snapshot)
+            return self._rows(fleet.collect(90)) == self._rows(self.user.app.navigator.context.snapshot)
 
     def _rows(self, snapshot):
         jobs = {(job.name, job.status, job.gpus) for job in snapshot.jobs if job.namespace == self.namespace}

@@ -105,7 +105,7 @@ async def test_outside_text_is_shown_exactly_without_controls_or_secrets(folders
     event = Event(at=None, reason=HOSTILE, message=HOSTILE, subject=HOSTILE)
     provider.details = Details(events=[event], facts=[Fact(label=HOSTILE, value=HOSTILE)])
     async with dashboard(fleet_of(provider, folders), size=(200, 60)) as user:
-        await user.until(lambda: user.app.navigator.scene.snapshot.offers)
+        await user.until(lambda: user.app.navigator.context.snapshot.offers)
         for keys in ("1", "2", "d", "3", "4", "d", "4 enter", "5", "d", "6", "7", "b", "b b", "p", "2 c"):
             await user.press(*keys.split())
             assert any(MARKUP in line for line in user.lines[3:]), keys

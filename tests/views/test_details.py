@@ -4,13 +4,13 @@ import pytest
 
 from gpufleet.model import Details, Event, Fact
 from gpufleet.views.cells import text_of, width_of
+from gpufleet.views.context import ViewContext
 from gpufleet.views.details import target_details
-from gpufleet.views.scene import Scene
 from tests.support.rows import NOW, history, job, node, problem, snapshot
 
 
 def details(target, fleet, fetched="", width=76):
-    lines = target_details(target, fetched, Scene(fleet), width, 20)
+    lines = target_details(target, fetched, ViewContext(fleet), width, 20)
     assert max(map(width_of, lines)) <= width
     return "\n".join(map(text_of, lines))
 

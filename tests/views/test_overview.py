@@ -4,10 +4,10 @@ import pytest
 
 from gpufleet.model import ProviderState, cards
 from gpufleet.views.cells import text_of, width_of
+from gpufleet.views.context import ViewContext
 from gpufleet.views.fleet_map import fleet_map
 from gpufleet.views.overview import spend_lines, spenders
 from gpufleet.views.plain import render_overview
-from gpufleet.views.scene import Scene
 from tests.support.rows import node, snapshot
 
 
@@ -27,8 +27,8 @@ def test_spend_has_the_unpriced_gpus_beside_it():
 
 
 def test_a_narrow_ranking_keeps_the_cents_of_small_amounts():
-    scene = Scene(snapshot([node("pod", free=1, cost_per_hour=0.7)]))
-    lines = spend_lines(scene, spenders(scene), 33, 6)
+    context = ViewContext(snapshot([node("pod", free=1, cost_per_hour=0.7)]))
+    lines = spend_lines(context, spenders(context), 33, 6)
     assert re.fullmatch(r"prod +0.70 +\(not held\) +0.70", text_of(lines[-1]))
 
 
@@ -53,7 +53,7 @@ def test_unreadable_cards_are_not_called_free_or_taken():
 )
 def test_the_map_has_one_cell_for_each_card(nodes, width, height):
     fleet = snapshot([node(f"n{n}", used=3, free=5, load=90, provider=f"p{n % 3}") for n in range(nodes)])
-    lines = fleet_map(Scene(fleet), width, height).lines
+    lines = fleet_map(ViewContext(fleet), width, height).lines
     text = "".join(map(text_of, lines))
     assert (text.count("■"), text.count("□")) == (3 * nodes, 5 * nodes)
     assert len(lines) <= height
@@ -62,11 +62,11 @@ def test_the_map_has_one_cell_for_each_card(nodes, width, height):
 
 def test_a_crowded_map_says_its_scale_and_keeps_rare_states():
     nodes = [node(f"n{n}", used=8, free=0, load=90) for n in range(875)]
-    picture = fleet_map(Scene(snapshot([*nodes, node("dead", cards=cards(unavailable=1))])), 76, 4)
+    picture = fleet_map(ViewContext(snapshot([*nodes, node("dead", cards=cards(unavailable=1))])), 76, 4)
     assert (picture.cards_per_cell, len(picture.lines)) == (24, 4)
     assert "×" in "".join(map(text_of, picture.lines))
 
 
 def test_the_map_tells_idle_cards_from_unmeasured_ones():
     fleet = snapshot([node("a", used=1, free=0, load=0), node("b", used=1, free=0)])
-    assert text_of(fleet_map(Scene(fleet), 76, 4).legend) == "▲ idle  ▣ load ?"
+    assert text_of(fleet_map(ViewContext(fleet), 76, 4).legend) == "▲ idle  ▣ load ?"

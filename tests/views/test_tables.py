@@ -5,17 +5,17 @@ import pytest
 from gpufleet.model import NO_SAMPLE, ProviderState, cards
 from gpufleet.views.catalog import VIEWS, select_rows
 from gpufleet.views.cells import text_of, text_width
+from gpufleet.views.context import ViewContext
 from gpufleet.views.plain import render_table
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Sort
 from tests.support.rows import NOW, history, job, node, offer, problem, snapshot
 
 
 def cells(view, fleet):
     """The text of each row, by column."""
-    scene = Scene(fleet)
-    rows = VIEWS[view].rows(scene)
-    return [{it.title: text_of(it.cell(row.record, scene)) for it in VIEWS[view].columns} for row in rows]
+    context = ViewContext(fleet)
+    rows = VIEWS[view].rows(context)
+    return [{it.title: text_of(it.cell(row.record, context)) for it in VIEWS[view].columns} for row in rows]
 
 
 def table(view, fleet, width=None, ascii=False):

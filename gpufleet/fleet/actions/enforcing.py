@@ -5,9 +5,9 @@ import socket
 from datetime import datetime, timedelta
 
 from gpufleet.fleet.actions.reaping import promise_enforcement, reap_leases, why_due
+from gpufleet.fleet.collect.reconciling import target_of
 from gpufleet.fleet.fleet import Fleet, Notice
-from gpufleet.fleet.reconciling import target_of
-from gpufleet.fleet.state.entries import Lease
+from gpufleet.fleet.store.entries import Lease
 from gpufleet.threads import spawn
 from gpufleet.units import brief_duration
 

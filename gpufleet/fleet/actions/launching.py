@@ -22,13 +22,13 @@ from gpufleet.fleet.actions.placing import (
     preview,
     refuse_a_double,
 )
+from gpufleet.fleet.collect.source import Source
+from gpufleet.fleet.collect.validation import validate_launched
 from gpufleet.fleet.fleet import Fleet, Notice
-from gpufleet.fleet.source import Source
-from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.state.entries import Launch, Process
-from gpufleet.fleet.vetting import vet_launched
+from gpufleet.fleet.store.database import StateError
+from gpufleet.fleet.store.entries import Launch, Process
 from gpufleet.model import Launched, Node, Plan, Task, job_id, node_id
-from gpufleet.providers.protocols import HandsOver, Launches, Progress
+from gpufleet.sdk.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.bundle import pack
 from gpufleet.tasks.placement import Candidate
 from gpufleet.tasks.request import LaunchRequest, dump_request
@@ -175,7 +175,7 @@ class _Attempt:
         provider = self._source.able_to(Launches, "launch")
         try:
             return self._source.call(
-                lambda step: vet_launched(provider.submit(plan, step)), self._deadline, SUBMIT_SECONDS
+                lambda step: validate_launched(provider.submit(plan, step)), self._deadline, SUBMIT_SECONDS
             )
         except (NoCapacity, Rejected) as error:
             self._amend(state="refused", error=explain(error))

@@ -9,9 +9,9 @@ from gpufleet.errors import Rejected
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, summarise
 from gpufleet.fleet.actions.teardown import refusal, teardown_notes
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.state.entries import Lease
+from gpufleet.fleet.store.entries import Lease
 from gpufleet.model import Job, Node, Snapshot, Target
-from gpufleet.providers.protocols import EnforcesLeases
+from gpufleet.sdk.protocols import EnforcesLeases
 from gpufleet.units import exact_duration
 
 UNENFORCED = "Nothing is enforcing leases now. Keep a dashboard open, or run `gpufleet reap` from cron."

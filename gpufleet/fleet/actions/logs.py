@@ -6,11 +6,11 @@ from functools import partial
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, UsageError, explain
 from gpufleet.fleet.actions.log_queue import LogChunk, LogQueue
+from gpufleet.fleet.collect.validation import validate_log_data
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.state.entries import is_same
-from gpufleet.fleet.vetting import vet_log_data
+from gpufleet.fleet.store.entries import is_same
 from gpufleet.model import Job, Node, Replica, Target
-from gpufleet.providers.protocols import LogOptions, TailsLogs
+from gpufleet.sdk.protocols import LogOptions, TailsLogs
 from gpufleet.threads import spawn
 
 MOST_REPLICAS = 256
@@ -159,7 +159,7 @@ class _Streams:
         error = None
         try:
             for data in self._provider.logs(self._job, replica, self._options, self._deadline):
-                if not self._queue.put(LogChunk(self._job, replica, vet_log_data(data))):
+                if not self._queue.put(LogChunk(self._job, replica, validate_log_data(data))):
                     return
         except (Exception, SystemExit) as failure:
             error = explain(failure)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, NoCapacity, Rejected, Uncertain, explain
+from gpufleet.fleet.collect.reconciling import REQUEST_LAG
+from gpufleet.fleet.collect.source import Source
+from gpufleet.fleet.collect.validation import validate_plan
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.reconciling import REQUEST_LAG
-from gpufleet.fleet.source import Source
-from gpufleet.fleet.state.entries import Launch
-from gpufleet.fleet.vetting import vet_plan
+from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Offer, Plan, Snapshot, Task
-from gpufleet.providers.protocols import Launches, Sells
+from gpufleet.sdk.protocols import Launches, Sells
 from gpufleet.tasks.placement import Candidate, Ranking, describe_gpus, rank
 from gpufleet.tasks.policy import apply_policy
 from gpufleet.tasks.request import LaunchRequest
@@ -97,7 +97,7 @@ def place(fleet: Fleet, request: LaunchRequest, snapshot: Snapshot, *, wait: boo
 def plan_launch(fleet: Fleet, task: Task, offer: Offer, launch_id: str) -> Plan:
     provider = fleet.sources[offer.provider].able_to(Launches, "launch")
     try:
-        return vet_plan(provider.plan(task, offer, launch_id))
+        return validate_plan(provider.plan(task, offer, launch_id))
     except FleetError:
         raise
     except (Exception, SystemExit) as error:

@@ -8,12 +8,12 @@ from gpufleet.errors import Rejected, TimedOut, Uncertain, explain
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text, summarise
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Action, Node
-from gpufleet.providers.protocols import StopsAndStarts
+from gpufleet.sdk.protocols import StopsAndStarts
 
 
 def confirm_stop(fleet: Fleet, node: Node) -> Confirmation:
     provider = _provider(fleet, node, "stop")
-    with fleet.sources[node.provider].blamed():
+    with fleet.sources[node.provider].wrap_errors():
         notes = list(provider.stop_notes(node))
     if running := [job.name for job in fleet.jobs_on(node) if not job.finished]:
         notes.insert(0, f"Ends what runs on it: {', '.join(running)}.")

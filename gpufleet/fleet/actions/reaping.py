@@ -10,11 +10,11 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, explain
 from gpufleet.fleet.actions.saving_logs import save_log
 from gpufleet.fleet.actions.teardown import CONFIRM_SECONDS, tear_down
+from gpufleet.fleet.collect.reconciling import doubt_about_absence, target_of
+from gpufleet.fleet.collect.source import Listing, Source
 from gpufleet.fleet.fleet import Fleet, Notice
-from gpufleet.fleet.reconciling import doubt_about_absence, target_of
-from gpufleet.fleet.source import Listing, Source
-from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.state.entries import Lease, TeardownCause
+from gpufleet.fleet.store.database import StateError
+from gpufleet.fleet.store.entries import Lease, TeardownCause
 from gpufleet.model import Job
 from gpufleet.threads import in_parallel
 

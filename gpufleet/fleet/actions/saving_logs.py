@@ -6,10 +6,10 @@ from pathlib import Path
 
 from gpufleet.deadline import Deadline
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.state.entries import Launch
+from gpufleet.fleet.store.database import StateError
+from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Job
-from gpufleet.providers.protocols import LogOptions, TailsLogs
+from gpufleet.sdk.protocols import LogOptions, TailsLogs
 from gpufleet.secret import Secret, redact
 from gpufleet.storage import write_private_parts
 

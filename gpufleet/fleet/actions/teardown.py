@@ -9,13 +9,13 @@ from typing import Literal
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, Rejected, explain
 from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text, summarise
+from gpufleet.fleet.collect.reconciling import doubt_about_absence
+from gpufleet.fleet.collect.source import Listing
 from gpufleet.fleet.fleet import Fleet, Notice
-from gpufleet.fleet.reconciling import doubt_about_absence
-from gpufleet.fleet.source import Listing
-from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.state.entries import Process, Teardown, TeardownCause, is_same
+from gpufleet.fleet.store.database import StateError
+from gpufleet.fleet.store.entries import Process, Teardown, TeardownCause, is_same
 from gpufleet.model import Job, Node, Target
-from gpufleet.providers.protocols import ConfirmsTeardown, Progress, Terminates
+from gpufleet.sdk.protocols import ConfirmsTeardown, Progress, Terminates
 from gpufleet.text import counted, plain
 from gpufleet.threads import in_parallel
 
@@ -62,7 +62,7 @@ def tear_down(
 
 def teardown_notes(fleet: Fleet, target: Target) -> list[str]:
     source = fleet.sources[target.provider]
-    with source.blamed():
+    with source.wrap_errors():
         notes = list(source.able_to(Terminates, "tear down").teardown_notes(target))
     if isinstance(target, Node):
         running = [job.name for job in fleet.jobs_on(target) if not job.finished]

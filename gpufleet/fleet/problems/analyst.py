@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from gpufleet.config import Config
 from gpufleet.fleet.problems.idle import find_idle
+from gpufleet.fleet.problems.journal_problems import find_journal_problems
 from gpufleet.fleet.problems.machines import find_machine_problems
-from gpufleet.fleet.problems.promises import find_open_promises
 from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
 from gpufleet.fleet.problems.waiting import WaitingJobs
-from gpufleet.fleet.state.entries import Ledger
+from gpufleet.fleet.store.entries import Ledger
 from gpufleet.model import Job, Problem, Snapshot, total_waste
 from gpufleet.tasks.policy import Policy
 
@@ -26,7 +26,7 @@ class Analyst:
 
     def analyse(self, rows: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Snapshot:
         found = [
-            *find_open_promises(rows, ledger, accounts),
+            *find_journal_problems(rows, ledger, accounts),
             *find_machine_problems(rows, self._config.idle),
             *find_stuck_jobs(rows),
             *self._waiting.find(rows),

@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from gpufleet.fleet.problems.making_room import jobs_to_end
+from gpufleet.fleet.problems.preemption import jobs_to_end
 from gpufleet.model import Demand, Job, Node, Offer, Snapshot, Task
 from gpufleet.tasks.fit import Obstacle, Shortfall, free_units, replicas_that_fit, shortfall, supply
 from gpufleet.tasks.policy import Policy

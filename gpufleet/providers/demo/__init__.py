@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, get_args
 
-from gpufleet.providers.plugin import Plugin, Search, Settings
+from gpufleet.sdk import Plugin, Search, Settings
 
 SiteName = Literal["prod", "research", "cirrus", "podbay", "lab"]
 

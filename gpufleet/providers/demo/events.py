@@ -2,9 +2,9 @@
 
 import shlex
 
-from gpufleet.model import Details, Event, Fact
 from gpufleet.providers.demo.records import CARD_FAULT, NODE_SILENT, moment, restarts
 from gpufleet.providers.demo.world import BOOT_SECONDS, Machine, Run
+from gpufleet.sdk import Details, Event, Fact
 
 _SIMULATED = Fact(label="Source", value="simulated")
 

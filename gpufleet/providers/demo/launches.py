@@ -3,12 +3,11 @@
 import math
 import shlex
 
-from gpufleet.errors import Rejected
-from gpufleet.model import GitSource, Offer, Plan, Task
 from gpufleet.providers.demo.commands import imitate
 from gpufleet.providers.demo.records import DEFAULT_IMAGE
 from gpufleet.providers.demo.world import Activity, Run
-from gpufleet.secret import redact
+from gpufleet.sdk import GitSource, Offer, Plan, Rejected, Task
+from gpufleet.sdk.text import redact
 
 OWNER = "you"
 

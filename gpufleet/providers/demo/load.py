@@ -4,9 +4,9 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 
-from gpufleet.model import Reading, node_id
 from gpufleet.providers.demo.records import memory_gib, moment
 from gpufleet.providers.demo.world import SLICES_PER_CARD, Machine, Run, World
+from gpufleet.sdk import Reading, node_id
 
 FINE_STEP, FINE_SPAN = 30, 1800
 COARSE_STEP = 300

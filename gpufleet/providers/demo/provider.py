@@ -8,33 +8,36 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import NoCapacity, ProviderError, Rejected
-from gpufleet.model import (
-    Check,
-    Credit,
-    Details,
-    Inventory,
-    Job,
-    Launched,
-    Node,
-    Offer,
-    Plan,
-    Reading,
-    Replica,
-    Target,
-    Task,
-    Volume,
-)
 from gpufleet.providers.demo import DemoSettings, commands, events, launches, load, scheduler, shop, story
 from gpufleet.providers.demo.output import BEAT_SECONDS, Output
 from gpufleet.providers.demo.records import STOPPED_PRICE, Reporter, restarts
 from gpufleet.providers.demo.store import WorldStore
 from gpufleet.providers.demo.world import BOOT_SECONDS, START_SECONDS, Machine, Run, Seat, World
-from gpufleet.providers.protocols import LogOptions, Progress, Provider
-from gpufleet.storage import Folders
-from gpufleet.text import counted
-from gpufleet.units import dollars
+from gpufleet.sdk import (
+    Check,
+    Credit,
+    Deadline,
+    Details,
+    Folders,
+    Inventory,
+    Job,
+    Launched,
+    LogOptions,
+    NoCapacity,
+    Node,
+    Offer,
+    Plan,
+    Progress,
+    Provider,
+    ProviderError,
+    Reading,
+    Rejected,
+    Replica,
+    Target,
+    Task,
+    Volume,
+)
+from gpufleet.sdk.text import counted, dollars
 
 UPLOAD_STEPS = 10
 VOLUME_PRICE = 0.19

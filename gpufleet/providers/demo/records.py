@@ -3,8 +3,16 @@
 import zlib
 from datetime import UTC, datetime
 
-from gpufleet.catalogs.gpus import spec
-from gpufleet.model import (
+from gpufleet.providers.demo.world import (
+    CPUS_PER_GPU,
+    MEMORY_GIB_PER_GPU,
+    SLICES_PER_CARD,
+    Machine,
+    Run,
+    Seat,
+    World,
+)
+from gpufleet.sdk import (
     Action,
     CardState,
     Demand,
@@ -18,15 +26,7 @@ from gpufleet.model import (
     job_id,
     node_id,
 )
-from gpufleet.providers.demo.world import (
-    CPUS_PER_GPU,
-    MEMORY_GIB_PER_GPU,
-    SLICES_PER_CARD,
-    Machine,
-    Run,
-    Seat,
-    World,
-)
+from gpufleet.sdk.catalog import spec
 
 STOPPED_PRICE = 0.04  # per hour, for the disk
 CRASH_EVERY_SECONDS = 300

@@ -1,7 +1,7 @@
 """Gives queued runs their cards."""
 
-from gpufleet.catalogs.gpus import matches
 from gpufleet.providers.demo.world import START_SECONDS, Run, Seat, World
+from gpufleet.sdk.catalog import matches
 
 
 def find_seats(world: World, run: Run, now: float) -> tuple[Seat, ...]:

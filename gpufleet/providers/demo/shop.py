@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from gpufleet.catalogs.gpus import spec
-from gpufleet.model import Offer
 from gpufleet.providers.demo.records import moment
 from gpufleet.providers.demo.world import CPUS_PER_GPU, MEMORY_GIB_PER_GPU
+from gpufleet.sdk import Offer
+from gpufleet.sdk.catalog import spec
 
 RESTOCK_SECONDS = 90
 

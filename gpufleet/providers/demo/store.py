@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from gpufleet.errors import Rejected
 from gpufleet.providers.demo.world import World
-from gpufleet.storage import make_private_folder, set_aside, write_private_file
+from gpufleet.sdk import Rejected, write_private_file
+from gpufleet.sdk.files import make_private_folder, set_aside
 
 RESET_AFTER_SECONDS = 6 * 3600
 

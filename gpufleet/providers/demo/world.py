@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from gpufleet.model import JobStatus, NodeStatus
+from gpufleet.sdk import JobStatus, NodeStatus
 
 BOOT_SECONDS = 4
 START_SECONDS = 1

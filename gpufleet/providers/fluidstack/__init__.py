@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gpufleet.providers.http.credentials import CloudSettings, KeyPlaces
-from gpufleet.providers.plugin import Plugin
+from gpufleet.sdk import Plugin
+from gpufleet.sdk.http.credentials import CloudSettings, KeyPlaces
 
 
 class FluidstackSettings(CloudSettings, frozen=True, kw_only=True):

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from itertools import product
 from typing import NamedTuple
 
-from gpufleet.catalogs.gpus import canonical_name
-from gpufleet.model import Action, Node, NodeStatus, Offer, Volume, cards
-from gpufleet.providers.http.fields import Fields, read_each
-from gpufleet.providers.http.renting import split_name
-from gpufleet.providers.machine.login import Login
+from gpufleet.sdk import Action, Node, NodeStatus, Offer, Volume, canonical_name, cards
+from gpufleet.sdk.cloud.renting import split_name
+from gpufleet.sdk.http.fields import Fields, read_each
+from gpufleet.sdk.ssh.login import Login
 
 _STATUSES: dict[str | None, NodeStatus] = {
     "pending": "starting",

@@ -4,20 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import ClassVar
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.model import Inventory, Launched, Node, Offer, Plan, Task
 from gpufleet.providers.fluidstack import KEYS, FluidstackSettings, mapping
-from gpufleet.providers.http.client import segment
-from gpufleet.providers.http.extras import time_for_extras
-from gpufleet.providers.http.failures import Refused, unreadable
-from gpufleet.providers.http.fields import Fields, read_each
-from gpufleet.providers.http.pacing import Priority
-from gpufleet.providers.http.renting import launched, marked_name, preparing, size_warnings, sold_out
-from gpufleet.providers.http.vendor import Complaint, Vendor
-from gpufleet.providers.http.vm_cloud import VmCloud
-from gpufleet.providers.machine.login import Login
-from gpufleet.storage import Folders
+from gpufleet.sdk import Deadline, Folders, Inventory, Launched, Node, Offer, Plan, ProviderError, Task
+from gpufleet.sdk.cloud.renting import launched, marked_name, preparing, size_warnings, sold_out
+from gpufleet.sdk.cloud.vm_cloud import VmCloud
+from gpufleet.sdk.http.client import segment
+from gpufleet.sdk.http.extras import time_for_extras
+from gpufleet.sdk.http.failures import Refused, unreadable
+from gpufleet.sdk.http.fields import Fields, read_each
+from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http.vendor import Complaint, Vendor
+from gpufleet.sdk.ssh.login import Login
 
 MOST_PAGES = 200
 OPERATING_SYSTEM = "ubuntu_22_04_lts_nvidia"

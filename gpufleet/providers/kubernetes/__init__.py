@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gpufleet.errors import UsageError
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
-from gpufleet.providers.plugin import Plugin, Search, Settings
+from gpufleet.sdk import Plugin, Search, Settings, UsageError
 
 DEFAULT_OWNER_LABELS = (
     OWNER_LABEL,

@@ -6,12 +6,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.model import Check
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.permissions import Permission, may
-from gpufleet.threads import in_parallel
+from gpufleet.sdk import Check, Deadline, ProviderError
+from gpufleet.sdk.threads import in_parallel
 
 IDENTITY_REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 WILL_NOT_SAY = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)

@@ -2,10 +2,9 @@
 
 from contextlib import suppress
 
-from gpufleet.errors import FleetError, UsageError
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.kubeconfig import Kubeconfig, load_kubeconfig
-from gpufleet.providers.plugin import Search
+from gpufleet.sdk import FleetError, Search, UsageError
 
 _FALLBACK_NAME = "kubernetes"
 

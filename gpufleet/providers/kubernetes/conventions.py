@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gpufleet.model import Supply
+from gpufleet.sdk import Supply
 
 LAUNCH_ID_LABEL = "gpufleet.dev/launch-id"
 OWNER_LABEL = "gpufleet.dev/owner"

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from gpufleet.deadline import Deadline
-from gpufleet.model import Details, Event, Fact, Job, Node, Target
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.mirror import Mirror
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
@@ -15,6 +13,7 @@ from gpufleet.providers.kubernetes.objects.events import EventObject
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators
 from gpufleet.providers.kubernetes.workloads.workload import Workload
+from gpufleet.sdk import Deadline, Details, Event, Fact, Job, Node, Target
 
 MOST_SUBJECTS = 8  # Each takes a request; pods in trouble go first.
 MOST_EVENTS = 100

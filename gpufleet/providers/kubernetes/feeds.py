@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Literal
 
-from gpufleet.deadline import Deadline
 from gpufleet.providers.kubernetes import kinds
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.mirror import Change, Mirror
 from gpufleet.providers.kubernetes.kinds import Collection, api_path, find_plural
 from gpufleet.providers.kubernetes.objects.common import Object
-from gpufleet.threads import spawn
+from gpufleet.sdk import Deadline
+from gpufleet.sdk.threads import spawn
 
 RETRY_SECONDS = 30  # for a collection that the rest can do without
 _ESSENTIAL = (kinds.NODES, kinds.PODS)

@@ -4,7 +4,6 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote
 
-from gpufleet.deadline import Deadline
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.objects.common import Fields, Named, Object
 from gpufleet.providers.kubernetes.objects.dra import ClaimObject, SliceObject
@@ -12,6 +11,7 @@ from gpufleet.providers.kubernetes.objects.events import EventObject
 from gpufleet.providers.kubernetes.objects.jobs import JobObject, KueueWorkloadObject, QuotaObject
 from gpufleet.providers.kubernetes.objects.nodes import NodeObject
 from gpufleet.providers.kubernetes.objects.pods import PodObject
+from gpufleet.sdk import Deadline
 
 
 class Collection(NamedTuple):

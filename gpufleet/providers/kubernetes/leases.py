@@ -4,14 +4,12 @@ import math
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Rejected
-from gpufleet.model import Job
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.objects.common import Fields
 from gpufleet.providers.kubernetes.objects.jobs import JobObject
 from gpufleet.providers.kubernetes.workloads.workload import Workload
+from gpufleet.sdk import Deadline, Job, Rejected
 
 
 def set_lease(client: Client, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:

@@ -1,12 +1,11 @@
 """One pod, read afresh for its log or a command in it: its containers, and how far each has got."""
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.objects.common import Object
 from gpufleet.providers.kubernetes.objects.pods import Container, ContainerStatus, PodSpec, PodState
+from gpufleet.sdk import Deadline, ProviderError
 
 
 class _Spec(PodSpec, frozen=True):

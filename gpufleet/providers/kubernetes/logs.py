@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from http import HTTPStatus
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, Params
 from gpufleet.providers.kubernetes.api.log_cursor import LogCursor
 from gpufleet.providers.kubernetes.api.wire import Silent
 from gpufleet.providers.kubernetes.live_pod import LivePod, fetch_pod, pod_path
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk import Deadline, LogOptions, ProviderError
 
 PAUSE_SECONDS = 1.0
 LONGEST_PAUSE_SECONDS = 8.0

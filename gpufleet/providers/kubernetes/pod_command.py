@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.exec_session import (
     CLOSABLE,
@@ -19,6 +17,7 @@ from gpufleet.providers.kubernetes.api.exec_session import (
 )
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped
 from gpufleet.providers.kubernetes.live_pod import pod_path
+from gpufleet.sdk import Deadline, ProviderError
 
 MAX_OUTPUT_BYTES = 1 << 20
 SHOWN_OUTPUT_BYTES = 500

@@ -9,22 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, Rejected
-from gpufleet.model import (
-    Check,
-    Details,
-    Inventory,
-    Job,
-    Launched,
-    Node,
-    Offer,
-    Plan,
-    Reading,
-    Replica,
-    Target,
-    Task,
-)
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
@@ -32,8 +16,27 @@ from gpufleet.providers.kubernetes.feeds import Mode
 from gpufleet.providers.kubernetes.load.meter import Meter
 from gpufleet.providers.kubernetes.load.sightings import Sightings
 from gpufleet.providers.kubernetes.survey import Survey, own_namespaces
-from gpufleet.providers.protocols import LogOptions, Progress, Provider
-from gpufleet.storage import Folders
+from gpufleet.sdk import (
+    Check,
+    Deadline,
+    Details,
+    FleetError,
+    Folders,
+    Inventory,
+    Job,
+    Launched,
+    LogOptions,
+    Node,
+    Offer,
+    Plan,
+    Progress,
+    Provider,
+    Reading,
+    Rejected,
+    Replica,
+    Target,
+    Task,
+)
 
 if TYPE_CHECKING:
     from gpufleet.providers.kubernetes.launch.launcher import Launcher

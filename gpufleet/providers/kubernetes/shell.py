@@ -8,8 +8,6 @@ import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.exec_session import (
     CLOSABLE,
@@ -21,6 +19,7 @@ from gpufleet.providers.kubernetes.api.exec_session import (
     sending_beside,
 )
 from gpufleet.providers.kubernetes.live_pod import fetch_pod, pod_path
+from gpufleet.sdk import Deadline, ProviderError
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 BEST_SHELL = "command -v bash >/dev/null 2>&1 && exec bash; exec sh"

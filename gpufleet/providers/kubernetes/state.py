@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from gpufleet.model import Job, Node, Quota
 from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
 from gpufleet.providers.kubernetes.kinds import Collection
@@ -22,6 +21,7 @@ from gpufleet.providers.kubernetes.workloads.index import WorkloadIndex
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, read_pod
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
 from gpufleet.providers.kubernetes.workloads.remarks import Remark, Remarks, read_kueue_verdict, read_refusal
+from gpufleet.sdk import Job, Node, Quota
 
 
 class ClusterState:

@@ -7,9 +7,6 @@ from http import HTTPStatus
 
 import msgspec
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, TimedOut
-from gpufleet.model import Inventory, Job, Node
 from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.feeds import Feed, Feeds, Mode
@@ -17,7 +14,8 @@ from gpufleet.providers.kubernetes.kinds import Collection
 from gpufleet.providers.kubernetes.load.sightings import Sightings
 from gpufleet.providers.kubernetes.nodes.index import Gaps
 from gpufleet.providers.kubernetes.state import ClusterState
-from gpufleet.text import counted
+from gpufleet.sdk import Deadline, Inventory, Job, Node, ProviderError, TimedOut
+from gpufleet.sdk.text import counted
 
 COALESCE_SECONDS = 0.3  # A burst of changes gives one inventory.
 LOADING_STEP_SECONDS = 0.1

@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Rejected
-from gpufleet.model import Job
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent, Params
 from gpufleet.providers.kubernetes.api.mirror import Mirror
 from gpufleet.providers.kubernetes.kinds import api_path, find_plural
@@ -14,7 +11,8 @@ from gpufleet.providers.kubernetes.objects.pods import PodObject
 from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_MANAGED_JOB
 from gpufleet.providers.kubernetes.workloads.tops import SKYPILOT, SKYPILOT_LABELS, WORKLOAD_LABELS
 from gpufleet.providers.kubernetes.workloads.workload import Workload
-from gpufleet.text import counted
+from gpufleet.sdk import Deadline, Job, Rejected
+from gpufleet.sdk.text import counted
 
 _NARROWING_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")
 

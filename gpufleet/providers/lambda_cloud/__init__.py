@@ -3,10 +3,9 @@
 import re
 from pathlib import Path
 
-from gpufleet.errors import UsageError
-from gpufleet.providers.http.credentials import CloudSettings, KeyPlaces
-from gpufleet.providers.machine.names import is_user_name
-from gpufleet.providers.plugin import Plugin
+from gpufleet.sdk import Plugin, UsageError
+from gpufleet.sdk.http.credentials import CloudSettings, KeyPlaces
+from gpufleet.sdk.ssh.names import is_user_name
 
 
 class LambdaSettings(CloudSettings, frozen=True, kw_only=True):

@@ -8,8 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from gpufleet.model import Node
-from gpufleet.storage import write_private_file
+from gpufleet.sdk import Node, write_private_file
 
 # A machine that one listing lacks keeps its age; one that is gone is forgotten in the end.
 FORGET_AFTER = timedelta(days=400)

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpufleet.catalogs.gpus import canonical_name
-from gpufleet.model import Node, NodeStatus, Offer, Volume, cards
-from gpufleet.providers.http.fields import Fields
+from gpufleet.sdk import Node, NodeStatus, Offer, Volume, canonical_name, cards
+from gpufleet.sdk.http.fields import Fields
 
 LAUNCH_TAG = "gpufleet-launch-id"
 OWNER_TAG = "owner"

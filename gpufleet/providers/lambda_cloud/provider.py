@@ -5,21 +5,29 @@ from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Rejected
-from gpufleet.model import Inventory, Launched, Node, Offer, Plan, Task, Volume
-from gpufleet.providers.http.extras import Periodic, fetch_extras
-from gpufleet.providers.http.failures import Refused, unreadable
-from gpufleet.providers.http.fields import Fields, read_each
-from gpufleet.providers.http.pacing import Pacer, Priority
-from gpufleet.providers.http.renting import launched, preparing, size_warnings, sold_out
-from gpufleet.providers.http.vendor import Complaint, Vendor
-from gpufleet.providers.http.vm_cloud import VmCloud
-from gpufleet.providers.identity import login_name
 from gpufleet.providers.lambda_cloud import KEYS, LambdaSettings, mapping
 from gpufleet.providers.lambda_cloud.first_seen import FirstSeen
-from gpufleet.providers.machine.login import Login
-from gpufleet.storage import Folders
+from gpufleet.sdk import (
+    Deadline,
+    Folders,
+    Inventory,
+    Launched,
+    Node,
+    Offer,
+    Plan,
+    Rejected,
+    Task,
+    Volume,
+    login_name,
+)
+from gpufleet.sdk.cloud.renting import launched, preparing, size_warnings, sold_out
+from gpufleet.sdk.cloud.vm_cloud import VmCloud
+from gpufleet.sdk.http.extras import Periodic, fetch_extras
+from gpufleet.sdk.http.failures import Refused, unreadable
+from gpufleet.sdk.http.fields import Fields, read_each
+from gpufleet.sdk.http.pacing import Pacer, Priority
+from gpufleet.sdk.http.vendor import Complaint, Vendor
+from gpufleet.sdk.ssh.login import Login
 
 LONGEST_NAME = 64
 LONGEST_TAG_VALUE = 128

@@ -5,14 +5,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.model import Credit, Node, Volume
-from gpufleet.providers.http.client import Api
-from gpufleet.providers.http.fields import Fields, read_each
 from gpufleet.providers.runpod.api import list_all
 from gpufleet.providers.runpod.catalog import network_volume_per_hour
 from gpufleet.providers.runpod.pods import Pod
+from gpufleet.sdk import Credit, Deadline, Node, ProviderError, Volume
+from gpufleet.sdk.http.client import Api
+from gpufleet.sdk.http.fields import Fields, read_each
 
 
 def read_credit(api: Api, deadline: Deadline) -> Credit | None:

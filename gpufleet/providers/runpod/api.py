@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
-from gpufleet.deadline import Deadline
-from gpufleet.providers.http.client import Api, Query, segment
-from gpufleet.providers.http.failures import unreadable
-from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.http.pacing import Priority
-from gpufleet.providers.http.vendor import Complaint, Vendor
 from gpufleet.providers.runpod import KEYS
+from gpufleet.sdk import Deadline
+from gpufleet.sdk.http.client import Api, Query, segment
+from gpufleet.sdk.http.failures import unreadable
+from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http.vendor import Complaint, Vendor
 
 MOST_PAGES = 200
 NO_CONTAINER = HTTPStatus.CONFLICT  # the answer about a pod that is stopped or still starting

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from gpufleet.catalogs.gpus import canonical_name
-from gpufleet.deadline import Deadline
-from gpufleet.model import Offer
-from gpufleet.providers.http.client import Api
-from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.http.pacing import Priority
-from gpufleet.units import HOURS_PER_MONTH
+from gpufleet.sdk import Deadline, Offer, canonical_name
+from gpufleet.sdk.http.client import Api
+from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.text import HOURS_PER_MONTH
 
 TIERS = ("secure", "community")
 

@@ -1,11 +1,11 @@
 """What the user is told about a pod, in its details and before it is stopped or torn down."""
 
-from gpufleet.model import Details, Fact
-from gpufleet.providers.http.fields import Fields
 from gpufleet.providers.runpod import RunPodSettings
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.providers.runpod.shell import ssh_login
-from gpufleet.units import dollars
+from gpufleet.sdk import Details, Fact
+from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.text import dollars
 
 
 def describe(pod: Pod, record: Fields, settings: RunPodSettings) -> Details:

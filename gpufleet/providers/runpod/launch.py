@@ -4,20 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import NoCapacity, Rejected, Uncertain
-from gpufleet.model import Launched, Offer, Plan, Task
-from gpufleet.providers.http.client import Api, encode
-from gpufleet.providers.http.failures import Refused
-from gpufleet.providers.http.renting import (
-    launched,
-    marked_name,
-    preparing,
-    size_warnings,
-    sold_out,
-)
-from gpufleet.providers.identity import login_name
-from gpufleet.providers.machine.names import is_user_name
 from gpufleet.providers.runpod import RunPodSettings, registry
 from gpufleet.providers.runpod.api import RUNPOD
 from gpufleet.providers.runpod.catalog import TIERS
@@ -28,7 +14,29 @@ from gpufleet.providers.runpod.pods import (
     SSH_USER_VARIABLE,
 )
 from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE, STATE_VARIABLE, wrap
-from gpufleet.providers.script import job_command, job_environment
+from gpufleet.sdk import (
+    Deadline,
+    Launched,
+    NoCapacity,
+    Offer,
+    Plan,
+    Rejected,
+    Task,
+    Uncertain,
+    job_command,
+    job_environment,
+    login_name,
+)
+from gpufleet.sdk.cloud.renting import (
+    launched,
+    marked_name,
+    preparing,
+    size_warnings,
+    sold_out,
+)
+from gpufleet.sdk.http.client import Api, encode
+from gpufleet.sdk.http.failures import Refused
+from gpufleet.sdk.ssh.names import is_user_name
 
 MAX_REQUEST_BYTES = 100 * 1024
 

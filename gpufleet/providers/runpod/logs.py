@@ -4,17 +4,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.providers.http.client import Api, Query
-from gpufleet.providers.http.events import ServerEvent
-from gpufleet.providers.http.failures import Refused
-from gpufleet.providers.http.fields import Fields, parse
-from gpufleet.providers.http.pacing import Priority
-from gpufleet.providers.protocols import LogOptions
 from gpufleet.providers.runpod.api import NO_CONTAINER, pod_path
 from gpufleet.providers.runpod.pods import LOG_SOURCES, Pod
 from gpufleet.providers.runpod.wrapper import split_end_mark
+from gpufleet.sdk import Deadline, LogOptions, ProviderError
+from gpufleet.sdk.http.client import Api, Query
+from gpufleet.sdk.http.events import ServerEvent
+from gpufleet.sdk.http.failures import Refused
+from gpufleet.sdk.http.fields import Fields, parse
+from gpufleet.sdk.http.pacing import Priority
 
 LONGEST_TAIL = 5000
 CAUGHT_UP_SECONDS = 2  # of silence, after which a log that is not followed has been read

@@ -6,17 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.model import Node, Reading
-from gpufleet.providers.http.client import Api
-from gpufleet.providers.http.failures import Refused, Unsent
-from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.runpod.api import NO_CONTAINER, execute, pod_path
 from gpufleet.providers.runpod.logs import exit_code_in_log
 from gpufleet.providers.runpod.pods import Pod, Sighting
 from gpufleet.providers.runpod.wrapper import STAGE_FILE, Stage, read_stage
+from gpufleet.sdk import Deadline, Node, ProviderError, Reading
+from gpufleet.sdk.http.client import Api
+from gpufleet.sdk.http.failures import Refused, Unsent
+from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http.pacing import Priority
 
 # Requests per listing for commands' stages: for pods not asked before, and for those that were.
 FIRST_ASKED_PER_LISTING = 16

@@ -5,13 +5,24 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.catalogs.gpus import canonical_name, spec
-from gpufleet.model import Action, Gpu, Job, JobStatus, Node, NodeStatus, Replica, job_id, node_id
-from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.http.renting import split_name
 from gpufleet.providers.runpod.catalog import stopped_volume_per_hour
 from gpufleet.providers.runpod.wrapper import STATE_VARIABLE, Stage
-from gpufleet.secret import Secret
+from gpufleet.sdk import (
+    Action,
+    Gpu,
+    Job,
+    JobStatus,
+    Node,
+    NodeStatus,
+    Replica,
+    Secret,
+    canonical_name,
+    job_id,
+    node_id,
+)
+from gpufleet.sdk.catalog import spec
+from gpufleet.sdk.cloud.renting import split_name
+from gpufleet.sdk.http.fields import Fields
 
 LAUNCH_VARIABLE = "GPUFLEET_LAUNCH_ID"
 OWNER_VARIABLE = "GPUFLEET_OWNER"

@@ -5,30 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, Rejected
-from gpufleet.model import (
-    Check,
-    Credit,
-    Details,
-    Inventory,
-    Job,
-    Launched,
-    Node,
-    Offer,
-    Plan,
-    Reading,
-    Replica,
-    Target,
-    Task,
-    Volume,
-)
-from gpufleet.providers.http.cloud import Cloud
-from gpufleet.providers.http.extras import Periodic, fetch_extras, time_for_extras
-from gpufleet.providers.http.failures import Refused
-from gpufleet.providers.http.fields import read_each
-from gpufleet.providers.http.pacing import Priority
-from gpufleet.providers.protocols import LogOptions, Progress
 from gpufleet.providers.runpod import (
     RunPodSettings,
     account,
@@ -45,7 +21,33 @@ from gpufleet.providers.runpod.observer import Observer
 from gpufleet.providers.runpod.pods import Pod, to_job, to_node
 from gpufleet.providers.runpod.upload import Upload
 from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE
-from gpufleet.storage import Folders
+from gpufleet.sdk import (
+    Check,
+    Credit,
+    Deadline,
+    Details,
+    Folders,
+    Inventory,
+    Job,
+    Launched,
+    LogOptions,
+    Node,
+    Offer,
+    Plan,
+    Progress,
+    ProviderError,
+    Reading,
+    Rejected,
+    Replica,
+    Target,
+    Task,
+    Volume,
+)
+from gpufleet.sdk.cloud.cloud import Cloud
+from gpufleet.sdk.http.extras import Periodic, fetch_extras, time_for_extras
+from gpufleet.sdk.http.failures import Refused
+from gpufleet.sdk.http.fields import read_each
+from gpufleet.sdk.http.pacing import Priority
 
 
 class RunPod(Cloud[RunPodSettings]):

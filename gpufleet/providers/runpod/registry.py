@@ -1,11 +1,9 @@
 """Logins to private registries. RunPod stores them in the account, so each launch's own is removed again."""
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError
-from gpufleet.model import RegistryLogin
-from gpufleet.providers.http.client import Api, segment
-from gpufleet.providers.http.failures import unreadable
 from gpufleet.providers.runpod.api import RUNPOD, list_all
+from gpufleet.sdk import Deadline, FleetError, RegistryLogin
+from gpufleet.sdk.http.client import Api, segment
+from gpufleet.sdk.http.failures import unreadable
 
 _PREFIX = "gpufleet-"
 _WHERE = "under Settings in RunPod's console"

@@ -5,16 +5,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpufleet import USER_AGENT
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, ProviderError, TimedOut
-from gpufleet.model import Job, JobStatus
-from gpufleet.providers.http.client import Api, segment
-from gpufleet.providers.http.fields import Fields, read_each
-from gpufleet.providers.http.pacing import Priority
 from gpufleet.providers.runpod.api import RUNPOD, list_all
-from gpufleet.text import counted
-from gpufleet.threads import abandonable
+from gpufleet.sdk import USER_AGENT, Cancelled, Deadline, Job, JobStatus, ProviderError, TimedOut
+from gpufleet.sdk.http.client import Api, segment
+from gpufleet.sdk.http.fields import Fields, read_each
+from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.text import counted
+from gpufleet.sdk.threads import abandonable
 
 MOST_ENDPOINTS_ASKED = 10  # for their workers, per listing
 SDK_SECONDS = 6

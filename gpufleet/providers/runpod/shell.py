@@ -4,15 +4,15 @@ import hashlib
 from contextlib import closing
 from pathlib import Path
 
-from gpufleet.errors import ProviderError
-from gpufleet.providers.http.fields import Fields
-from gpufleet.providers.machine.connection import Connections, Route
-from gpufleet.providers.machine.keys import Keys
-from gpufleet.providers.machine.login import Login
-from gpufleet.providers.machine.names import is_host_name, is_user_name
 from gpufleet.providers.runpod import RunPodSettings
 from gpufleet.providers.runpod.pods import Pod
-from gpufleet.storage import make_private_folder
+from gpufleet.sdk import ProviderError
+from gpufleet.sdk.files import make_private_folder
+from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.ssh.connection import Connections, Route
+from gpufleet.sdk.ssh.keys import Keys
+from gpufleet.sdk.ssh.login import Login
+from gpufleet.sdk.ssh.names import is_host_name, is_user_name
 
 _RUNPODCTL_KEYS = (".runpod/ssh/runpodctl-ssh-key", ".runpod/ssh/RunPod-Key-Go")
 

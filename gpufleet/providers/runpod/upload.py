@@ -4,14 +4,12 @@ import base64
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.providers.http.client import Api
-from gpufleet.providers.http.failures import Refused
-from gpufleet.providers.http.pacing import Priority
-from gpufleet.providers.protocols import Progress
 from gpufleet.providers.runpod.api import NO_CONTAINER, execute, pod_path
 from gpufleet.providers.runpod.pods import Pod
+from gpufleet.sdk import Deadline, Progress, ProviderError
+from gpufleet.sdk.http.client import Api
+from gpufleet.sdk.http.failures import Refused
+from gpufleet.sdk.http.pacing import Priority
 
 # A call takes 256 arguments of 4096 characters, in a body of 1 MiB.
 ARGUMENT_CHARACTERS = 4096

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from gpufleet.errors import ProviderError, UsageError
-from gpufleet.providers.plugin import Plugin, Search, Settings
 from gpufleet.providers.ssh.hosts import LOCALHOST, expand_ranges, resolve
+from gpufleet.sdk import Plugin, ProviderError, Search, Settings, UsageError
 
 
 class SshSettings(Settings, frozen=True, kw_only=True):

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from gpufleet.documents import read_text
-from gpufleet.errors import ProviderError, UsageError
-from gpufleet.providers.machine.names import is_host_name
+from gpufleet.sdk import ProviderError, UsageError
+from gpufleet.sdk.files import read_text
+from gpufleet.sdk.ssh.names import is_host_name
 
 LOCALHOST = "localhost"
 MOST_HOSTS = 5000

@@ -9,9 +9,9 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from gpufleet.providers.machine.records import out_of_sight
-from gpufleet.providers.machine.report import Report
-from gpufleet.storage import write_private_file
+from gpufleet.sdk import write_private_file
+from gpufleet.sdk.ssh.records import out_of_sight
+from gpufleet.sdk.ssh.report import Report
 
 HANG_LASTS_SECONDS = 600
 

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from gpufleet.catalogs.gpus import matches
-from gpufleet.errors import NoCapacity
-from gpufleet.model import Task
-from gpufleet.providers.machine.records import model_of, state_of
-from gpufleet.providers.machine.report import Card, Report
+from gpufleet.sdk import NoCapacity, Task
+from gpufleet.sdk.catalog import matches
+from gpufleet.sdk.ssh.records import model_of, state_of
+from gpufleet.sdk.ssh.report import Card, Report
 
 # A card sold as 48 GB reports 45 GiB.
 _USABLE_MEMORY_SHARE = 0.9

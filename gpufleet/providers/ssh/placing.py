@@ -3,21 +3,29 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain
-from gpufleet.model import FINISHED, Offer, Plan, Task
-from gpufleet.providers.machine.connection import Connection
-from gpufleet.providers.machine.failures import ScriptFailed
-from gpufleet.providers.machine.launching import start_job
-from gpufleet.providers.machine.order import Order
-from gpufleet.providers.machine.planning import check_task, has_job, job_preview
-from gpufleet.providers.machine.report import Card, Report
-from gpufleet.providers.script import job_environment
 from gpufleet.providers.ssh import SshSettings
 from gpufleet.providers.ssh.picking import free_cards, pick_cards
 from gpufleet.providers.ssh.polling import HostPoller
 from gpufleet.providers.ssh.rows import first_few
-from gpufleet.text import counted
+from gpufleet.sdk import (
+    FINISHED,
+    Deadline,
+    NoCapacity,
+    Offer,
+    Plan,
+    ProviderError,
+    Rejected,
+    Task,
+    Uncertain,
+    job_environment,
+)
+from gpufleet.sdk.ssh.connection import Connection
+from gpufleet.sdk.ssh.failures import ScriptFailed
+from gpufleet.sdk.ssh.launching import start_job
+from gpufleet.sdk.ssh.order import Order
+from gpufleet.sdk.ssh.planning import check_task, has_job, job_preview
+from gpufleet.sdk.ssh.report import Card, Report
+from gpufleet.sdk.text import counted
 
 _SURVEY_SECONDS = 30
 

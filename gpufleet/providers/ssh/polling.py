@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, explain
-from gpufleet.providers.machine.report import Report
 from gpufleet.providers.ssh.memory import LastSeen, Memory
-from gpufleet.threads import spawn
+from gpufleet.sdk import Cancelled, Deadline
+from gpufleet.sdk.ssh.report import Report
+from gpufleet.sdk.text import explain
+from gpufleet.sdk.threads import spawn
 
 PROBES_AT_ONCE = 16
 SHORTEST_TURN_SECONDS = 0.5

@@ -6,21 +6,37 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, ProviderError, Rejected
-from gpufleet.model import Check, Details, Inventory, Job, Launched, Node, Offer, Plan, Replica, Target, Task
-from gpufleet.providers.machine import jobs
-from gpufleet.providers.machine.connection import Connection, Connections, Route
-from gpufleet.providers.machine.launching import see_started
-from gpufleet.providers.machine.probe import probe
-from gpufleet.providers.machine.records import out_of_sight
-from gpufleet.providers.machine.report import Report
-from gpufleet.providers.protocols import LogOptions, Progress, Provider
 from gpufleet.providers.ssh import SshSettings, placing, rows
 from gpufleet.providers.ssh.hosts import LOCALHOST, HostList, resolve
 from gpufleet.providers.ssh.memory import Memory
 from gpufleet.providers.ssh.polling import HostPoller, HostState
-from gpufleet.storage import Folders
+from gpufleet.sdk import (
+    Check,
+    Deadline,
+    Details,
+    FleetError,
+    Folders,
+    Inventory,
+    Job,
+    Launched,
+    LogOptions,
+    Node,
+    Offer,
+    Plan,
+    Progress,
+    Provider,
+    ProviderError,
+    Rejected,
+    Replica,
+    Target,
+    Task,
+)
+from gpufleet.sdk.ssh import jobs
+from gpufleet.sdk.ssh.connection import Connection, Connections, Route
+from gpufleet.sdk.ssh.launching import see_started
+from gpufleet.sdk.ssh.probe import probe
+from gpufleet.sdk.ssh.records import out_of_sight
+from gpufleet.sdk.ssh.report import Report
 
 LONGEST_PAUSE_SECONDS = 120  # between tries at a failing host
 _LOADING_SECONDS = 5

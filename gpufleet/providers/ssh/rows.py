@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpufleet.catalogs.rates import rate_for
-from gpufleet.model import CardState, Details, Fact, Job, Node, NodeStatus, Room
-from gpufleet.providers.machine import records
-from gpufleet.providers.machine.report import Report
 from gpufleet.providers.ssh.memory import LastSeen
-from gpufleet.text import counted
+from gpufleet.sdk import CardState, Details, Fact, Job, Node, NodeStatus, Room
+from gpufleet.sdk.catalog import rate_for
+from gpufleet.sdk.ssh import records
+from gpufleet.sdk.ssh.report import Report
+from gpufleet.sdk.text import counted
 
 _REASONS_SHOWN = 3
 

@@ -12,10 +12,10 @@ from gpufleet.fleet.actions import leasing, power, teardown
 from gpufleet.fleet.actions.confirmation import Confirmation
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node, Target
+from gpufleet.tui.active_operations import Operation
 from gpufleet.tui.dialogs.asking import Question, alert, confirm
 from gpufleet.tui.dialogs.background import in_background
 from gpufleet.tui.dialogs.dialog import Dialog
-from gpufleet.tui.underway import Action
 from gpufleet.units import exact_duration, parse_duration, parse_lease
 
 PROGRESS_EVERY_SECONDS = 10
@@ -35,7 +35,7 @@ def tear_down(
             work,
             partial(_report_teardown, app),
             partial(_report_failure, app, "teardown"),
-            action=Action(f"The teardown of {', '.join(target.name for target in targets)}"),
+            action=Operation(f"The teardown of {', '.join(target.name for target in targets)}"),
         )
 
     try:
@@ -131,7 +131,7 @@ def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:
         work,
         partial(app.notify, timeout=OUTCOME_SECONDS),
         partial(_report_failure, app, what),
-        action=Action(f"The {what}"),
+        action=Operation(f"The {what}"),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from textual.app import App
 
 from gpufleet.threads import spawn
-from gpufleet.tui.underway import Action, ActionsChanged, underway
+from gpufleet.tui.active_operations import Operation, OperationsChanged, active_operations
 
 T = TypeVar("T")
 
@@ -20,17 +20,17 @@ def in_background(
     done: Callable[[T], object],
     failed: Callable[[Exception], object],
     *,
-    action: Action | None = None,
+    action: Operation | None = None,
 ) -> None:
     """`done` or `failed` is called on the app's own thread. Name the `action` if it spends or destroys."""
     if action:
-        underway(app).append(action)
-        app.post_message(ActionsChanged())
+        active_operations(app).append(action)
+        app.post_message(OperationsChanged())
 
     def deliver(handler: Callable[[Any], object], outcome: object) -> None:
         if action:
-            underway(app).remove(action)
-            app.post_message(ActionsChanged())
+            active_operations(app).remove(action)
+            app.post_message(OperationsChanged())
         handler(outcome)  # Textual would await what it returns.
 
     def run() -> None:

@@ -5,8 +5,8 @@ from typing import Any
 from textual.app import App
 
 from gpufleet.fleet.actions.confirmation import Confirmation, Item
+from gpufleet.tui.active_operations import active_operations
 from gpufleet.tui.dialogs.asking import ConfirmDialog
-from gpufleet.tui.underway import underway
 
 _RISK = "If a machine has been rented, it could be left billing. The next run shows what became of it."
 
@@ -17,8 +17,10 @@ class _QuitDialog(ConfirmDialog):
 
 def ask_to_quit(app: App[Any]) -> None:
     """Ctrl-C at the question quits, so that it can never be trapped."""
-    if not underway(app) or isinstance(app.screen, _QuitDialog):
+    if not active_operations(app) or isinstance(app.screen, _QuitDialog):
         app.exit()
         return
-    items = [Item(action.name, "is not finished, and quitting cuts it short.") for action in underway(app)]
+    items = [
+        Item(action.name, "is not finished, and quitting cuts it short.") for action in active_operations(app)
+    ]
     app.push_screen(_QuitDialog(Confirmation("Quit now?", items, [_RISK]), "quit", app.exit, "warning"))

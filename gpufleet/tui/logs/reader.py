@@ -7,7 +7,7 @@ from gpufleet.errors import explain
 from gpufleet.fleet.actions.logs import stream_logs
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Target
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk.protocols import LogOptions
 from gpufleet.threads import spawn
 from gpufleet.tui.logs.buffer import LogBuffer
 

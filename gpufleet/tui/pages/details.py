@@ -9,9 +9,9 @@ from gpufleet.model import Details, Job, Node, Offer, Problem, Target
 from gpufleet.threads import spawn
 from gpufleet.tui.pages.text import TextPage
 from gpufleet.views.cells import Cell, cell
+from gpufleet.views.context import ViewContext
 from gpufleet.views.details import offer_details, problem_details, target_details
-from gpufleet.views.drilling import name_of
-from gpufleet.views.scene import Scene
+from gpufleet.views.drilldown import name_of
 
 DESCRIBE_SECONDS = 30
 REFETCH_SECONDS = 15
@@ -20,8 +20,10 @@ Subject = Target | Offer | Problem
 
 
 class DetailsPage(TextPage):
-    def __init__(self, subject: Subject, scene: Scene, fleet: Fleet, on_fetched: Callable[[], None]) -> None:
-        super().__init__(scene)
+    def __init__(
+        self, subject: Subject, context: ViewContext, fleet: Fleet, on_fetched: Callable[[], None]
+    ) -> None:
+        super().__init__(context)
         self.title = name_of(subject)
         self._subject, self._gone = subject, False
         self._fleet, self._on_fetched = fleet, on_fetched
@@ -43,8 +45,8 @@ class DetailsPage(TextPage):
             else []
         )
 
-    def update(self, scene: Scene) -> None:
-        super().update(scene)
+    def update(self, context: ViewContext) -> None:
+        super().update(context)
         current = self._current()
         self._subject, self._gone = current or self._subject, current is None
         if isinstance(current, Node | Job) and time.monotonic() >= self._fetch_due:
@@ -52,7 +54,7 @@ class DetailsPage(TextPage):
             spawn(lambda: self._fetch(current), "describe")
 
     def _current(self) -> Subject | None:
-        subject, snapshot = self._subject, self.scene.snapshot
+        subject, snapshot = self._subject, self.context.snapshot
         if isinstance(subject, Offer):
             return next((offer for offer in snapshot.offers if offer.id == subject.id), None)
         if isinstance(subject, Problem):
@@ -72,7 +74,7 @@ class DetailsPage(TextPage):
         subject = self._subject
         gone = [cell("No longer listed. This is how it was last seen.", "warning"), ()] if self._gone else []
         if isinstance(subject, Offer):
-            return gone + offer_details(subject, self.scene, width)
+            return gone + offer_details(subject, self.context, width)
         if isinstance(subject, Problem):
             return gone + problem_details(subject, width)
-        return gone + target_details(subject, self._fetched, self.scene, width, height)
+        return gone + target_details(subject, self._fetched, self.context, width, height)

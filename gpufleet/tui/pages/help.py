@@ -4,9 +4,9 @@ from gpufleet.tui.keys import SECTIONS, Keymap
 from gpufleet.tui.pages.text import TextPage
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell, fit, flow, wrap
+from gpufleet.views.context import ViewContext
 from gpufleet.views.filter_terms import KEYS
 from gpufleet.views.fleet_map import legend
-from gpufleet.views.scene import Scene
 
 KEY_WIDTH, COLUMN_WIDTH, EXAMPLE_WIDTH = 10, 38, 29
 
@@ -22,8 +22,8 @@ _FILTERS = (
 class HelpPage(TextPage):
     title = "Help"
 
-    def __init__(self, scene: Scene, keymap: Keymap) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ViewContext, keymap: Keymap) -> None:
+        super().__init__(context)
         self._keymap = keymap
 
     def write(self, width: int, height: int) -> list[Cell]:

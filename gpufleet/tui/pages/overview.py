@@ -8,9 +8,9 @@ from gpufleet.tui.canvas import Line
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.views.cells import Cell, cell, joined, wrap
 from gpufleet.views.charts import history_charts
+from gpufleet.views.context import ViewContext
 from gpufleet.views.fleet_map import fleet_map
 from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders, unpriced_note
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import View
 
 SETTLING_SECONDS = 5  # Problems are found as the first readings come in, and the worst is the one to select.
@@ -22,23 +22,23 @@ CHART_FRAME_HEIGHT, SHORTEST_PLOT, TALLEST_PLOT = 4, 3, 8
 
 
 class OverviewPage(TablePage):
-    def __init__(self, problems: View[Any], scene: Scene) -> None:
-        super().__init__(problems, scene)
-        self._opened_at = scene.now
+    def __init__(self, problems: View[Any], context: ViewContext) -> None:
+        super().__init__(problems, context)
+        self._opened_at = context.now
         self._panels: list[Line] = []
-        self._panels_for: tuple[Scene, int, int] | None = None
+        self._panels_for: tuple[ViewContext, int, int] | None = None
 
-    def update(self, scene: Scene) -> None:
-        super().update(scene)
-        if not self.cursor.moved and (scene.now - self._opened_at).total_seconds() < SETTLING_SECONDS:
+    def update(self, context: ViewContext) -> None:
+        super().update(context)
+        if not self.cursor.moved and (context.now - self._opened_at).total_seconds() < SETTLING_SECONDS:
             self.cursor.select(0)
 
     def click(self, x: int, y: int) -> bool:
         return super().click(x, y - len(self._panels))
 
     def lines(self, trail: Cell, width: int, height: int) -> list[Line]:
-        if self._panels_for != (self.scene, width, height):
-            self._panels_for, self._panels = (self.scene, width, height), self._draw_panels(width, height)
+        if self._panels_for != (self.context, width, height):
+            self._panels_for, self._panels = (self.context, width, height), self._draw_panels(width, height)
         left = height - len(self._panels)
         return self._panels + (super().lines(trail, width, left) if left else [])
 
@@ -57,11 +57,11 @@ class OverviewPage(TablePage):
     def _figures(self, width: int, most: int) -> list[Line]:
         left = width // 2 + (width < 120) * 3 if width >= SPEND_FROM_WIDTH else width
         room = most - frames.FRAME_HEIGHT
-        capacity = capacity_lines(self.scene, capacities(self.scene), left - frames.FRAME_WIDTH, room)
+        capacity = capacity_lines(self.context, capacities(self.context), left - frames.FRAME_WIDTH, room)
         capacity = capacity or wrap(self._why_no_capacity(), left - frames.FRAME_WIDTH, "muted")[:room]
         spend = []
         if left < width:
-            spend = spend_lines(self.scene, spenders(self.scene), width - left - frames.FRAME_WIDTH, room)
+            spend = spend_lines(self.context, spenders(self.context), width - left - frames.FRAME_WIDTH, room)
         height = max(len(capacity), len(spend), 1) + frames.FRAME_HEIGHT
         fits = cell(f"fits: largest job{' on one node' if left >= 60 else ''} now", "muted")
         panel = frames.pane(cell("Capacity", "accent"), fits, capacity, left, height)
@@ -69,27 +69,27 @@ class OverviewPage(TablePage):
             return panel
         return frames.side_by_side(
             panel,
-            frames.pane(cell("Spend", "accent"), unpriced_note(self.scene), spend, width - left, height),
+            frames.pane(cell("Spend", "accent"), unpriced_note(self.context), spend, width - left, height),
         )
 
     def _why_no_capacity(self) -> str:
         if self._still_arriving():
             return "Loading…"
-        if any(provider.nodes_hidden for provider in self.scene.snapshot.providers):
+        if any(provider.nodes_hidden for provider in self.context.snapshot.providers):
             return "Unknown: you may not list nodes. Your own work is under Jobs."
         return "No GPUs to show."
 
     def _history(self, width: int, most: int) -> list[Line]:
         """Only on a screen with room to spare."""
         plot = min(TALLEST_PLOT, most - CHART_FRAME_HEIGHT)
-        if plot < SHORTEST_PLOT or not self.scene.snapshot.history:
+        if plot < SHORTEST_PLOT or not self.context.snapshot.history:
             return []
-        histories = self.scene.histories(self.scene.cards)
-        charts = history_charts(histories, self.scene, width - frames.FRAME_WIDTH, plot, recent=True)
+        histories = self.context.histories(self.context.cards)
+        charts = history_charts(histories, self.context, width - frames.FRAME_WIDTH, plot, recent=True)
         return frames.pane((), (), charts, width, plot + CHART_FRAME_HEIGHT) if charts else []
 
     def _map(self, width: int, most: int) -> list[Line]:
-        picture = fleet_map(self.scene, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT)
+        picture = fleet_map(self.context, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT)
         if not picture.lines:
             return []
         scale = counted(picture.cards_per_cell, "GPU") + " a cell" if picture.cards_per_cell > 1 else None

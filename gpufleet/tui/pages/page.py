@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from gpufleet.tui.canvas import Line
 from gpufleet.views.cells import Cell
-from gpufleet.views.scene import Scene
+from gpufleet.views.context import ViewContext
 
 
 class Page(ABC):
@@ -12,8 +12,8 @@ class Page(ABC):
     filter_text = ""
     page_rows = 1  # how many were on screen when it was last drawn
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, context: ViewContext) -> None:
+        self.context = context
 
     @property
     def record(self) -> object | None:
@@ -26,7 +26,7 @@ class Page(ABC):
         return []
 
     @abstractmethod
-    def update(self, scene: Scene) -> None: ...
+    def update(self, context: ViewContext) -> None: ...
 
     @abstractmethod
     def move(self, rows: int) -> None: ...

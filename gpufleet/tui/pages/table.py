@@ -10,10 +10,10 @@ from gpufleet.tui.pages.cursor import Cursor
 from gpufleet.tui.pages.page import Page
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, cell, cut, fit, joined, wrap
+from gpufleet.views.context import ViewContext
 from gpufleet.views.details import problem_lines
-from gpufleet.views.drilling import problem_of
+from gpufleet.views.drilldown import problem_of
 from gpufleet.views.layout import Layout, RowCells, arrange, measure, row_cells
-from gpufleet.views.scene import Scene
 from gpufleet.views.table import Column, Row, Sort, View
 
 HEADING_ROWS = 2  # the top border and the columns' titles
@@ -23,8 +23,8 @@ SELF_EXPLAINING_WIDTH = 140  # a row this wide has room for a simple problem
 
 
 class TablePage(Page):
-    def __init__(self, view: View[Any], scene: Scene, sort: Sort | None = None) -> None:
-        super().__init__(scene)
+    def __init__(self, view: View[Any], context: ViewContext, sort: Sort | None = None) -> None:
+        super().__init__(context)
         self.view, self.title, self.sort = view, view.title, sort
         self.cursor = Cursor()
         self._first = 0  # the row at the top of the screen
@@ -49,17 +49,17 @@ class TablePage(Page):
             found += subject.nodes if isinstance(subject, Job) else ()
         return list(dict.fromkeys(found))
 
-    def update(self, scene: Scene) -> None:
+    def update(self, context: ViewContext) -> None:
         was_arriving = self._still_arriving()  # The last provider's rows come as the loading ends.
-        self.scene, self._unsorted = scene, self.view.rows(scene)
-        self._columns = self.view.columns_for(scene)
+        self.context, self._unsorted = context, self.view.rows(context)
+        self._columns = self.view.columns_for(context)
         self._cells, self._width = {}, 0
-        self.cursor.follow(self.view.sorted(self._unsorted, scene, self.sort))
+        self.cursor.follow(self.view.sorted(self._unsorted, context, self.sort))
         if not self.cursor.moved and (was_arriving or self._still_arriving()):
             self.cursor.select(0)
 
     def _still_arriving(self) -> bool:
-        return any(provider.status == "loading" for provider in self.scene.snapshot.providers)
+        return any(provider.status == "loading" for provider in self.context.snapshot.providers)
 
     def move(self, rows: int) -> None:
         self.cursor.move(rows)
@@ -100,7 +100,7 @@ class TablePage(Page):
 
     def _sort_by(self, sort: Sort | None) -> None:
         self.sort, self._width = sort, 0
-        self.cursor.follow(self.view.sorted(self._unsorted, self.scene, sort))
+        self.cursor.follow(self.view.sorted(self._unsorted, self.context, sort))
         self.cursor.select(0)  # People sort to see what comes first.
 
     def lines(self, trail: Cell, width: int, height: int) -> list[Line]:
@@ -123,7 +123,7 @@ class TablePage(Page):
 
     def _fit_columns(self, rows: Sequence[Row], width: int) -> None:
         new = {
-            it.id: row_cells(self.view, self._columns, it, self.scene)
+            it.id: row_cells(self.view, self._columns, it, self.context)
             for it in rows
             if it.id not in self._cells
         }
@@ -152,20 +152,20 @@ class TablePage(Page):
         notes = (
             cell("the selected row is gone" if self.cursor.rows and not self.cursor.row else None, "muted"),
             cell(f"{glyphs.MARK} {marks} marked" if marks else None, "warning"),
-            cell("all rows" if self.scene.show_all else None, "muted"),
+            cell("all rows" if self.context.show_all else None, "muted"),
         )
         return joined(notes, " · ")
 
     def _why_empty(self) -> str:
         if self._still_arriving():
             return "Loading…"
-        if self.scene.filtered:
+        if self.context.filtered:
             return f"Nothing here matches /{self.filter_text}"
-        return self.view.why_empty(self.scene)
+        return self.view.why_empty(self.context)
 
     def _explanation(self, width: int, height: int) -> list[Line]:
         """The whole of the selected row's problem, of which the row has room for only a few words."""
-        problem = problem_of(self.record, self.scene)
+        problem = problem_of(self.record, self.context)
         if problem is None or height < EXPLAIN_FROM_HEIGHT:
             return []
         lines = problem_lines(problem, width - frames.FRAME_WIDTH)

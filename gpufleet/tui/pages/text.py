@@ -6,13 +6,13 @@ from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.pages.page import Page
 from gpufleet.views.cells import Cell, cell
+from gpufleet.views.context import ViewContext
 from gpufleet.views.details import provider_details
-from gpufleet.views.scene import Scene
 
 
 class TextPage(Page):
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ViewContext) -> None:
+        super().__init__(context)
         self._first = 0
         self._text: list[Cell] = []
         self._text_for: tuple[int, int] | None = None
@@ -20,8 +20,8 @@ class TextPage(Page):
     @abstractmethod
     def write(self, width: int, height: int) -> list[Cell]: ...
 
-    def update(self, scene: Scene) -> None:
-        self.scene, self._text_for = scene, None
+    def update(self, context: ViewContext) -> None:
+        self.context, self._text_for = context, None
 
     def move(self, rows: int) -> None:
         self._first = max(0, min(self._first + rows, len(self._text) - self.page_rows))
@@ -44,4 +44,4 @@ class ProvidersPage(TextPage):
     title = "Providers"
 
     def write(self, width: int, height: int) -> list[Cell]:
-        return provider_details(self.scene, width)
+        return provider_details(self.context, width)

@@ -7,7 +7,7 @@ from gpufleet.fleet.actions import launching, power, teardown
 from gpufleet.fleet.actions.logs import stream_logs
 from gpufleet.fleet.actions.placing import fetch_quotes, place, preview
 from gpufleet.model import Inventory, Plan
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk.protocols import LogOptions
 from gpufleet.tasks.request import Overrides, build_request
 from tests.support.renting import soon
 from tests.support.rows import job, node, offer

@@ -11,7 +11,7 @@ import pytest
 
 from gpufleet.fleet.actions import leasing, reaping
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.fleet.state.entries import Lease
+from gpufleet.fleet.store.entries import Lease
 from gpufleet.providers.runpod import logs as pod_logs
 from gpufleet.secret import MASK
 from gpufleet.threads import in_parallel

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpufleet.config import Config, Idle
-from gpufleet.fleet.state.load_history import LoadHistory
+from gpufleet.fleet.store.load_history import LoadHistory
 from gpufleet.model import NO_SAMPLE, Gpu, ProviderState, Reading, Replica, job_id
 from tests.support.analysis import ENDS, ago, analysed, only_problem
 from tests.support.rows import NOW, history, job, node

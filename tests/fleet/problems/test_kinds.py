@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpufleet.config import Budget, Config
-from gpufleet.fleet.state.entries import Launch, Lease, Ledger, Process, Teardown
+from gpufleet.fleet.store.entries import Launch, Lease, Ledger, Process, Teardown
 from gpufleet.model import Credit, Gpu, Hindrance, ProviderState, Replica, Volume
 from gpufleet.views.filtering import narrow
 from gpufleet.views.grouping import group_by

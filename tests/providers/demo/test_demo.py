@@ -7,12 +7,12 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import OWNED_TIER, Offer, Task
-from gpufleet.providers import protocols
 from gpufleet.providers.demo import DemoSettings
 from gpufleet.providers.demo.provider import DemoProvider
 from gpufleet.providers.demo.shop import RESTOCK_SECONDS
 from gpufleet.providers.demo.store import RESET_AFTER_SECONDS
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk import protocols
+from gpufleet.sdk.protocols import LogOptions
 from gpufleet.secret import Secret
 from gpufleet.threads import in_parallel
 

@@ -6,7 +6,7 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, UsageError
 from gpufleet.providers.kubernetes import KubernetesSettings, discover
 from gpufleet.providers.kubernetes.provider import KubernetesProvider
-from gpufleet.providers.plugin import Search
+from gpufleet.sdk.plugin import Search
 
 PRICED = KubernetesSettings(context="prod", rates={"H100": 2.1})
 

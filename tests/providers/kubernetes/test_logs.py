@@ -5,7 +5,7 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.providers.kubernetes import logs
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk.protocols import LogOptions
 from tests.lab.pods import Pod, container
 from tests.support.waiting import wait_for
 

@@ -1,7 +1,7 @@
 """The provider's parts together, on the real kubelet."""
 
 from gpufleet.model import OWNED_TIER, Offer, Task
-from gpufleet.providers.protocols import LogOptions
+from gpufleet.sdk.protocols import LogOptions
 from tests.support.listing import listed_job, listed_node, soon
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError
-from gpufleet.providers.protocols import LogOptions
 from gpufleet.providers.runpod import logs
+from gpufleet.sdk.protocols import LogOptions
 from tests.fakes.server import Reply
 from tests.support.renting import job_once, launch, log_of, only_node, soon
 

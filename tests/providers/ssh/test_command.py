@@ -11,8 +11,8 @@ import pytest
 
 from gpufleet.fleet.actions import teardown
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.providers.machine import connection, jobs, probe
 from gpufleet.providers.ssh import polling
+from gpufleet.sdk.ssh import connection, jobs, probe
 from tests.lab.image import IMAGE
 from tests.support.command import COMMAND, gpufleet, write_config
 from tests.support.waiting import wait_for

@@ -6,8 +6,8 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, Rejected
-from gpufleet.providers.machine import jobs
 from gpufleet.providers.ssh import provider
+from gpufleet.sdk.ssh import jobs
 from gpufleet.secret import Secret
 from tests.lab.image import IMAGE
 from tests.support.requirements import REPOSITORY

@@ -7,9 +7,9 @@ import pytest
 
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.model import RegistryLogin
-from gpufleet.providers.machine import order
-from gpufleet.providers.machine.report import Card
 from gpufleet.providers.ssh.picking import neighbours
+from gpufleet.sdk.ssh import order
+from gpufleet.sdk.ssh.report import Card
 from gpufleet.secret import Secret
 from tests.lab.image import IMAGE
 from tests.support.ssh_user import soon

@@ -6,10 +6,10 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled
-from gpufleet.providers.machine import probe
-from gpufleet.providers.plugin import Search
 from gpufleet.providers.ssh import discover, polling
 from gpufleet.providers.ssh.provider import SshProvider
+from gpufleet.sdk.plugin import Search
+from gpufleet.sdk.ssh import probe
 from tests.lab.sshd import USERS
 from tests.support.requirements import third_party
 from tests.support.ssh_user import soon

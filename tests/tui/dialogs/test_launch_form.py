@@ -7,7 +7,7 @@ from textual.events import Paste
 
 from gpufleet.errors import NoCapacity
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.fleet.state.entries import Launch
+from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Demand, Job, Replica
 from gpufleet.providers.demo.provider import Cloud
 from gpufleet.secret import MASK

@@ -15,9 +15,6 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
-from gpufleet import USER_AGENT
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.credentials import Credentials, impersonation_headers
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped, NotSent, nonsense, refusal
 from gpufleet.providers.kubernetes.api.identity import Identity
@@ -26,6 +23,7 @@ from gpufleet.providers.kubernetes.api.link import Link, Reply
 from gpufleet.providers.kubernetes.api.proxies import is_loopback
 from gpufleet.providers.kubernetes.api.tls import tls_context
 from gpufleet.providers.kubernetes.api.wire import Stopwatch
+from gpufleet.sdk import USER_AGENT, Deadline, ProviderError, TimedOut
 
 __all__ = ["ApiError", "Client", "NotSent", "Params"]
 

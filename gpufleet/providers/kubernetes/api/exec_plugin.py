@@ -13,14 +13,13 @@ from typing import Annotated
 
 import msgspec
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.failures import LOG_IN
 from gpufleet.providers.kubernetes.api.files import read_authority
 from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.schema import Exec
-from gpufleet.secret import Secret, redact
+from gpufleet.sdk import Deadline, ProviderError, Secret, TimedOut
+from gpufleet.sdk.text import redact
 
 PLUGIN_SECONDS = 25
 MAX_OUTPUT_BYTES = 1 << 20

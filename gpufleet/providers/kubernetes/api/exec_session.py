@@ -12,12 +12,11 @@ import msgspec
 from wsproto import ConnectionType, events
 from wsproto.connection import Connection
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.client import Client, Request
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped
 from gpufleet.providers.kubernetes.api.link import Reply
-from gpufleet.threads import spawn
+from gpufleet.sdk import Cancelled, Deadline, ProviderError, TimedOut
+from gpufleet.sdk.threads import spawn
 
 CLOSABLE = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
 UNCLOSABLE = "v4.channel.k8s.io"

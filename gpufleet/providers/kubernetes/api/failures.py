@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from gpufleet.errors import ProviderError
+from gpufleet.sdk import ProviderError
 
 MAX_MESSAGE_CHARACTERS = 2000
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpufleet.documents import read_text
-from gpufleet.errors import ProviderError, UsageError
 from gpufleet.providers.kubernetes.api.schema import Cluster
+from gpufleet.sdk import ProviderError, UsageError
+from gpufleet.sdk.files import read_text
 
 FETCH_AGAIN = "Fetch the cluster's credentials again."
 

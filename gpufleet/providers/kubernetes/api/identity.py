@@ -5,9 +5,8 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN
-from gpufleet.secret import Secret
+from gpufleet.sdk import ProviderError, Secret
 
 _HEADER_SAFE = re.compile(r"[!-~]+( [!-~]+)*")
 

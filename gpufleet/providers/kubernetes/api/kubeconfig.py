@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.documents import Located, load_yaml
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN, as_provider_error
 from gpufleet.providers.kubernetes.api.schema import Cluster, Context, User, to_secret
+from gpufleet.sdk import ProviderError
+from gpufleet.sdk.files import Located, load_yaml
 
 EntryT = TypeVar("EntryT", Context, Cluster, User)
 

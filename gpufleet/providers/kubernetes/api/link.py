@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 
 import httpcore
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.failures import ADDRESS_FIX, Dropped, NotSent
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.proxies import choose_proxy
 from gpufleet.providers.kubernetes.api.wire import Stopwatch, Wire
+from gpufleet.sdk import Deadline, FleetError, ProviderError, TimedOut
 
 HANDSHAKE_SECONDS = 20
 INFLATED_CHUNK_BYTES = 256 << 10

@@ -9,10 +9,10 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from gpufleet.deadline import Deadline
 from gpufleet.providers.kubernetes.api.client import Client, Params
 from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped, Status, nonsense
 from gpufleet.providers.kubernetes.api.listing import ListDecoder
+from gpufleet.sdk import Deadline
 
 PAGE_ITEMS = 1000
 LIST_SECONDS = 600

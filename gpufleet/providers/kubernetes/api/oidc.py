@@ -7,15 +7,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, ProviderError
 from gpufleet.providers.kubernetes.api.failures import LOG_IN
 from gpufleet.providers.kubernetes.api.identity import Identity
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.schema import AuthProvider
-from gpufleet.secret import Secret
-from gpufleet.storage import write_private_file
-from gpufleet.threads import abandonable
+from gpufleet.sdk import Deadline, FleetError, ProviderError, Secret, write_private_file
+from gpufleet.sdk.threads import abandonable
 
 REFRESH_SECONDS = 25
 TOKEN_KEYS = ("id-token", "refresh-token")

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.deadline import Deadline
 from gpufleet.providers.kubernetes.api.client import Client
+from gpufleet.sdk import Deadline
 
 ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 

@@ -6,10 +6,9 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import httpcore
 
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.tls import public_tls_context
-from gpufleet.secret import Secret
+from gpufleet.sdk import ProviderError, Secret
 
 DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 

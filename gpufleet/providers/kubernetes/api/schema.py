@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from gpufleet.secret import Secret
+from gpufleet.sdk import Secret
 
 
 class Context(Struct, frozen=True):

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import httpcore
 
-from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN, read_authority
 from gpufleet.providers.kubernetes.api.identity import Identity
 from gpufleet.providers.kubernetes.api.schema import Cluster
-from gpufleet.secret import Secret
+from gpufleet.sdk import ProviderError, Secret
 
 OPEN_FILES = Path("/proc/self/fd")
 

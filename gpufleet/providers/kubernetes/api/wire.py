@@ -16,9 +16,8 @@ from typing import Any
 
 import httpcore
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import TimedOut
-from gpufleet.threads import abandonable
+from gpufleet.sdk import Deadline, TimedOut
+from gpufleet.sdk.threads import abandonable
 
 CONNECT_SECONDS = 10
 READ_BYTES = 256 << 10

@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from gpufleet.errors import Rejected
-from gpufleet.model import OWNED_TIER, Task
 from gpufleet.providers.kubernetes.conventions import KUEUE_PRIORITY_LABEL, KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names, is_label_key, is_label_value
-from gpufleet.secret import Secret
-from gpufleet.text import counted
+from gpufleet.sdk import OWNED_TIER, Rejected, Secret, Task
+from gpufleet.sdk.text import counted
 
 _SECRET_KEY = re.compile(r"[-\w.]{1,253}", re.ASCII)
 

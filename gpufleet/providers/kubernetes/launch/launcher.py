@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, FleetError, NoCapacity, ProviderError, Rejected, Uncertain, explain
-from gpufleet.model import Launched, Node, Offer, Plan, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent
 from gpufleet.providers.kubernetes.conventions import job_key
@@ -15,7 +12,22 @@ from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
 from gpufleet.providers.kubernetes.launch.upload import Upload
-from gpufleet.providers.protocols import Progress
+from gpufleet.sdk import (
+    Cancelled,
+    Deadline,
+    FleetError,
+    Launched,
+    NoCapacity,
+    Node,
+    Offer,
+    Plan,
+    Progress,
+    ProviderError,
+    Rejected,
+    Task,
+    Uncertain,
+)
+from gpufleet.sdk.text import explain
 
 SETUP_SECONDS = 120  # for all that comes before the Job's release
 CLEANUP_SECONDS = 15

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpufleet.errors import Rejected
 from gpufleet.providers.kubernetes.launch.merge import Change, Json, Merged, merge
-from gpufleet.text import plain
+from gpufleet.sdk import Rejected
+from gpufleet.sdk.text import plain
 
 _LONGEST_SHOWN_VALUE = 80
 

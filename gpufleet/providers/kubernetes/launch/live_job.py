@@ -8,14 +8,13 @@ from http import HTTPStatus
 
 import msgspec
 
-from gpufleet.deadline import Deadline
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL, LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
 from gpufleet.providers.kubernetes.objects.jobs import JobObject
-from gpufleet.secret import Secret
+from gpufleet.sdk import Deadline, Secret
 
 HELD_SECONDS = 600
 

@@ -4,11 +4,10 @@ import json
 import math
 from collections.abc import Iterator
 
-from gpufleet.model import RegistryLogin, Task
 from gpufleet.providers.kubernetes.conventions import KUEUE_PREFIX, LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.names import Names
-from gpufleet.secret import Secret
+from gpufleet.sdk import RegistryLogin, Secret, Task
 
 
 def job(task: Task, names: Names, pod: Json) -> Json:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from gpufleet.providers.identity import login_name
+from gpufleet.sdk import login_name
 
 LONGEST_LABEL_VALUE = 63
 LONGEST_JOB_NAME = 52  # leaves room for a rank, and for the suffix of the Service

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpufleet.catalogs.gpus import matches
-from gpufleet.documents import convert, load_yaml, path_from
-from gpufleet.errors import Rejected, UsageError
-from gpufleet.model import Node, Task
 from gpufleet.providers.kubernetes.launch import pod_config
 from gpufleet.providers.kubernetes.launch.layers import Layer
 from gpufleet.providers.kubernetes.launch.merge import merge
 from gpufleet.providers.kubernetes.launch.suitability import handle_of
+from gpufleet.sdk import Node, Rejected, Task, UsageError
+from gpufleet.sdk.catalog import matches
+from gpufleet.sdk.files import convert, load_yaml, path_from
 
 SHIPPED = Path(__file__).with_name("networks")
 

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from gpufleet.errors import Rejected
-from gpufleet.model import Demand, Node, Offer, Plan, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.launch import checks, manifests, pod, pod_config, selection
 from gpufleet.providers.kubernetes.launch.layers import Layer, Layers, combine
@@ -23,8 +21,8 @@ from gpufleet.providers.kubernetes.launch.task_options import read_options
 from gpufleet.providers.kubernetes.objects.pods import PodSpec
 from gpufleet.providers.kubernetes.resources import pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
-from gpufleet.providers.script import job_environment
-from gpufleet.text import plain
+from gpufleet.sdk import Demand, Node, Offer, Plan, Rejected, Task, job_environment
+from gpufleet.sdk.text import plain
 
 DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gpufleet.model import Task
-from gpufleet.providers import script
 from gpufleet.providers.kubernetes.conventions import (
     COMPLETION_INDEX,
     DEFAULT_CONTAINER,
@@ -20,6 +18,7 @@ from gpufleet.providers.kubernetes.launch.merge import Json, merge
 from gpufleet.providers.kubernetes.launch.names import Names, local_user
 from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER, for_main_container
 from gpufleet.providers.kubernetes.launch.selection import Selection
+from gpufleet.sdk import Task, script
 
 _SHARED_MEMORY = "gpufleet-shm"
 _GPU_CLAIM = "gpufleet-gpus"

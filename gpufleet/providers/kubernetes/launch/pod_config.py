@@ -7,8 +7,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpufleet.errors import Rejected
 from gpufleet.providers.kubernetes.launch.merge import LIST_KEYS, Json
+from gpufleet.sdk import Rejected
 
 MAIN_CONTAINER = "main"
 DEEPEST_NESTING = 30

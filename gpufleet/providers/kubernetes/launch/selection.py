@@ -4,9 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpufleet.catalogs.gpus import known_names, matches, spec
-from gpufleet.errors import Rejected
-from gpufleet.model import Node, Task
 from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.launch.spellings import likely_labels
@@ -18,6 +15,8 @@ from gpufleet.providers.kubernetes.launch.suitability import (
     hands_out_slices,
     label_with,
 )
+from gpufleet.sdk import Node, Rejected, Task
+from gpufleet.sdk.catalog import known_names, matches, spec
 
 _VENDOR_RESOURCES = {
     "nvidia": "nvidia.com/gpu",

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from gpufleet.catalogs.gpus import canonical_name, matches
 from gpufleet.providers.kubernetes.launch.names import is_label_value
+from gpufleet.sdk import canonical_name
+from gpufleet.sdk.catalog import matches
 
 
 class _Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

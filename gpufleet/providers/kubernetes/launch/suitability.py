@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from gpufleet.catalogs.gpus import matches, spec
-from gpufleet.errors import Rejected
-from gpufleet.model import Node, Task
 from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import nominal_unit
-from gpufleet.text import counted
+from gpufleet.sdk import Node, Rejected, Task
+from gpufleet.sdk.catalog import matches, spec
+from gpufleet.sdk.text import counted
 
 Label = tuple[str, str]
 

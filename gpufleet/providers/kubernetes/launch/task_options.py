@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpufleet.errors import Rejected
-from gpufleet.model import Task
 from gpufleet.providers.kubernetes.conventions import KUEUE_PRIORITY_LABEL, KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.launch import pod_config
 from gpufleet.providers.kubernetes.launch.layers import Layer
+from gpufleet.sdk import Rejected, Task
 
 
 class _Kueue(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, TimedOut
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.permissions import Permission, may
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
@@ -20,8 +18,8 @@ from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER
 from gpufleet.providers.kubernetes.live_pod import LivePod
 from gpufleet.providers.kubernetes.objects.jobs import JobObject
 from gpufleet.providers.kubernetes.pod_command import run_in_pod
-from gpufleet.providers.protocols import Progress
-from gpufleet.threads import begin
+from gpufleet.sdk import Deadline, Progress, ProviderError, TimedOut
+from gpufleet.sdk.threads import begin
 
 ATTEMPTS = 3
 POLL_SECONDS = 1

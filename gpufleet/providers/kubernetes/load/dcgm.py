@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gpufleet.model import Node, Reading
 from gpufleet.providers.kubernetes.load.exposition import Sample
 from gpufleet.providers.kubernetes.nodes.cards import Layout, Sighting
 from gpufleet.providers.kubernetes.nodes.labels import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
 from gpufleet.providers.kubernetes.resources import mig_unit
+from gpufleet.sdk import Node, Reading
 
 _UTILISATION = "DCGM_FI_DEV_GPU_UTIL"
 _ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"

@@ -5,15 +5,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, explain
-from gpufleet.model import Node
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.load.dcgm import METRICS
 from gpufleet.providers.kubernetes.load.exposition import Sample, parse_samples
 from gpufleet.providers.kubernetes.workloads.pods import Exporter
-from gpufleet.threads import spawn
+from gpufleet.sdk import Deadline, Node, ProviderError
+from gpufleet.sdk.text import explain
+from gpufleet.sdk.threads import spawn
 
 AT_ONCE = 8
 SCRAPE_SECONDS = 10

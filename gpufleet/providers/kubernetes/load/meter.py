@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.model import Node, Reading
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.load.dcgm import Measurement
 from gpufleet.providers.kubernetes.load.exporters import scrape_exporters
 from gpufleet.providers.kubernetes.load.sightings import Sightings
+from gpufleet.sdk import Deadline, Node, ProviderError, Reading
 
 PLACEMENT_SECONDS = 3
 

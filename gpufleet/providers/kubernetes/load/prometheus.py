@@ -9,13 +9,10 @@ from urllib.parse import urlsplit
 import httpx
 import msgspec
 
-from gpufleet import USER_AGENT
-from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
-from gpufleet.model import Node
 from gpufleet.providers.kubernetes.load.dcgm import METRICS
 from gpufleet.providers.kubernetes.load.exposition import Sample
-from gpufleet.threads import abandonable
+from gpufleet.sdk import USER_AGENT, Deadline, Node, ProviderError
+from gpufleet.sdk.threads import abandonable
 
 QUERY_SECONDS = 30
 MAX_REPLY_BYTES = 256 << 20

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufleet.model import CardState, Gpu
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
 from gpufleet.providers.kubernetes.resources import Unit
+from gpufleet.sdk import CardState, Gpu
 
 LOST = "withdrawn by the device plugin"
 _ROUNDING = 1e-6

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.catalogs.gpus import canonical_name, spec
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
 from gpufleet.providers.kubernetes.objects.dra import (
     ClaimObject,
@@ -18,6 +17,8 @@ from gpufleet.providers.kubernetes.objects.dra import (
 )
 from gpufleet.providers.kubernetes.quantities import GIB, parse_quantity
 from gpufleet.providers.kubernetes.resources import Unit, mig_unit
+from gpufleet.sdk import canonical_name
+from gpufleet.sdk.catalog import spec
 
 # Network cards and NVLink domains are devices too. Each of these has a DeviceClass of its own name.
 _GPU_DRIVERS = frozenset({"gpu.nvidia.com", "gpu.amd.com", "gpu.intel.com"})

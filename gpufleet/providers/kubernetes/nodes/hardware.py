@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import msgspec
 
-from gpufleet.catalogs.gpus import spec
 from gpufleet.providers.kubernetes.nodes import labels as read
 from gpufleet.providers.kubernetes.nodes.labels import Labels
 from gpufleet.providers.kubernetes.resources import (
@@ -20,6 +19,7 @@ from gpufleet.providers.kubernetes.resources import (
     mig_unit,
     nominal_unit,
 )
+from gpufleet.sdk.catalog import spec
 
 MOST_CARDS = 1024  # More than this on one node are not cards, whatever the resource is called.
 _VENDORS_MODELS = {"google.com": "TPU", "habana.ai": "Gaudi", "aws.amazon.com": "Neuron"}

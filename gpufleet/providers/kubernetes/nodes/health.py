@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from gpufleet.model import CardState, NodeStatus
 from gpufleet.providers.kubernetes.objects.nodes import NodeObject
+from gpufleet.sdk import CardState, NodeStatus
 
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
 _DOWN_TAINTS = frozenset(

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from gpufleet.model import Node
 from gpufleet.providers.kubernetes.nodes.cards import Holder, Sighting
 from gpufleet.providers.kubernetes.nodes.dra import DeviceId, DeviceIndex
 from gpufleet.providers.kubernetes.nodes.hardware import read_hardware
@@ -13,6 +12,7 @@ from gpufleet.providers.kubernetes.objects.nodes import NodeObject
 from gpufleet.providers.kubernetes.quantities import amounts
 from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
 from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age
+from gpufleet.sdk import Node
 
 
 class Gaps(NamedTuple):

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from gpufleet.catalogs.gpus import canonical_name, spec
 from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, SPOT_LABELS
+from gpufleet.sdk import canonical_name
+from gpufleet.sdk.catalog import spec
 
 Labels = Mapping[str, str]
 

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.catalogs.rates import rate_for
-from gpufleet.model import Gpu, Node, Room, Slice, Supply
 from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, INSTANCE_TYPE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.nodes import labels as read
 from gpufleet.providers.kubernetes.nodes.cards import Holder, Layout, Sighting
@@ -16,7 +14,9 @@ from gpufleet.providers.kubernetes.nodes.health import Health, kubectl_status, p
 from gpufleet.providers.kubernetes.objects.nodes import NodeObject
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.workloads.pods import Exporter, Pod
-from gpufleet.text import counted
+from gpufleet.sdk import Gpu, Node, Room, Slice, Supply
+from gpufleet.sdk.catalog import rate_for
+from gpufleet.sdk.text import counted
 
 
 class Machine(NamedTuple):

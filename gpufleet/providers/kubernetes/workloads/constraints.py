@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from gpufleet.catalogs.gpus import matches
-from gpufleet.model import Demand, Node, Replica, Supply
 from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, NodeHandle, Taint
 from gpufleet.providers.kubernetes.nodes.health import CORDON_TAINT
 from gpufleet.providers.kubernetes.nodes.labels import MODEL_KEYS, model_named
 from gpufleet.providers.kubernetes.objects.pods import PodSpec, Requirement, SelectorTerm, Toleration
 from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators, nominal_unit
+from gpufleet.sdk import Demand, Node, Replica, Supply
+from gpufleet.sdk.catalog import matches
 
 _OPERATOR_WORDS = {"In": "in", "NotIn": "not in", "Gt": ">", "Lt": "<"}
 _NOTHING = Supply(0, 0)

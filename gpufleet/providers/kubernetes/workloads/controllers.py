@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from gpufleet.model import Demand, Hindrance, JobStatus
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.objects.common import Object
 from gpufleet.providers.kubernetes.objects.jobs import JobObject
@@ -13,6 +12,7 @@ from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.kubernetes.workloads.pod_status import awaiting_kueue
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, main_image, read_owner
+from gpufleet.sdk import Demand, Hindrance, JobStatus
 
 _OUTCOMES: dict[str, JobStatus] = {
     "Complete": "succeeded",

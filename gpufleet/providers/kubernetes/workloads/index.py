@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from gpufleet.model import Job, job_id
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, by_age
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
 from gpufleet.providers.kubernetes.workloads.tops import Top, find_top
 from gpufleet.providers.kubernetes.workloads.workload import Workload, missing_pods
+from gpufleet.sdk import Job, job_id
 
 KeyT = TypeVar("KeyT", bound=Hashable)
 

@@ -1,9 +1,9 @@
 """A pod's STATUS as kubectl shows it, and what keeps the pod from running."""
 
-from gpufleet.model import Hindrance, HindranceKind, JobStatus
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.objects.pods import ContainerStatus, PodObject, Terminated
 from gpufleet.providers.kubernetes.workloads.scheduler import read_verdict
+from gpufleet.sdk import Hindrance, HindranceKind, JobStatus
 
 _STATUSES: dict[str, JobStatus] = {"Running": "running", "Succeeded": "succeeded", "Failed": "failed"}
 _WAITING_KINDS: dict[str, HindranceKind] = {

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.model import FINISHED, Demand, Hindrance, JobStatus
 from gpufleet.providers.kubernetes.conventions import COMPLETION_INDEX, DEFAULT_CONTAINER
 from gpufleet.providers.kubernetes.objects.common import Metadata, Reference
 from gpufleet.providers.kubernetes.objects.pods import PodObject, PodSpec
@@ -16,6 +15,7 @@ from gpufleet.providers.kubernetes.quantities import GIB
 from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.kubernetes.workloads.pod_status import kubectl_status, pod_hindrance, pod_status
+from gpufleet.sdk import FINISHED, Demand, Hindrance, JobStatus
 
 SKYPILOT_CLUSTER = "skypilot-cluster-name"  # as a label, its name in the cloud; as an annotation, as typed
 SKYPILOT_MANAGED_JOB = "skypilot-managed-job-id"

@@ -6,7 +6,6 @@ from ipaddress import ip_address
 
 import msgspec
 
-from gpufleet.model import FINISHED, Action, Demand, Hindrance, Job, Replica, node_id
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.record import Machine
@@ -24,6 +23,7 @@ from gpufleet.providers.kubernetes.workloads.workload import (
     most_telling,
     status_of,
 )
+from gpufleet.sdk import FINISHED, Action, Demand, Hindrance, Job, Replica, node_id
 
 _node_id = lru_cache(maxsize=8192)(node_id)  # A node's replicas then share one string, too.
 

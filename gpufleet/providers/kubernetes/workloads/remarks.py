@@ -5,9 +5,9 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpufleet.model import Hindrance
 from gpufleet.providers.kubernetes.objects.events import EventObject
 from gpufleet.providers.kubernetes.objects.jobs import KueueWorkloadObject
+from gpufleet.sdk import Hindrance
 
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: (\S+), limited: (\S+)")

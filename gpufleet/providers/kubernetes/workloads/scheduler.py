@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from functools import lru_cache
 
-from gpufleet.model import HindranceKind
 from gpufleet.providers.kubernetes.resources import nominal_unit
+from gpufleet.sdk import HindranceKind
 
 # After its verdict, the scheduler lists the remedies that did not help.
 _AFTERTHOUGHTS = re.compile(r" (?:preemption: |no new claims to deallocate|still not schedulable)")

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from gpufleet.model import JobStatus
 from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod
 from gpufleet.providers.kubernetes.workloads.tops import Top
+from gpufleet.sdk import JobStatus
 
 # The first of these that a live pod has is the workload's. Pods that are all Pending make it `queued`.
 _LIVE_STATUSES: Mapping[JobStatus, JobStatus] = {

@@ -13,8 +13,8 @@ from msgspec import structs
 from gpufleet.errors import FleetError, UsageError
 from gpufleet.fleet.actions.placing import Placement, place
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.state.database import StateError
-from gpufleet.fleet.state.entries import Launch
+from gpufleet.fleet.store.database import StateError
+from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Job, Offer, Snapshot, Task
 from gpufleet.secret import MASK
 from gpufleet.tasks.accelerators import Accelerator

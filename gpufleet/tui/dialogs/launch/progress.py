@@ -11,11 +11,11 @@ from gpufleet.fleet.actions.launching import Result, launch
 from gpufleet.fleet.actions.placing import Placement
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.text import plain
+from gpufleet.tui.active_operations import Operation
 from gpufleet.tui.dialogs.actions import OUTCOME_SECONDS
 from gpufleet.tui.dialogs.asking import alert
 from gpufleet.tui.dialogs.background import in_background
 from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
-from gpufleet.tui.underway import Action
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell
 
@@ -44,7 +44,7 @@ class RunningLaunch:
             on_failure()
             self._report_failure(error)
 
-        action = Action(f"The launch of {self.name}", self.show)
+        action = Operation(f"The launch of {self.name}", self.show)
         in_background(self._app, self._work, succeeded, failed, action=action)
 
     def show(self) -> None:

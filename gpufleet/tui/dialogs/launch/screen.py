@@ -16,6 +16,7 @@ from gpufleet.model import Job, Offer
 from gpufleet.secret import redact
 from gpufleet.tasks.request import LaunchRequest, dump_request
 from gpufleet.tui import frames
+from gpufleet.tui.active_operations import next_to_show, show_next
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.dialogs.asking import alert, confirm
 from gpufleet.tui.dialogs.background import in_background
@@ -28,7 +29,6 @@ from gpufleet.tui.dialogs.launch.progress import RunningLaunch
 from gpufleet.tui.dialogs.launch.sheets import OpenDialog, PreviewDialog, find_bases
 from gpufleet.tui.dialogs.saving import save_as
 from gpufleet.tui.hints import hint
-from gpufleet.tui.underway import next_to_show, show_next
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell
 

@@ -1,0 +1,1 @@
+"""Runs the providers, and merges what they report into a Snapshot."""

@@ -1,0 +1,121 @@
+"""What the journal is still waiting on: leases, and launches and teardowns with no known outcome."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+
+from gpufleet.fleet.problems.finding import about, ending, sentence, wholly_wasted
+from gpufleet.fleet.store.entries import Entry, Launch, Lease, Ledger, Teardown
+from gpufleet.model import Job, Node, Problem, Snapshot, Target
+from gpufleet.units import brief_duration
+
+ENDING_SOON = timedelta(minutes=30)
+
+
+def find_journal_problems(
+    snapshot: Snapshot, ledger: Ledger, accounts: Mapping[str, str]
+) -> Iterator[Problem]:
+    now, in_use = snapshot.taken_at, {provider.name for provider in snapshot.providers}
+    entries: list[Launch | Teardown] = [*ledger.launches, *ledger.teardowns]
+    torn_down = {teardown.target for teardown in ledger.teardowns}
+    for entry in entries:
+        if entry.provider not in in_use or entry.in_progress(now):
+            continue
+        if accounts.get(entry.provider, entry.account) != entry.account:
+            if entry.rented and (entry.target is None or snapshot.find(entry.target) is None):
+                yield _unconfirmed(
+                    entry, f"{entry.provider} now uses a key that does not show it. It may still bill"
+                )
+        elif isinstance(entry, Teardown):
+            yield _unconfirmed_teardown(snapshot, entry)
+        elif entry.state == "sending":
+            yield _unconfirmed(
+                entry, f"Its launch has an unknown outcome: {entry.error or 'gpufleet was cut off'}"
+            )
+        elif not entry.handed_over and entry.target not in torn_down:
+            yield from _never_started(snapshot, entry)
+    targets: list[Target] = [*snapshot.nodes, *snapshot.jobs]
+    for target in targets if ledger.leases else [it for it in targets if it.lease_expires_at]:
+        lease = ledger.leases.get(target.id)
+        if lease and lease.rented and accounts.get(lease.provider, lease.account) != lease.account:
+            message = "Its lease was set under another API key, and no longer holds. Set it again."
+            yield about(target, "lease", message=message, summary="lease void", remedy="lease")
+        elif target.lease_expires_at or lease:
+            yield from _lease(snapshot, target, lease, ledger)
+
+
+def _unconfirmed(entry: Entry, message: str) -> Problem:
+    return Problem(
+        kind="unconfirmed",
+        key=f"unconfirmed:{entry.target or entry.id}",
+        subject=entry.target or entry.provider,
+        name=entry.name,
+        provider=entry.provider,
+        message=sentence(message),
+        summary="unconfirmed",
+        details=(f"Journal entry {entry.id}. Check the provider's own console.",),
+        cost_per_hour=entry.price_per_hour if entry.rented else None,
+        since=entry.at,
+    )
+
+
+def _unconfirmed_teardown(snapshot: Snapshot, teardown: Teardown) -> Problem:
+    message = f"Its teardown is unconfirmed: {teardown.error or 'gpufleet was cut off'}"
+    target = snapshot.find(teardown.target or "")
+    if target is None:
+        return _unconfirmed(teardown, message)
+    return wholly_wasted(
+        snapshot,
+        target,
+        "unconfirmed",
+        teardown.at,
+        message=sentence(message),
+        summary="teardown unconfirmed",
+    )
+
+
+def _never_started(snapshot: Snapshot, launch: Launch) -> Iterator[Problem]:
+    target, why = snapshot.find(launch.target or ""), launch.error or "gpufleet was cut off"
+    if target is None or target.status in ("terminating", "stopped"):
+        return
+    if isinstance(target, Node) and not snapshot.jobs_on(target):
+        message = sentence(f"It is rented, but its job was never started: {why}")
+        yield wholly_wasted(
+            snapshot, target, "stuck", launch.at, message=message, summary="job never started"
+        )
+    elif isinstance(target, Job) and target.launch_id == launch.id and target.status != "succeeded":
+        yield about(
+            target,
+            "unconfirmed",
+            message=sentence(f"Its launch was not completed, so it may lack its files or secrets: {why}"),
+            summary="launch not completed",
+            details=("Nothing will send them now. Tear it down, and launch it again.",),
+            since=launch.at,
+            remedy=ending(target),
+        )
+
+
+def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledger) -> Iterator[Problem]:
+    now, ends = snapshot.taken_at, target.lease_expires_at
+    if target.status == "terminating" or (isinstance(target, Job) and target.finished):
+        return
+    unenforced = lease and lease.covers(target) and not ledger.is_enforced(lease.provider, lease.account, now)
+    fix = (
+        " Nothing is enforcing it: keep a dashboard open, or run `gpufleet reap` from cron."
+        if unenforced
+        else ""
+    )
+    if ends and ends <= now:
+        ago = brief_duration((now - ends).total_seconds())
+        message, summary = f"Its lease ended {ago} ago.{fix}", f"lease ended {ago} ago"
+        yield wholly_wasted(
+            snapshot, target, "lease", ends, aspect="expired", message=message, summary=summary
+        )
+    elif ends and (unenforced or ends - now < ENDING_SOON):
+        left = brief_duration((ends - now).total_seconds())
+        summary = "lease not enforced" if unenforced else f"lease ends in {left}"
+        yield about(
+            target, "lease", message=f"Its lease ends in {left}.{fix}", summary=summary, remedy="lease"
+        )
+    elif unenforced and lease and lease.down:
+        message = f"It is to be torn down once its job has succeeded.{fix}"
+        yield about(target, "lease", message=message, summary="--down not enforced", remedy="lease")

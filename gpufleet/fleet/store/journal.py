@@ -1,0 +1,223 @@
+"""The record of launches, teardowns and leases, shared by every copy of gpufleet that the user runs."""
+
+import sqlite3
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from gpufleet.fleet.store.database import Database, StateError
+from gpufleet.fleet.store.entries import Launch, Lease, Ledger, Process, Teardown
+
+EntryT = TypeVar("EntryT", Launch, Teardown, Lease)
+R = TypeVar("R")
+
+_TABLES: dict[type, str] = {Launch: "launches", Teardown: "teardowns", Lease: "leases"}
+_MIGRATIONS = [
+    [
+        "CREATE TABLE launches (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL)",
+        "CREATE TABLE teardowns (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL)",
+        "CREATE TABLE leases (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL)",
+        "CREATE INDEX open_launches ON launches (open)",
+        "CREATE INDEX open_teardowns ON teardowns (open)",
+        "CREATE TABLE snoozes (problem TEXT PRIMARY KEY, until REAL NOT NULL)",
+        "CREATE TABLE enforcers"
+        " (name TEXT, provider TEXT, account TEXT, until REAL, PRIMARY KEY (name, provider, account))",
+    ]
+]
+_IF_LOST = "Its leases and --down orders no longer hold: check what is running, and set them again."
+
+
+class Journal:
+    def __init__(self, folder: Path, warn: Callable[[str], None], on_change: Callable[[], None]) -> None:
+        self._database = Database(folder / "journal.db", _MIGRATIONS, warn, _IF_LOST)
+        self._warn = warn
+        self._on_change = on_change
+        self._ledger: Ledger | None = None
+        self._in_order = threading.RLock()  # so that a slow thread's older ledger never replaces a newer one
+
+    @property
+    def ledger(self) -> Ledger:
+        """As of the last `reload` or the last write of this process."""
+        return self._ledger or self.reload()
+
+    def reload(self) -> Ledger:
+        with self._in_order:
+            before = self._ledger
+            try:
+                self._ledger = ledger = self._database.read(self._read_ledger) or Ledger()
+            except StateError as error:
+                self._ledger = ledger = before or Ledger()
+                self._warn(f"Leases and unconfirmed launches cannot be read. {error}")
+        if before is not None and ledger != before:
+            self._on_change()
+        return ledger
+
+    def entries(self, kind: type[EntryT]) -> list[EntryT]:
+        """Closed ones too, oldest first. Unlike `reload`, it raises `StateError`."""
+        found = self._database.read(lambda database: self._select(database, kind))
+        return sorted(found or [], key=lambda entry: entry.at)
+
+    def put(self, entry: Teardown | Lease) -> None:
+        self._write(lambda database: _put(database, entry))
+
+    def begin_launch(self, launch: Launch, check: Callable[[Sequence[Launch]], None]) -> None:
+        """`check` sees the open launches and may raise. No other copy can begin one in between."""
+
+        def change(database: sqlite3.Connection) -> None:
+            check(self._select(database, Launch, "open = 1"))
+            _put(database, launch)
+
+        self._write(change)
+
+    def amend(self, kind: type[EntryT], entry_id: str, **changes: Any) -> None:
+        def change(database: sqlite3.Connection) -> None:
+            for entry in self._select(database, kind, "id = ?", entry_id):
+                _put(database, replace(entry, **changes))
+
+        self._write(change)
+
+    def record_created(self, launch_id: str, target_id: str, key: str) -> None:
+        """Store what a launch created and, in the same step, the lease that it was launched with."""
+
+        def change(database: sqlite3.Connection) -> None:
+            for launch in self._select(database, Launch, "id = ?", launch_id):
+                if launch.target is None:
+                    _put(database, replace(launch, state="created", target=target_id, key=key))
+                    if launch.lease_seconds or launch.down:
+                        _put(database, _lease_of(launch, target_id))
+
+        self._write(change)
+
+    def record_gone(self, teardown: Teardown, now: datetime) -> None:
+        """Close everything about a target whose teardown the provider has confirmed."""
+
+        def is_about_it(target_id: str | None, account: str) -> bool:
+            # A job's id can be another account's too. A machine's is its own, whichever key listed it.
+            return target_id == teardown.target and (teardown.rented or account == teardown.account)
+
+        def may_be_a_later_job(entry: Launch | Lease) -> bool:
+            return not teardown.rented and entry.at > teardown.at
+
+        def change(database: sqlite3.Connection) -> None:
+            for launch in self._select(database, Launch, "open = 1"):
+                if is_about_it(launch.target, launch.account) and not may_be_a_later_job(launch):
+                    _put(database, replace(launch, state="ended", ended_at=now))
+            for other in self._select(database, Teardown, "open = 1"):
+                if is_about_it(other.target, other.account):
+                    _put(database, replace(other, state="done", ended_at=now, error=None, process=None))
+            for lease in self._select(database, Lease):
+                if is_about_it(lease.id, lease.account) and not may_be_a_later_job(lease):
+                    database.execute("DELETE FROM leases WHERE id = ?", (lease.id,))
+
+        self._write(change)
+
+    def remove_lease(self, target_id: str) -> None:
+        self._write(lambda database: database.execute("DELETE FROM leases WHERE id = ?", (target_id,)))
+
+    def claim(self, lease: Lease, now: datetime, until: datetime) -> bool:
+        """True for just one of the reapers that ask at once, and only if the lease is as it was read."""
+
+        def change(database: sqlite3.Connection) -> bool:
+            for stored in self._select(database, Lease, "id = ?", lease.id):
+                if lease.is_unchanged_in(stored) and not stored.is_claimed(now):
+                    _put(database, replace(stored, claimed_by=Process.current(), claimed_until=until))
+                    return True
+            return False
+
+        return self._write(change)
+
+    def snooze(self, problem_key: str, until: datetime, now: datetime) -> None:
+        def change(database: sqlite3.Connection) -> None:
+            database.execute("REPLACE INTO snoozes VALUES (?, ?)", (problem_key, until.timestamp()))
+            database.execute("DELETE FROM snoozes WHERE until <= ?", (now.timestamp(),))
+
+        self._write(change)
+
+    def promise_enforcement(
+        self, enforcer: str, accounts: Mapping[str, str], until: datetime, now: datetime
+    ) -> None:
+        """`accounts` is by provider."""
+
+        def change(database: sqlite3.Connection) -> None:
+            rows = [(enforcer, *where, until.timestamp()) for where in accounts.items()]
+            database.executemany("REPLACE INTO enforcers VALUES (?, ?, ?, ?)", rows)
+            database.execute("DELETE FROM enforcers WHERE until <= ?", (now.timestamp(),))
+
+        self._write(change)
+
+    def withdraw_promises(self, enforcer: str) -> None:
+        with suppress(StateError):  # They run out by themselves.
+            self._write(
+                lambda database: database.execute("DELETE FROM enforcers WHERE name = ?", (enforcer,))
+            )
+
+    def check_writable(self) -> None:
+        """Raises `StateError` where a launch would."""
+        self._write(lambda database: database.execute("REPLACE INTO snoozes VALUES ('', 0)"))
+
+    def _write(self, change: Callable[[sqlite3.Connection], R]) -> R:
+        with self._in_order:
+            before = self._ledger
+            result, ledger = self._database.write(
+                lambda database: (change(database), self._read_ledger(database))
+            )
+            self._ledger = ledger
+        if before is not None and ledger != before:
+            self._on_change()
+        return result
+
+    def _select(
+        self, database: sqlite3.Connection, kind: type[EntryT], where: str = "1", *values: str
+    ) -> list[EntryT]:
+        """A damaged entry costs only itself, and stays in the file."""
+        table, entries = _TABLES[kind], []
+        for entry_id, text in database.execute(
+            f"SELECT id, CAST(entry AS BLOB) FROM {table} WHERE {where}", values
+        ):
+            try:
+                entries.append(msgspec.json.decode(text, type=kind))
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                self._warn(
+                    f"{entry_id}, one of the {table} in {self._database.path}, is damaged and ignored."
+                )
+        return entries
+
+    def _read_ledger(self, database: sqlite3.Connection) -> Ledger:
+        snoozes = database.execute("SELECT problem, until FROM snoozes")
+        promises = database.execute("SELECT provider, account, max(until) FROM enforcers GROUP BY 1, 2")
+        return Ledger(
+            launches=self._select(database, Launch, "open = 1"),
+            teardowns=self._select(database, Teardown, "open = 1"),
+            leases={lease.id: lease for lease in self._select(database, Lease)},
+            snoozed_until={problem: datetime.fromtimestamp(until, UTC) for problem, until in snoozes},
+            enforced_until={
+                (provider, account): datetime.fromtimestamp(until, UTC)
+                for provider, account, until in promises
+            },
+        )
+
+
+def _lease_of(launch: Launch, target_id: str) -> Lease:
+    return Lease(
+        id=target_id,
+        provider=launch.provider,
+        account=launch.account,
+        name=launch.name,
+        at=launch.at,
+        rented=launch.rented,
+        expires_at=launch.at + timedelta(seconds=launch.lease_seconds) if launch.lease_seconds else None,
+        down=launch.down,
+        launch_id=launch.id,
+        secret_names=launch.secret_names,
+    )
+
+
+def _put(database: sqlite3.Connection, entry: Launch | Teardown | Lease) -> None:
+    row = (entry.id, isinstance(entry, Lease) or entry.open, msgspec.json.encode(entry).decode())
+    database.execute(f"REPLACE INTO {_TABLES[type(entry)]} VALUES (?, ?, ?)", row)

@@ -1,0 +1,6 @@
+"""What is known of GPU models, and the user's own rates for them."""
+
+from gpufleet.catalogs.gpus import known_names, matches, spec
+from gpufleet.catalogs.rates import rate_for
+
+__all__ = ["known_names", "matches", "rate_for", "spec"]

@@ -1,0 +1,1 @@
+"""Base classes for providers of rented machines."""

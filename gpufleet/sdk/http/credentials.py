@@ -1,0 +1,137 @@
+"""The settings that every cloud takes, and where its API key is found."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from gpufleet.documents import read_text
+from gpufleet.errors import FleetError, ProviderError, UsageError
+from gpufleet.sdk.plugin import Settings
+from gpufleet.secret import Secret
+
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_KEY_LIKE = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{24}")
+_HEADER_VALUE = re.compile(r"[!-~]{1,4096}")
+
+
+class CloudSettings(Settings, frozen=True, kw_only=True):
+    api_key_env: str | None = None
+    api_key_file: Path | None = None
+    base_url: str | None = None
+    requests_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.api_key_env and self.api_key_file:
+            raise UsageError("Both api_key_env and api_key_file are set", "Keep one.")
+        # Later errors name the place, so a key that was written in its stead must not get that far.
+        if self.api_key_env is not None and not _names_a_variable(self.api_key_env):
+            raise UsageError("api_key_env is not a variable's name", "Give the name, not the key itself.")
+        if self.api_key_file and not _names_a_file(self.api_key_file):
+            raise UsageError("api_key_file is not a file's name", "Give the name, not the key itself.")
+        if self.base_url is not None and not _is_base_url(self.base_url):
+            raise UsageError(
+                "base_url is not the address of an API",
+                "Write it as https://host/path, with no login or query.",
+            )
+        if self.requests_per_second is not None and not 0 < self.requests_per_second < float("inf"):
+            raise UsageError("requests_per_second must be a number above 0")
+
+
+CloudSettingsT = TypeVar("CloudSettingsT", bound=CloudSettings)
+
+
+def _names_a_variable(text: str) -> bool:
+    return bool(_VARIABLE_NAME.fullmatch(text)) and (text in os.environ or not _KEY_LIKE.search(text))
+
+
+def _names_a_file(path: Path) -> bool:
+    return os.path.lexists(path) or not _KEY_LIKE.search(path.name)
+
+
+def _is_base_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        has_address = bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+    has_extras = url.username or url.password or url.query or url.fragment
+    return has_address and url.scheme in ("http", "https") and not has_extras and not re.search(r"\s", text)
+
+
+class ApiKey(NamedTuple):
+    secret: Secret
+    source: str  # the variable or file, for messages
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyPlaces:
+    """Where a vendor's own tools keep the key."""
+
+    variables: tuple[str, ...]
+    file: str
+    parse: Callable[[str], str | None] = str.strip  # the key in that file's text
+
+    def __str__(self) -> str:
+        return " or ".join([*(f"${name}" for name in self.variables), self.file])
+
+    def discover(self, name: str, settings: CloudSettingsT) -> Mapping[str, CloudSettingsT]:
+        """One provider if there is a key. A damaged one counts, so that the user hears of it."""
+        try:
+            return {name: settings} if self._usual() else {}
+        except FleetError:
+            return {name: settings}
+
+    def find(self, settings: CloudSettings) -> ApiKey:
+        """A place that the settings name is the only one tried: any other could be another account."""
+        if settings.api_key_env:
+            key, places = _from_variable(settings.api_key_env), f"${settings.api_key_env}"
+        elif settings.api_key_file:
+            key = _from_file(settings.api_key_file.expanduser(), self._bare_or_parsed)
+            places = str(settings.api_key_file)
+        else:
+            key, places = self._usual(), str(self)
+        if key is None:
+            raise ProviderError(
+                f"There is no API key in {places}",
+                "Put it there, or name its place with api_key_env or api_key_file in the config.",
+            )
+        return key
+
+    def _usual(self) -> ApiKey | None:
+        for name in self.variables:
+            if key := _from_variable(name):
+                return key
+        path = Path(self.file).expanduser()
+        return _from_file(path, self._bare_or_parsed) if os.path.lexists(path) else None
+
+    def _bare_or_parsed(self, text: str) -> str | None:
+        is_bare = re.fullmatch(r"[\w.+/-]+=*", text.strip())
+        return text if is_bare else self.parse(text)
+
+
+def _from_variable(name: str) -> ApiKey | None:
+    return _checked(os.environ.get(name), f"${name}")
+
+
+def _from_file(path: Path, parse: Callable[[str], str | None]) -> ApiKey | None:
+    try:
+        return _checked(parse(read_text(path, "API key file")), str(path))
+    except UsageError as error:
+        raise ProviderError(error.cause, error.fix) from None
+    except ValueError:  # A parser's own message could quote the key.
+        raise ProviderError(f"{path} is damaged", "Write the API key to it again.") from None
+
+
+def _checked(value: str | None, source: str) -> ApiKey | None:
+    secret = Secret((value or "").strip())
+    if not secret.reveal():
+        return None
+    if not _HEADER_VALUE.fullmatch(secret.reveal()):
+        raise ProviderError(
+            f"The API key in {source} has spaces or characters that no key has", "Copy it again, alone."
+        )
+    return ApiKey(secret, source)

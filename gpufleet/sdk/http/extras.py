@@ -1,0 +1,60 @@
+"""What is fetched beside the machines, and must cost neither their listing nor its rate budget."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import ProviderError
+from gpufleet.sdk.http.failures import Refused
+from gpufleet.threads import begin
+
+EXTRAS_SECONDS = 10
+
+_NOT_FOR_THIS_KEY = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+
+T = TypeVar("T")
+
+
+class Periodic(Generic[T]):
+    """A value that is fetched at most once a period. After a failure the last one stands."""
+
+    def __init__(self, seconds: float, fetch: Callable[[Deadline], T], until_known: T) -> None:
+        self.value = until_known
+        self.known = False  # the last fetch succeeded
+        self.failure: ProviderError | None = None  # of the last fetch, unless the key may not see this at all
+        self._seconds = seconds
+        self._fetch = fetch
+        self._due_at = float("-inf")
+
+    def refresh(self, deadline: Deadline) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        try:
+            self.value, self.known = self._fetch(deadline), True
+        except ProviderError as error:
+            self.known = False
+            if not (isinstance(error, Refused) and error.status in _NOT_FOR_THIS_KEY):
+                self.failure = error
+                return
+        self.failure, self._due_at = None, time.monotonic() + self._seconds
+
+
+@contextmanager
+def time_for_extras(deadline: Deadline) -> Iterator[Deadline]:
+    """A step that ends early enough for the call to succeed without it."""
+    with deadline.within(deadline.remaining(2 * EXTRAS_SECONDS) / 2) as step:
+        yield step
+
+
+def fetch_extras(deadline: Deadline, *fetches: Callable[[Deadline], object]) -> None:
+    """Side by side, so that one which hangs costs only itself."""
+    with time_for_extras(deadline) as step:
+        outcomes = [begin(partial(fetch, step), "extra") for fetch in fetches]
+        wait(outcomes)
+    for outcome in outcomes:
+        outcome.result()  # Raises the first failure.

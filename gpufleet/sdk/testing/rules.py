@@ -1,0 +1,173 @@
+"""What must hold of the records that a provider returns."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from gpufleet.catalogs.gpus import canonical_name
+from gpufleet.model import Action, Gpu, Inventory, Job, Node, Offer, Reading, Target
+from gpufleet.model.record import Record
+from gpufleet.sdk import protocols
+from gpufleet.sdk.protocols import Provider
+
+_OPAQUE_FIELDS = ("handle", "constraints")
+_SIGNED_FIELDS = ("balance", "exit_code")
+_ROUNDING = 0.01  # of the shares of one card
+_PROTOCOLS: dict[Action, type] = {
+    "logs": protocols.TailsLogs,
+    "shell": protocols.OpensShell,
+    "terminate": protocols.Terminates,
+    "stop": protocols.StopsAndStarts,
+    "start": protocols.StopsAndStarts,
+}
+
+
+def rows_of(inventory: Inventory) -> list[Target]:
+    return [*inventory.nodes, *inventory.jobs]
+
+
+def ids_of(inventory: Inventory) -> set[str]:
+    return {row.id for row in rows_of(inventory)}
+
+
+def check_inventory(provider: Provider[Any], inventory: Inventory) -> None:
+    check_shape(inventory, Inventory)
+    check_ids(provider, inventory)
+    check_references(inventory)
+    check_counts(inventory)
+    check_models(inventory)
+    check_unknowns(inventory)
+    check_actions(provider, inventory)
+
+
+def check_shape(record: object, kind: type[Record]) -> None:
+    """Building a record checks no types, so a slip would first show on someone's screen."""
+    assert isinstance(record, kind), f"{record!r} is no {kind.__name__}"
+    for field in msgspec.structs.fields(record):
+        if field.name not in _OPAQUE_FIELDS:
+            _check_field(f"{kind.__name__}.{field.name}", getattr(record, field.name), field)
+
+
+def check_ids(provider: Provider[Any], inventory: Inventory) -> None:
+    for row in rows_of(inventory):
+        assert row.provider == provider.name, f"{row.id} must have provider={provider.name!r}"
+        assert row.key, f"{row.name} has no key"
+        assert row.name, f"{row.id} has no name"
+    _check_unique("id", (row.id for row in rows_of(inventory)))
+    _check_unique("id", (volume.id for volume in inventory.volumes))
+    for node in inventory.nodes:
+        _check_unique(f"card index of {node.id}", (card.index for card in node.cards or ()))
+    for job in inventory.jobs:
+        _check_unique(f"replica name of {job.id}", (replica.name for replica in job.replicas))
+
+
+def check_references(inventory: Inventory) -> None:
+    nodes, jobs = {node.id for node in inventory.nodes}, {job.id: job for job in inventory.jobs}
+    for node in inventory.nodes:
+        for holder in {holder for card in node.cards or () for holder in card.jobs}:
+            assert holder in jobs, f"a card of {node.id} names {holder!r}, which is no listed job's id"
+            assert node.id in jobs[holder].nodes, f"{holder} holds a card of {node.id}, but is not on it"
+    if not (inventory.partial or inventory.nodes_hidden or inventory.loading):
+        for job in inventory.jobs:
+            assert nodes.issuperset(job.nodes), f"{job.id} is on {job.nodes}, which is no listed node's id"
+
+
+def check_counts(inventory: Inventory) -> None:
+    replicas = [replica for job in inventory.jobs for replica in job.replicas]
+    for node in inventory.nodes:
+        counts = node.counts
+        assert not any(card.jobs and card.state == "free" for card in node.cards or ()), (
+            f"a free card of {node.id} has a job"
+        )
+        assert node.status == "ready" or not counts.free, f"{node.id} is {node.status}, but has free cards"
+        if node.status in ("down", "stopped"):
+            assert counts.unavailable == counts.total, f"all cards of {node.id} must be unavailable"
+        held = sum(replica.gpus for replica in replicas if replica.node == node.id)
+        assert node.cards is None or held <= counts.total - counts.free + _ROUNDING, (
+            f"jobs hold {held:g} cards of {node.id}, where {counts.free} of {counts.total} are free"
+        )
+        for part in node.slices:
+            assert (part.used or 0) <= part.total, f"{node.id} uses more of {part.name} than it has"
+    for job in inventory.jobs:
+        assert not (job.finished and job.gpus_held), f"{job.id} has finished, but holds cards"
+
+
+def check_models(inventory: Inventory) -> None:
+    cards = [card for node in inventory.nodes for card in node.cards or ()]
+    for model in {*(row.gpu_model for row in rows_of(inventory)), *(card.model for card in cards)}:
+        _check_model(model)
+
+
+def check_unknowns(inventory: Inventory) -> None:
+    for node in inventory.nodes:
+        assert (node.cost_per_hour is None) == (node.cost_source is None), (
+            f"{node.id} must have both cost_per_hour and cost_source, or neither: unknown is None"
+        )
+        if node.rented and node.status == "ready":
+            assert node.cost_per_hour != 0, f"{node.id} is rented for $0: unknown is None"
+        for card in node.cards or ():
+            check_measurements(card, node.id)
+        if node.status in ("down", "stopped"):
+            assert node.load is None, f"{node.id} is {node.status}, but has a load: unknown is None"
+
+
+def check_measurements(card: Gpu | Reading, node_id: str) -> None:
+    where = f"card {card.index} of {node_id}"
+    assert (card.load or 0) <= 100, f"the load of {where} is no percentage"
+    assert 0 not in (card.memory_gib, card.temperature_c), f"{where} has a zero: unknown is None"
+    assert (card.memory_used_gib or 0) <= (card.memory_gib or math.inf), f"{where} uses more than its memory"
+
+
+def check_actions(provider: Provider[Any], inventory: Inventory) -> None:
+    for row in rows_of(inventory):
+        for action in row.actions:
+            assert isinstance(provider, _PROTOCOLS[action]), (
+                f"{row.id} offers {action}, which needs all of {_PROTOCOLS[action].__name__}"
+            )
+        if not (isinstance(row, Node) and row.rented):
+            barred = {"stop", "start"} if isinstance(row, Job) else {"stop", "start", "terminate"}
+            assert barred.isdisjoint(row.actions), f"{row.id} offers what is only for rented machines"
+
+
+def check_offers(provider: Provider[Any], offers: Sequence[Offer]) -> None:
+    for offer in offers:
+        check_shape(offer, Offer)
+        _check_model(offer.gpu_model)
+        assert offer.provider == provider.name, f"{offer.id} must have provider={provider.name!r}"
+        assert offer.source == "live", f"{offer.id} is not live"
+        assert not offer.owned, f"{offer.id} has the tier of the user's own nodes"
+        assert 0 not in (offer.price_per_hour, offer.gpu_memory_gib), (
+            f"{offer.id} has a zero: unknown is None"
+        )
+    _check_unique("offer", (offer.id for offer in offers))
+
+
+def _check_field(name: str, value: object, field: msgspec.structs.FieldInfo) -> None:
+    for part in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(part, Record):
+            check_shape(part, type(part))
+        elif isinstance(part, dict):
+            assert field.name == "labels", f"{name} holds a dict in place of a record"
+    try:
+        msgspec.convert(value, field.type, builtin_types=(datetime,))
+    except msgspec.ValidationError as error:
+        raise AssertionError(f"{name} cannot be {value!r}: {error}") from None
+    if isinstance(value, datetime):
+        assert value.tzinfo, f"{name} has no time zone"
+    elif isinstance(value, int | float):
+        assert math.isfinite(value), f"{name} cannot be {value}: unknown is None"
+        assert value >= 0 or field.name in _SIGNED_FIELDS, f"{name} cannot be {value}: unknown is None"
+
+
+def _check_unique(what: str, values: Iterable[object]) -> None:
+    repeated = [value for value, count in Counter(values).items() if count > 1]
+    assert not repeated, f"the same {what} occurs twice: {repeated}"
+
+
+def _check_model(model: str | None) -> None:
+    assert model != "", "a GPU model is empty: unknown is None"
+    assert model is None or model == canonical_name(model), f"pass {model!r} through canonical_name"

@@ -5,18 +5,20 @@ so as not to overwrite the task's. It reads these:
 
 GPUFLEET_BUNDLE       the archive of the task's local files
 GPUFLEET_WORKDIR      where the task runs; ~/sky_workdir by default
-SKYPILOT_NODE_IPS     with several nodes, their names, which it turns into addresses
+SKYPILOT_NODE_IPS     with several nodes, their addresses, or names that it resolves
 """
 
 import json
 import math
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpufleet.errors import Rejected
 from gpufleet.model import GitSource, Task
+
+__all__ = ["MASTER_PORT", "MASTER_VARIABLES", "PEER_VARIABLES", "RANK_VARIABLES"]
 
 MASTER_PORT = 29500
 RANK_VARIABLES = ("SKYPILOT_NODE_RANK", "SKYPILOT_SETUP_NODE_RANK", "NODE_RANK", "PET_NODE_RANK")
@@ -56,9 +58,11 @@ mkdir -p "$_task_folder" 2>/dev/null || _task_folder=${GPUFLEET_WORKDIR:-$(mktem
   fail "cannot create the workdir: set GPUFLEET_WORKDIR to a writable folder"
 """
 
-# busybox has no getent. With nothing that resolves names, the names themselves must do.
+# An address is kept, since getent would look up its name. busybox has no getent, and with no ping
+# either, the names are used as they are.
 _FIND_PEERS = f"""\
 address_of() {{
+  case $1 in *:*) echo "$1"; return ;; *[!0-9.]*) ;; *) echo "$1"; return ;; esac
   if command -v getent >/dev/null; then getent hosts "$1" | {{ read -r _address _rest; echo "$_address"; }}
   elif command -v ping >/dev/null; then ping -c 1 -w 1 "$1" 2>/dev/null | sed -n '1s/^[^(]*(//; 1s/).*//p'
   else echo "$1"; fi
@@ -144,12 +148,15 @@ def job_command(task: Task, *, await_bundle: str = "") -> list[str]:
     return ["sh", "-c", script]
 
 
-def job_environment(task: Task, *, launch_id: str, provider: str, region: str | None) -> dict[str, str]:
+def job_environment(
+    task: Task, *, launch_id: str, provider: str, region: str | None, rank: int = 0, peers: Sequence[str] = ()
+) -> dict[str, str]:
     """The variables of a task on one node, without its secrets. The task's own values win.
 
-    For several nodes, a provider replaces RANK_VARIABLES, MASTER_VARIABLES and PEER_VARIABLES.
+    For several nodes, `peers` has the IP address of each, in order of rank. A provider that does not know
+    them yet replaces RANK_VARIABLES, MASTER_VARIABLES and PEER_VARIABLES itself.
     """
-    gpus = math.ceil(task.gpus)
+    gpus, addresses = math.ceil(task.gpus), peers or ["127.0.0.1"]
     cluster = {"cluster_name": task.name, "cloud": provider, "region": region, "zone": None}
     provided = {
         "PYTHONUNBUFFERED": "1",
@@ -158,10 +165,13 @@ def job_environment(task: Task, *, launch_id: str, provider: str, region: str | 
         **dict.fromkeys(("SKYPILOT_NUM_NODES", "PET_NNODES"), str(task.nodes)),
         **dict.fromkeys(("SKYPILOT_NUM_GPUS_PER_NODE", "SKYPILOT_SETUP_NUM_GPUS_PER_NODE"), str(gpus)),
         "PET_NPROC_PER_NODE": str(max(1, gpus)),
-        **dict.fromkeys(RANK_VARIABLES, "0"),
-        **dict.fromkeys((*MASTER_VARIABLES, *PEER_VARIABLES), "127.0.0.1"),
+        **dict.fromkeys(RANK_VARIABLES, str(rank)),
+        **dict.fromkeys(MASTER_VARIABLES, addresses[0]),
+        **dict.fromkeys(PEER_VARIABLES, "\n".join(addresses)),
         **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), task.env.get("MASTER_PORT", str(MASTER_PORT))),
     }
+    if len(peers) > 1:  # Addresses need no DNS record to stay.
+        provided["GPUFLEET_PEER_LINGER_SECONDS"] = "0"
     return {name: value for name, value in {**provided, **task.env}.items() if name not in task.secrets}
 
 

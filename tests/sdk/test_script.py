@@ -341,6 +341,16 @@ def test_peers_become_addresses_once_dns_knows_them(image):
     assert "waiting for node rank-0" in result.stderr
 
 
+def test_each_node_gets_its_rank_and_its_peers_addresses_without_dns(image):
+    image.add_script("getent", "exit 2")
+    peers = ["10.0.0.7", "fd00::8"]
+    env = job_environment(
+        Task(name="t", nodes=2), launch_id="0123456789ab", provider="aws", region=None, rank=1, peers=peers
+    )
+    result = image.run(env, nodes=2, run="echo $NODE_RANK of $PET_NNODES $MASTER_ADDR $SKYPILOT_NODE_IPS")
+    assert (result.returncode, result.stdout) == (0, "1 of 2 10.0.0.7 10.0.0.7 fd00::8\n")
+
+
 def test_a_peer_that_never_appears_fails_the_job(image):
     image.add_script("getent", "exit 2")
     result = image.run(

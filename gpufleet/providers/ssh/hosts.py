@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpufleet.sdk import ProviderError, UsageError
 from gpufleet.sdk.files import read_text
-from gpufleet.sdk.ssh.names import is_host_name
+from gpufleet.sdk.ssh import is_host_name
 
 LOCALHOST = "localhost"
 MOST_HOSTS = 5000

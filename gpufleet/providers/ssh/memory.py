@@ -10,8 +10,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from gpufleet.sdk import write_private_file
-from gpufleet.sdk.ssh.records import out_of_sight
-from gpufleet.sdk.ssh.report import Report
+from gpufleet.sdk.ssh.probe import HostInfo
 
 HANG_LASTS_SECONDS = 600
 
@@ -21,7 +20,7 @@ T = TypeVar("T")
 class LastSeen(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     at: datetime
-    report: Report
+    report: HostInfo
 
 
 class _Hang(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,7 +39,7 @@ class Memory:
         return _read(self._path(host, "json"), LastSeen)
 
     def remember(self, host: str, seen: LastSeen) -> None:
-        _write(self._path(host, "json"), LastSeen(at=seen.at, report=out_of_sight(seen.report)))
+        _write(self._path(host, "json"), LastSeen(at=seen.at, report=seen.report.stale()))
         with suppress(OSError):
             self._path(host, "hang").unlink()
 

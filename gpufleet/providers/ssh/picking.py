@@ -5,18 +5,17 @@ from collections.abc import Sequence
 
 from gpufleet.sdk import NoCapacity, Task
 from gpufleet.sdk.catalog import matches
-from gpufleet.sdk.ssh.records import model_of, state_of
-from gpufleet.sdk.ssh.report import Card, Report
+from gpufleet.sdk.ssh.probe import Card, HostInfo
 
 # A card sold as 48 GB reports 45 GiB.
 _USABLE_MEMORY_SHARE = 0.9
 
 
-def free_cards(report: Report) -> list[Card]:
-    return [card for card in report.cards or () if state_of(card, report) == "free"]
+def free_cards(report: HostInfo) -> list[Card]:
+    return [card for card in report.cards or () if report.state_of(card) == "free"]
 
 
-def pick_cards(report: Report, task: Task, model: str | None) -> Sequence[Card]:
+def pick_cards(report: HostInfo, task: Task, model: str | None) -> Sequence[Card]:
     """Free cards of one model. Raises `NoCapacity`, with a phrase that follows the host's name."""
     if task.cpus and report.cpus is not None and report.cpus < task.cpus:
         raise NoCapacity(f"has only {report.cpus:g} CPUs")
@@ -34,7 +33,7 @@ def pick_cards(report: Report, task: Task, model: str | None) -> Sequence[Card]:
     by_model: dict[str | None, list[Card]] = {}
     for card in free_cards(report):
         if card in suitable:
-            by_model.setdefault(model_of(card), []).append(card)
+            by_model.setdefault(card.model, []).append(card)
     most = max(by_model.values(), key=len, default=[])
     if len(most) < wanted:
         raise NoCapacity(f"has {len(most)} of {len(suitable)} free")
@@ -59,4 +58,4 @@ def neighbours(free: Sequence[Card], wanted: int) -> Sequence[Card]:
 
 def _suits(card: Card, task: Task, model: str | None) -> bool:
     enough_memory = (card.memory_mib or 0) / 1024 >= (task.gpu_memory_gib or 0) * _USABLE_MEMORY_SHARE
-    return enough_memory and matches(model, model_of(card)) and matches(task.gpu_model, model_of(card))
+    return enough_memory and matches(model, card.model) and matches(task.gpu_model, card.model)

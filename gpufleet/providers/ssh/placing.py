@@ -19,12 +19,9 @@ from gpufleet.sdk import (
     Uncertain,
     job_environment,
 )
-from gpufleet.sdk.ssh.connection import Connection
-from gpufleet.sdk.ssh.failures import ScriptFailed
-from gpufleet.sdk.ssh.launching import start_job
-from gpufleet.sdk.ssh.order import Order
-from gpufleet.sdk.ssh.planning import check_task, has_job, job_preview
-from gpufleet.sdk.ssh.report import Card, Report
+from gpufleet.sdk.ssh.connection import Connection, ScriptFailed
+from gpufleet.sdk.ssh.jobs import JobSpec, check_task, has_job, start_job
+from gpufleet.sdk.ssh.probe import Card, HostInfo
 from gpufleet.sdk.text import counted
 
 _SURVEY_SECONDS = 30
@@ -40,24 +37,15 @@ def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_
         raise Rejected("The task has nothing to run", "Give it a command, `run` or an image.")
     environment = job_environment(task, launch_id=launch_id, provider=provider, region=None)
     runtimes = (settings.runtime,) if settings.runtime else ("docker", "podman")
-    return Plan(
+    spec = JobSpec(
         task=task,
-        offer=offer,
         launch_id=launch_id,
-        request={
-            **job_preview(task, environment),
-            "gpus": math.ceil(task.gpus),
-            "gpu_model": offer.gpu_model,
-        },
-        warnings=warnings,
-        handle=Order(
-            task=task,
-            launch_id=launch_id,
-            environment=environment,
-            runtimes=runtimes,
-            share_log=settings.share_logs,
-        ),
+        environment=environment,
+        runtimes=runtimes,
+        share_log=settings.share_logs,
     )
+    request = {**spec.preview(), "gpus": math.ceil(task.gpus), "gpu_model": offer.gpu_model}
+    return Plan(task=task, offer=offer, launch_id=launch_id, request=request, warnings=warnings, handle=spec)
 
 
 def place(
@@ -69,7 +57,7 @@ def place(
 ) -> str:
     """Start the job, and return its host. Hosts are tried by their last reports, the rest by fresh ones."""
 
-    def pick(report: Report) -> Sequence[Card]:
+    def pick(report: HostInfo) -> Sequence[Card]:
         if _runs_a_namesake(report, plan):
             raise _NameTaken(
                 f"A job named {plan.task.name} is already running on {plan.offer.provider}",
@@ -116,7 +104,7 @@ def _ignored(task: Task) -> list[str]:
     return [warning for warning, applies in ignored.items() if applies]
 
 
-def _runs_a_namesake(report: Report | None, plan: Plan) -> bool:
+def _runs_a_namesake(report: HostInfo | None, plan: Plan) -> bool:
     """Only the user's own jobs count: those of other logins are not theirs to end."""
     return report is not None and any(
         job.record.name == plan.task.name and job.launch_id != plan.launch_id
@@ -126,7 +114,7 @@ def _runs_a_namesake(report: Report | None, plan: Plan) -> bool:
 
 
 def _sort_out(
-    reports: Mapping[str, Report | None], pick: Callable[[Report], object]
+    reports: Mapping[str, HostInfo | None], pick: Callable[[HostInfo], object]
 ) -> tuple[list[str], dict[str, ProviderError]]:
     """The hosts that fit, fullest first so that empty ones stay whole, and what the others lack."""
     spare: dict[str, int] = {}

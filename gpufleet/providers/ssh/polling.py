@@ -10,7 +10,7 @@ from functools import partial
 
 from gpufleet.providers.ssh.memory import LastSeen, Memory
 from gpufleet.sdk import Cancelled, Deadline
-from gpufleet.sdk.ssh.report import Report
+from gpufleet.sdk.ssh.probe import HostInfo
 from gpufleet.sdk.text import explain
 from gpufleet.sdk.threads import spawn
 
@@ -32,7 +32,7 @@ class HostState:
     ended: float = 0
 
     @property
-    def report(self) -> Report | None:
+    def report(self) -> HostInfo | None:
         """What it has now, if its latest probe was answered."""
         return self.seen.report if self.seen and self.began is not None and not self.error else None
 
@@ -82,7 +82,7 @@ class _Host:
 class HostPoller:
     """The latest state of each host. No two probes of one host overlap."""
 
-    def __init__(self, probe: Callable[[str, Deadline], Report], memory: Memory) -> None:
+    def __init__(self, probe: Callable[[str, Deadline], HostInfo], memory: Memory) -> None:
         self._probe = probe
         self._memory = memory
         self._lock = threading.Lock()

@@ -33,10 +33,8 @@ from gpufleet.sdk import (
 )
 from gpufleet.sdk.ssh import jobs
 from gpufleet.sdk.ssh.connection import Connection, Connections, Route
-from gpufleet.sdk.ssh.launching import see_started
-from gpufleet.sdk.ssh.probe import probe
-from gpufleet.sdk.ssh.records import out_of_sight
-from gpufleet.sdk.ssh.report import Report
+from gpufleet.sdk.ssh.jobs import upload_and_wait
+from gpufleet.sdk.ssh.probe import HostInfo, probe
 
 LONGEST_PAUSE_SECONDS = 120  # between tries at a failing host
 _LOADING_SECONDS = 5
@@ -96,7 +94,7 @@ class SshProvider(Provider[SshSettings]):
     ) -> None:
         name = launched.key.rpartition("/")[0]
         try:
-            see_started(self._connection(name), plan.handle, bundle, progress, deadline)
+            upload_and_wait(self._connection(name), plan.handle, bundle, progress, deadline)
         finally:
             self._poller.ask([name])
 
@@ -117,8 +115,7 @@ class SshProvider(Provider[SshSettings]):
             self._poller.ask([_host_of(job)])  # The job has ended, which a watch should not learn late.
 
     def shell(self, target: Target, replica: Replica | None) -> int:
-        connection = self._connection(_host_of(target))
-        return connection.interact() if isinstance(target, Node) else jobs.open_shell(connection, target)
+        return jobs.open_shell(self._connection(_host_of(target)), target)
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
         report = self._fresh_report(_host_of(target), deadline)
@@ -156,14 +153,14 @@ class SshProvider(Provider[SshSettings]):
     def _connection(self, name: str) -> Connection:
         return self._connections.to(Route(name, config=self.settings.ssh_config, local=name == LOCALHOST))
 
-    def _probe(self, name: str, deadline: Deadline) -> Report:
+    def _probe(self, name: str, deadline: Deadline) -> HostInfo:
         report = probe(self._connection(name), deadline)
         seen = self._poller.state(name).seen
         if report.cards is None and seen:  # A broken driver hides the cards; they are still there.
-            return replace(report, cards=out_of_sight(seen.report).cards)
+            return replace(report, cards=seen.report.stale().cards)
         return report
 
-    def _fresh_report(self, name: str, deadline: Deadline) -> Report:
+    def _fresh_report(self, name: str, deadline: Deadline) -> HostInfo:
         if self._poller.wait([name], self._poller.ask([name]), deadline):
             deadline.check(name)
         state = self._poller.state(name)

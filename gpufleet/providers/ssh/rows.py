@@ -1,7 +1,7 @@
 """A host as a node and its jobs."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from gpufleet.providers.ssh.memory import LastSeen
 from gpufleet.sdk import CardState, Details, Fact, Job, Node, NodeStatus, Room
 from gpufleet.sdk.catalog import rate_for
-from gpufleet.sdk.ssh import records
-from gpufleet.sdk.ssh.report import Report
+from gpufleet.sdk.ssh.probe import HostInfo, host_rows
 from gpufleet.sdk.text import counted
 
 _REASONS_SHOWN = 3
@@ -22,7 +21,7 @@ class Rows(NamedTuple):
     unread: str | None = None  # why its jobs could not be read
 
 
-def answering_rows(provider: str, host: str, report: Report, rates: Mapping[str, float]) -> Rows:
+def answering_rows(provider: str, host: str, report: HostInfo, rates: Mapping[str, float]) -> Rows:
     node, jobs, _ = _rows(provider, host, report, rates)
     faults = [report.fault, *(f"GPU {card.index} {card.fault}" for card in report.cards or () if card.fault)]
     fault = "; ".join(filter(None, faults)) or None
@@ -31,7 +30,6 @@ def answering_rows(provider: str, host: str, report: Report, rates: Mapping[str,
         raw_status="degraded" if fault else "up",
         fault=fault,
         reason="; ".join(filter(None, [fault, *_notes(report)])) or None,
-        slices=records.slices_of(report),
         room=Room(cpus=report.cpus, memory_gib=report.memory_available_gib),
     )
     return Rows(node, jobs)
@@ -41,7 +39,7 @@ def silent_rows(
     provider: str, host: str, seen: LastSeen | None, error: str | None, rates: Mapping[str, float]
 ) -> Rows:
     """A host that failed with `error`, or, without one, that has not been heard from yet."""
-    node, jobs, _ = _rows(provider, host, records.out_of_sight(seen.report) if seen else Report(), rates)
+    node, jobs, _ = _rows(provider, host, seen.report.stale() if seen else HostInfo(), rates)
     status: NodeStatus = "down" if error else "unknown"
     state: CardState = "unavailable" if error else "unknown"
     last_seen = f"last seen {seen.at:%Y-%m-%d %H:%M} UTC" if seen else "never seen"
@@ -62,8 +60,8 @@ def first_few(reasons: Sequence[str]) -> str:
     return "; ".join([*(reason.removesuffix(".") for reason in reasons[:_REASONS_SHOWN]), *more])
 
 
-def details_of_host(report: Report) -> Details:
-    booted = records.moment(report.booted)
+def details_of_host(report: HostInfo) -> Details:
+    booted = report.booted and datetime.fromtimestamp(report.booted, UTC)
     facts: dict[str, object] = {
         "Driver": report.driver,
         "CPUs": report.cpus and f"{report.cpus:g}",
@@ -75,12 +73,12 @@ def details_of_host(report: Report) -> Details:
     return _details(facts)
 
 
-def details_of_job(job: Job, report: Report) -> Details:
+def details_of_job(job: Job, report: HostInfo) -> Details:
     hosted = next((hosted for hosted in report.jobs if hosted.launch_id == job.launch_id), None)
     processes = [
         process
         for process in report.processes
-        if (hosted.runs(process) if hosted else records.place_of(process) == job.replicas[0].name)
+        if (hosted.runs(process) if hosted else process.replica_name == job.replicas[0].name)
     ]
     facts: dict[str, object] = {}
     if hosted:
@@ -99,30 +97,20 @@ def _details(facts: Mapping[str, object]) -> Details:
     return Details(facts=[Fact(label=label, value=str(value)) for label, value in facts.items() if value])
 
 
-def _rows(provider: str, host: str, report: Report, rates: Mapping[str, float]) -> Rows:
-    models = Counter(filter(None, map(records.model_of, report.cards or ())))
-    usual_model = next((model for model, _ in models.most_common(1)), None)
-    node = Node(
-        provider=provider,
-        key=host,
-        name=host,
-        address=host,
-        gpu_model=usual_model,
-        actions=frozenset({"shell"}),
-    )
-    held = records.jobs_of(report, node)
-    cards = None if report.cards is None else records.gpus_of(report, node, held)
-    prices = [rate_for(node.model_of(card), rates) for card in cards or ()]
+def _rows(provider: str, host: str, report: HostInfo, rates: Mapping[str, float]) -> Rows:
+    node = Node(provider=provider, key=host, name=host, address=host, actions=frozenset({"shell"}))
+    node, jobs = host_rows(report, node)
+    prices = [rate_for(node.model_of(card), rates) for card in node.cards or ()]
     if prices and None not in prices:
         node = replace(node, cost_per_hour=round(sum(filter(None, prices), 0.0), 4), cost_source="rate")
-    return Rows(replace(node, cards=cards), [job for job, _ in held])
+    return Rows(node, jobs)
 
 
-def _notes(report: Report) -> list[str]:
+def _notes(report: HostInfo) -> list[str]:
     cards = report.cards or ()
     kinds = {
         "split by MIG": [card for card in cards if card.mig],
         "in compute mode Prohibited": [card for card in cards if card.prohibited],
-        "unreadable": [card for card in cards if records.state_of(card, report) == "unknown"],
+        "unreadable": [card for card in cards if report.state_of(card) == "unknown"],
     }
     return [f"{counted(len(some), 'GPU')} {kind}" for kind, some in kinds.items() if some]

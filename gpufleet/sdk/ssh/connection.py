@@ -16,12 +16,14 @@ from pathlib import Path
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError
-from gpufleet.sdk.ssh.failures import Throttled
-from gpufleet.sdk.ssh.names import is_host_name
+from gpufleet.sdk.ssh import is_host_name
+from gpufleet.sdk.ssh.failures import ScriptFailed, Throttled, Unreachable
 from gpufleet.sdk.ssh.session import Session
 
+__all__ = ["Connection", "Connections", "Route", "ScriptFailed", "Unreachable"]
+
 CONNECT_SECONDS = 10
-KEEP_IDLE_SECONDS = 45  # Longer than between polls, and all that a connection outlives a killed gpufleet by.
+KEEP_IDLE_SECONDS = 45  # Longer than the poll interval. A connection outlives a killed gpufleet by this long.
 _THROTTLED_RETRIES = 4
 _LONGEST_SOCKET_FOLDER = 50  # A socket's path holds 104 bytes, and ssh adds 17 to ours.
 _SCRIPT_OPTIONS = (
@@ -43,13 +45,13 @@ def path_option(name: str, path: Path) -> str:
 
 @dataclass(frozen=True)
 class Route:
-    """How to get to a machine."""
+    """The destination and options of an ssh command."""
 
     host: str
     options: tuple[str, ...] = ()  # as for `ssh -o`
     config: Path | None = None  # in place of the user's SSH config
     local: bool = False  # this machine, without ssh
-    forget_key: str = "remove its old key with `ssh-keygen -R`"
+    forget_key: str = "remove its old key with `ssh-keygen -R`"  # the fix for a changed host key
 
 
 class Connections:
@@ -107,6 +109,8 @@ class Connections:
 
 @dataclass(frozen=True)
 class Connection:
+    """Runs POSIX sh scripts on one host. `Connections.to` makes one."""
+
     connections: Connections
     route: Route
 
@@ -116,7 +120,7 @@ class Connection:
 
     @contextmanager
     def session(self, script: str, deadline: Deadline) -> Iterator[Session]:
-        """Start a script. Leaving the block ends it."""
+        """Start a script, to `stream` its output or `send` to its descriptor 3. Leaving the block ends it."""
         for retry in range(_THROTTLED_RETRIES + 1):
             # ssh discards a jump host's errors on a connection that it keeps, so a retry is not kept.
             with self.connections.open(self.route, deadline, shared=not retry) as session:
@@ -135,7 +139,7 @@ class Connection:
             return session.finish()
 
     def interact(self, command: str | None = None) -> int:
-        """Give the terminal to a login shell, or to a command that every kind of shell reads alike."""
+        """Give the terminal to a login shell, or to a command, which the login shell parses."""
         if self.route.local:
             argv = ["sh", "-c", command] if command else [os.environ.get("SHELL") or "sh"]
         else:

@@ -1,4 +1,4 @@
-"""Why a machine did not do what was asked, in words that name the fix."""
+"""Errors of ssh and of remote scripts, each with its cause and fix."""
 
 import re
 
@@ -16,15 +16,17 @@ class Throttled(Unreachable):
     """The server hung up before the login, as sshd does when too many connect at once."""
 
 
-class Denied(Unreachable):
+class LoginDenied(Unreachable):
     """The host did not accept our key."""
 
 
-class Distrusted(ProviderError):
+class HostKeyRejected(ProviderError):
     """We did not accept the host's key."""
 
 
 class ScriptFailed(ProviderError):
+    """The script ran, and exited with a `status` other than 0."""
+
     def __init__(self, cause: str, status: int) -> None:
         super().__init__(cause)
         self.status = status
@@ -35,31 +37,31 @@ _TRY = "Check that `ssh {host}` works."
 _SSH_ERRORS: tuple[tuple[str, type[ProviderError], str, str], ...] = (
     (
         r"IDENTIFICATION HAS CHANGED|Host key for .* has changed",
-        Distrusted,
+        HostKeyRejected,
         "The host key of {host} has changed",
         "If you expected that, {forget_key}.",
     ),
     (
         r"Host key verification failed",
-        Distrusted,
+        HostKeyRejected,
         "The host key of {host}, or of its jump host, is not known",
         "Run `ssh {host}` once and check the fingerprint.",
     ),
     (
         r"Permission denied \(|Too many authentication failures",
-        Denied,
-        "{host} refused the login: {said}",
+        LoginDenied,
+        "{host} refused the login: {detail}",
         "gpufleet never prompts: load the key with ssh-add, or name it in the SSH config.",
     ),
     (
         r"Bad configuration option|Bad owner or permissions|Can't open user config|line \d+: ",
         ProviderError,
-        "ssh cannot use its config: {said}",
+        "ssh cannot use its config: {detail}",
         "Correct that file.",
     ),
-    (r"Could not resolve hostname", Unreachable, "{said}", "Check the name, the SSH config and any VPN."),
-    (r"open failed", Unreachable, "The jump host cannot reach {host}: {said}", _TRY),
-    (r"timed out|not responding", Unreachable, "{host} does not answer: {said}", _TRY),
+    (r"Could not resolve hostname", Unreachable, "{detail}", "Check the name, the SSH config and any VPN."),
+    (r"open failed", Unreachable, "The jump host cannot reach {host}: {detail}", _TRY),
+    (r"timed out|not responding", Unreachable, "{host} does not answer: {detail}", _TRY),
     (r"kex_exchange_identification", Throttled, "{host} hung up before the login", _TRY),
 )
 
@@ -67,15 +69,18 @@ _SSH_ERRORS: tuple[tuple[str, type[ProviderError], str, str], ...] = (
 def connection_failure(host: str, stderr: str, forget_key: str) -> ProviderError:
     lines = stderr.strip().splitlines()
     for pattern, kind, cause, fix in _SSH_ERRORS:
-        if said := next((line.strip() for line in lines if re.search(pattern, line)), None):
-            words = {"host": host, "said": said, "forget_key": forget_key}
+        if detail := next((line.strip() for line in lines if re.search(pattern, line)), None):
+            words = {"host": host, "detail": detail, "forget_key": forget_key}
             return kind(cause.format(**words), fix.format(**words))
-    said = lines[-1].strip() if lines else "the connection closed"
-    return Unreachable(f"Cannot reach a shell on {host}: {said}", _TRY.format(host=host))
+    detail = lines[-1].strip() if lines else "the connection closed"
+    return Unreachable(f"Cannot reach a shell on {host}: {detail}", _TRY.format(host=host))
 
 
 def script_failure(host: str, stderr: str, status: int) -> ScriptFailed:
     lines = stderr.strip().splitlines()
     ours = [line.removeprefix(_SCRIPT_MESSAGE) for line in lines if line.startswith(_SCRIPT_MESSAGE)]
-    said = (ours or lines or [f"a script ended with exit code {status}"])[-1]
-    return ScriptFailed(f"On {host}, {said.strip()}", status)
+    detail = (ours or lines or [f"a script ended with exit code {status}"])[-1]
+    return ScriptFailed(f"On {host}, {detail.strip()}", status)
+
+
+Denied = LoginDenied  # ALIAS

@@ -1,16 +1,38 @@
-"""What can be done with a job that is on a machine: read its log, enter it, end it."""
+"""Starting a job on a host so that it outlives the connection, and its log, shell and teardown.
 
-from collections.abc import Iterator
+Under the host's lock, `start_job` probes, chooses cards and detaches a supervisor, whose folder claims them.
+The supervisor pulls the image and waits for the files after the lock is released.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, Rejected, TimedOut
-from gpufleet.model import Job
-from gpufleet.sdk.protocols import LogOptions
+from gpufleet.errors import FleetError, ProviderError, Rejected, TimedOut, Uncertain
+from gpufleet.model import Job, Node, Target
+from gpufleet.sdk.protocols import LogOptions, Progress
 from gpufleet.sdk.ssh.connection import Connection
 from gpufleet.sdk.ssh.failures import ScriptFailed, Unreachable
+from gpufleet.sdk.ssh.host import HostedJob, HostInfo
+from gpufleet.sdk.ssh.job_spec import Cards, JobSpec, check_task, has_job, needs_bundle, start_script
 from gpufleet.sdk.ssh.nvidia_smi import number
-from gpufleet.sdk.ssh.report import HostedJob
-from gpufleet.sdk.ssh.scripts import script
+from gpufleet.sdk.ssh.probe import parse_probe, probe_script, split_sections
+from gpufleet.sdk.ssh.session import script
+from gpufleet.text import plain
+
+__all__ = [
+    "JobSpec",
+    "check_task",
+    "end_job",
+    "has_job",
+    "open_shell",
+    "read_log",
+    "start_job",
+    "teardown_notes",
+    "upload_and_wait",
+]
 
 GRACE_SECONDS = 10  # between SIGTERM and SIGKILL
 FOLLOW_SECONDS = 30  # for one remote reader
@@ -18,10 +40,83 @@ RECONNECT_SECONDS = 2
 RECONNECT_ATTEMPTS = 150
 _MORE_TO_COME = 75  # exit codes of log.sh and end.sh
 _NOT_YOURS = 77
+LOCK_SECONDS = 60
+_ATTEMPTS = 3
+_STEP_SECONDS = 30
+_UPLOAD_CHUNK_BYTES = 2**18
+_SUDO_DOCKER = "sudo -n -E docker"
+
+T = TypeVar("T")
+
+
+def start_job(
+    connection: Connection, spec: JobSpec, choose_cards: Callable[[HostInfo], Cards], deadline: Deadline
+) -> None:
+    """Start the job on the chosen cards, or on the whole machine if `choose_cards` returns None.
+
+    Safe to repeat. After any error but `Uncertain`, nothing has started.
+    """
+    runtimes = " ".join(spec.runtimes) if spec.task.image else ""
+    reserve = script("reserve", runtimes=runtimes, lock_seconds=LOCK_SECONDS)
+    with connection.session(reserve + probe_script() + script("await_start"), deadline) as session:
+        sections = split_sections(session.read_until("ready"), session.mark)
+        info = parse_probe(sections)
+        if any(job.launch_id == spec.launch_id for job in info.jobs):
+            return
+        runtime = sections.get("runtime", "").strip().replace("sudo", _SUDO_DOCKER)
+        start = start_script(spec, runtime, choose_cards(info))
+        try:
+            session.send_script(start)
+            session.finish()
+        except ScriptFailed:
+            raise
+        except FleetError as error:
+            raise Uncertain(f"The job may have started on {connection.host}: {error}") from error
+
+
+def upload_and_wait(
+    connection: Connection, spec: JobSpec, bundle: Path | None, progress: Progress, deadline: Deadline
+) -> None:
+    """Upload the job's files, and wait until it has started. Raises if it cannot."""
+    if bundle and needs_bundle(spec.task):
+        retry(lambda: _upload(connection, spec.launch_id, bundle, progress, deadline), deadline)
+    waiting = script("await_job", id=spec.launch_id, seconds=2)
+
+    def read_phase() -> str:
+        with deadline.within(_STEP_SECONDS) as step:
+            return connection.run(waiting, step).strip()
+
+    while (phase := retry(read_phase, deadline)) != "started":
+        progress(plain(f"{spec.task.name} is {phase or 'starting'}"))
+
+
+def retry(attempt: Callable[[], T], deadline: Deadline) -> T:
+    """Repeat a step that is safe to repeat, if the connection breaks."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(Unreachable, TimedOut, Uncertain):
+            return attempt()
+        deadline.sleep(1, "the job to start")
+    return attempt()
+
+
+def _upload(
+    connection: Connection, launch_id: str, bundle: Path, progress: Progress, deadline: Deadline
+) -> None:
+    try:
+        size = bundle.stat().st_size
+        receive = script("upload", id=launch_id, size=size)
+        with bundle.open("rb") as file, connection.session(receive, deadline) as session:
+            session.read_until("ready")
+            while chunk := file.read(_UPLOAD_CHUNK_BYTES):
+                session.send(chunk)
+                progress("Uploading files", file.tell() / size)
+            session.finish()
+    except OSError as error:
+        raise ProviderError(f"Cannot read the task's files from {bundle}: {error.strerror}") from error
 
 
 def read_log(connection: Connection, job: Job, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
-    """The log is a file, so a count of bytes resumes it exactly."""
+    """As `TailsLogs.logs`. After a broken connection it resumes at the same byte."""
     launch_id = _hosted(job, "it keeps no log that gpufleet can read").launch_id
     if options.previous:
         raise Rejected(f"{job.name} has no previous run: a job on a machine is never restarted")
@@ -55,9 +150,11 @@ def read_log(connection: Connection, job: Job, options: LogOptions, deadline: De
             deadline.sleep(RECONNECT_SECONDS, connection.host)
 
 
-def open_shell(connection: Connection, job: Job) -> int:
-    """A shell in the job's container, or in its working folder."""
-    hosted = _hosted(job, "it cannot be entered")
+def open_shell(connection: Connection, target: Target) -> int:
+    """A login shell on a node, or a shell in a job's container or working folder."""
+    if isinstance(target, Node):
+        return connection.interact()
+    hosted = _hosted(target, "it cannot open a shell in it")
     if not hosted.runtime:
         return connection.interact(f"sh -c 'cd ~/gpufleet-jobs/{hosted.launch_id}; exec \"${{SHELL:-sh}}\"'")
     runtime = f"sudo -n {hosted.runtime}" if hosted.sudo else hosted.runtime

@@ -1,18 +1,40 @@
-"""Which of the user's SSH keys opens a rented machine."""
+"""Logging in to a rented machine: where, as whom, and with which of the user's SSH keys."""
 
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpufleet.deadline import Deadline
 from gpufleet.documents import read_text
 from gpufleet.errors import Rejected, UsageError
+from gpufleet.sdk.ssh.connection import path_option
 from gpufleet.storage import make_private_folder
+
+__all__ = ["Keys", "Login", "same_key"]
 
 _USUAL_NAMES = ("id_ed25519", "id_ecdsa", "id_rsa")
 _TOOL_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Login:
+    address: str
+    user: str = "ubuntu"
+    port: int = 22
+
+    def options(self, keys: Iterable[Path], known_hosts: Path, alias: str) -> tuple[str, ...]:
+        """For a `Route`. The host key is trusted on first use, and kept in `known_hosts` under `alias`."""
+        return (
+            f"User={self.user}",
+            f"Port={self.port}",
+            *(path_option("IdentityFile", key) for key in keys),
+            f"HostKeyAlias={alias}",
+            path_option("UserKnownHostsFile", known_hosts),
+            "StrictHostKeyChecking=accept-new",
+        )
 
 
 def same_key(one: str | None, other: str | None) -> bool:
@@ -23,6 +45,8 @@ def same_key(one: str | None, other: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Keys:
+    """The user's SSH keys, and one that gpufleet creates in `state` if none of them works."""
+
     configured: Path | None  # the setting ssh_key: a private key, or its .pub
     state: Path
 
@@ -40,7 +64,7 @@ class Keys:
             raise Rejected(f"ssh_key: there is no file {self.configured}", "Correct or remove that setting.")
 
     def usable(self, deadline: Deadline) -> tuple[Path, str] | None:
-        """The best key that works without a prompt, and its public half. A configured one must."""
+        """The best key that works without a prompt, and its public half. Raises if `ssh_key` does not."""
         self.check()
         for path in self.existing():
             if public := _usable_public_key(path, deadline):
@@ -50,7 +74,7 @@ class Keys:
         return None
 
     def public_key(self, deadline: Deadline) -> str:
-        """That of the usable key, which is made if there is none."""
+        """The public half of the usable key. Creates a key if there is none."""
         if found := self.usable(deadline):
             return found[1]
         self._create(deadline)
@@ -80,7 +104,7 @@ class Keys:
 
 def _unusable(path: Path) -> Rejected:
     return Rejected(
-        f"The SSH key {path} cannot be used without a prompt, so a machine could not be entered",
+        f"The SSH key {path} cannot be used without a prompt, so gpufleet could not log in to a machine",
         "Load it with ssh-add, and check that it is a private key which only you can read.",
     )
 

@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from gpufleet.sdk.ssh.report import Card, Process
+from gpufleet.sdk.ssh.host import Card, Process
 
 CARD_FIELDS = (
     "index",

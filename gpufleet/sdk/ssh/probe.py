@@ -1,4 +1,4 @@
-"""One round trip that tells a machine's cards, their health, their processes, and gpufleet's jobs."""
+"""Reading a host's cards, their health, their processes and gpufleet's jobs, in one round trip."""
 
 import re
 from collections.abc import Mapping
@@ -11,9 +11,12 @@ from gpufleet.deadline import Deadline
 from gpufleet.model import JobStatus
 from gpufleet.sdk.ssh import nvidia_smi
 from gpufleet.sdk.ssh.connection import Connection
+from gpufleet.sdk.ssh.host import Card, HostedJob, HostInfo, JobRecord, Process
 from gpufleet.sdk.ssh.nvidia_smi import number
-from gpufleet.sdk.ssh.report import HostedJob, JobRecord, Process, Report
-from gpufleet.sdk.ssh.scripts import script
+from gpufleet.sdk.ssh.rows import host_rows
+from gpufleet.sdk.ssh.session import script
+
+__all__ = ["Card", "HostInfo", "host_rows", "probe"]
 
 SMI_SECONDS = 12  # for all queries together
 PROBE_SECONDS = 25
@@ -38,9 +41,9 @@ def probe_script() -> str:
     )
 
 
-def probe(connection: Connection, deadline: Deadline) -> Report:
+def probe(connection: Connection, deadline: Deadline) -> HostInfo:
     with deadline.within(PROBE_SECONDS) as step, connection.session(probe_script(), step) as session:
-        return read_report(split_sections(session.read_until("end"), session.mark))
+        return parse_probe(split_sections(session.read_until("end"), session.mark))
 
 
 def split_sections(output: str, mark: str) -> dict[str, str]:
@@ -48,10 +51,10 @@ def split_sections(output: str, mark: str) -> dict[str, str]:
     return {name: text for name, _, text in parts}
 
 
-def read_report(sections: Mapping[str, str]) -> Report:
+def parse_probe(sections: Mapping[str, str]) -> HostInfo:
     host = _pairs(sections.get("host", ""))
     available_kib = number(host.get("MemAvailable:"))
-    return Report(
+    return HostInfo(
         cards=nvidia_smi.read_cards(sections),
         fault=nvidia_smi.read_driver_fault(sections),
         driver=nvidia_smi.read_driver_version(sections),

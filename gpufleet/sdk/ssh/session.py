@@ -1,32 +1,46 @@
-"""One running script, talked to under a deadline."""
+"""The scripts in shell/, and the input and output of one that is running."""
 
 import logging
 import os
 import secrets
 import selectors
+import shlex
 import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.sdk.ssh.failures import SSH_FAILED, connection_failure, script_failure
-from gpufleet.sdk.ssh.scripts import ASKPASS
 
 MAX_REPLY_BYTES = 32 * 2**20
 _STDERR_KEPT_BYTES = 16_384
 _CHUNK_BYTES = 65_536
 _TICK_SECONDS = 0.2
+_SCRIPTS = Path(__file__).with_name("shell")
 
 _log = logging.getLogger(__name__)
 
 
-def sealed(script: str) -> str:
-    """A shell reads all of this before it runs any, so a script that was cut short does nothing."""
-    return f"{{\n{script}\nexit\n}}\n"
+def script(name: str, /, **variables: object) -> str:
+    """A script from shell/, after base.sh. Outside text gets into it only through these quoted variables."""
+    assignments = "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in variables.items())
+    return assignments + _read("base") + _read(name)
+
+
+@cache
+def _read(name: str) -> str:
+    return (_SCRIPTS / f"{name}.sh").read_text(encoding="utf-8")
+
+
+def as_block(text: str) -> str:
+    """Wrap a script in braces: a shell reads the whole block first, so a truncated one does nothing."""
+    return f"{{\n{text}\nexit\n}}\n"
 
 
 class Session:
@@ -51,7 +65,11 @@ class Session:
                 stdout=subprocess.PIPE,
                 stderr=self._stderr,
                 start_new_session=True,
-                env={**os.environ, "SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": str(ASKPASS)},
+                env={
+                    **os.environ,
+                    "SSH_ASKPASS_REQUIRE": "force",
+                    "SSH_ASKPASS": str(_SCRIPTS / "askpass.sh"),
+                },
             )
         except OSError:
             self._stderr.close()
@@ -69,10 +87,10 @@ class Session:
         self._connected = True
 
     def send_script(self, script: str) -> None:
-        self.send(sealed(script).encode(errors="surrogateescape"))
+        self.send(as_block(script).encode(errors="surrogateescape"))
 
     def send(self, data: bytes) -> None:
-        """Stops quietly if the script has ended: reading then says why."""
+        """Returns early if the script has ended. The next read raises its error."""
         unsent = memoryview(data)
         with suppress(BrokenPipeError):
             while unsent and not self._ended:
@@ -86,7 +104,7 @@ class Session:
         while (at := self._received.find(heading)) < 0:
             if self._ended:
                 self._check_exit()
-                raise connection_failure(self._host, self._said(), self._forget_key)
+                raise connection_failure(self._host, self._stderr_tail(), self._forget_key)
             self._pump()
         text = self._received[:at].decode(errors="replace")
         del self._received[: at + len(heading)]
@@ -128,7 +146,7 @@ class Session:
             file.close()
 
     def _pump(self, writing: bool = False) -> bool:
-        """Take in what has arrived, and say whether more can be sent."""
+        """Read the output that has arrived. Returns whether stdin is writable."""
         self._deadline.check(self._host)
         with selectors.PollSelector() as selector:
             selector.register(self._stdout, selectors.EVENT_READ)
@@ -153,10 +171,10 @@ class Session:
             return
         self._deadline.check(self._host)
         if status == SSH_FAILED or status < 0 or not self._connected:
-            raise connection_failure(self._host, self._said(), self._forget_key)
-        raise script_failure(self._host, self._said(), status)
+            raise connection_failure(self._host, self._stderr_tail(), self._forget_key)
+        raise script_failure(self._host, self._stderr_tail(), status)
 
-    def _said(self) -> str:
+    def _stderr_tail(self) -> str:
         size = os.fstat(self._stderr.fileno()).st_size
         start = max(0, size - _STDERR_KEPT_BYTES)
         return os.pread(self._stderr.fileno(), _STDERR_KEPT_BYTES, start).decode(errors="replace")

@@ -8,8 +8,8 @@ import pytest
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.model import RegistryLogin
 from gpufleet.providers.ssh.picking import neighbours
-from gpufleet.sdk.ssh import order
-from gpufleet.sdk.ssh.report import Card
+from gpufleet.sdk.ssh import job_spec
+from gpufleet.sdk.ssh.probe import Card
 from gpufleet.secret import Secret
 from tests.lab.image import IMAGE
 from tests.support.ssh_user import soon
@@ -176,7 +176,7 @@ def test_a_workdir_arrives_with_progress(hosts, ssh_user, tmp_path, image):
 
 
 def test_a_job_whose_files_never_come_gives_its_cards_back(hosts, ssh_user, tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "UPLOAD_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(job_spec, "UPLOAD_SILENCE_SECONDS", 1)
     hosts.start()
     user = ssh_user("gpu-01")
     user.provider.submit(user.plan(workdir=tmp_path, run="true"), soon())

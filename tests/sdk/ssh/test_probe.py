@@ -2,8 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.model import Node
-from gpufleet.sdk.ssh import records
-from gpufleet.sdk.ssh.probe import read_report
+from gpufleet.sdk.ssh.probe import host_rows, parse_probe
 
 NODE = Node(provider="lab", key="a", name="a")
 JOB = "job 0123456789ab"
@@ -49,10 +48,10 @@ READING = st.integers(0, 100) | BLANK
 @settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=["too_slow"])
 @given(st.dictionaries(st.sampled_from(SECTIONS), GARBLE))
 def test_no_output_breaks_the_reader(sections):
-    report = read_report(sections)
-    gpus = records.gpus_of(report, NODE, records.jobs_of(report, NODE))
-    assert len({gpu.index for gpu in gpus}) == len(report.cards or ())
-    assert report.cards is not None or report.fault
+    info = parse_probe(sections)
+    gpus = host_rows(info, NODE)[0].cards or ()
+    assert len({gpu.index for gpu in gpus}) == len(info.cards or ())
+    assert info.cards is not None or info.fault
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=["too_slow"])
@@ -61,33 +60,34 @@ def test_every_card_is_counted_and_a_blank_is_never_zero_or_free(readings, proce
     rows = [
         f"{i}, GPU-{i}, NVIDIA L4, 1, 23034, {used}, {load}, 30, 9" for i, (used, load) in enumerate(readings)
     ]
-    report = read_report({"cards": "\n".join(rows), "apps": "exit 0" if processes_known else "exit 4"})
-    for gpu, (used, load) in zip(records.gpus_of(report, NODE, ()), readings, strict=True):
+    info = parse_probe({"cards": "\n".join(rows), "apps": "exit 0" if processes_known else "exit 4"})
+    for gpu, (used, load) in zip(host_rows(info, NODE)[0].cards, readings, strict=True):
         assert gpu.load == (load if isinstance(load, int) else None)
         assert gpu.state == ("free" if processes_known and isinstance(used, int) else "unknown")
 
 
 def test_a_short_row_is_still_a_card():
     row = "0, NVIDIA H100, [N/A], [Insufficient Permissions], [Not Supported]"
-    report = read_report({"cards": row, "apps": "exit 0"})
-    [gpu] = records.gpus_of(report, NODE, ())
-    assert (gpu.model, gpu.state, gpu.load) == ("H100", "unknown", None)
+    info = parse_probe({"cards": row, "apps": "exit 0"})
+    node, _ = host_rows(info, NODE)
+    [gpu] = node.cards
+    assert (node.model_of(gpu), gpu.state, gpu.load) == ("H100", "unknown", None)
 
 
 def test_a_lost_card_among_good_rows_is_flagged_and_they_are_kept():
     lost = "Unable to determine the device handle for GPU0000:C1:00.0: Unknown Error"
     row = "{0}, GPU-{0}, NVIDIA L4, 1, 23034, 0, 0, 30, 9"
-    report = read_report({"cards": "\n".join([row.format(0), lost, row.format(2), lost])})
-    assert [bool(card.fault) for card in report.cards] == [False, True, False]
+    info = parse_probe({"cards": "\n".join([row.format(0), lost, row.format(2), lost])})
+    assert [bool(card.fault) for card in info.cards] == [False, True, False]
 
 
 def test_a_driver_without_cards_has_none_and_a_missing_one_is_unknown():
-    assert read_report({"cards": "No devices were found\nexit 6"}).cards == ()
-    missing = read_report({"cards": "timeout: failed to run command\nexit 127"})
+    assert parse_probe({"cards": "No devices were found\nexit 6"}).cards == ()
+    missing = parse_probe({"cards": "timeout: failed to run command\nexit 127"})
     assert (missing.cards, "PATH" in missing.fault) == (None, True)
 
 
 def test_a_job_from_before_the_last_boot_has_failed():
     state = '{"name": "a"}\ncreated 100\ncontainer c\nstarted 101\nsupervised no'
-    [job] = read_report({"host": "btime 200", JOB: state}).jobs
+    [job] = parse_probe({"host": "btime 200", JOB: state}).jobs
     assert (job.status, job.reason) == ("failed", "the machine restarted")

@@ -1,0 +1,132 @@
+"""What one probe found on a machine. Times are Unix times by the machine's clock."""
+
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec.structs import replace
+
+from gpufleet.catalogs.gpus import canonical_name
+from gpufleet.model import FINISHED, CardState, JobStatus
+
+BUSY_MIB = 512  # Processes in other containers may be invisible, but their memory is not.
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True):
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    memory_mib: float | None = None
+    memory_used_mib: float | None = None
+    load: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    fault: str | None = None
+    mig: bool = False
+    slices: tuple[str, ...] = ()  # MIG profiles
+    prohibited: bool = False  # its compute mode allows no process
+    processes_known: bool = False
+
+    @property
+    def model(self) -> str | None:
+        return canonical_name(self.name, gib(self.memory_mib)) if self.name else None
+
+
+class Process(msgspec.Struct, frozen=True, kw_only=True):
+    """A process on one or more cards. Fields from /proc are missing where it hides other users."""
+
+    pid: int
+    name: str
+    cards: tuple[str, ...]  # UUIDs
+    lineage: tuple[int, ...] = ()  # itself and its ancestors
+    user: str | None = None
+    started: float | None = None
+    container: str | None = None  # id
+    container_name: str | None = None
+    image: str | None = None
+
+    @property
+    def replica_name(self) -> str:
+        """The processes of one container share it, and are listed as one job."""
+        return f"container-{self.container[:12]}" if self.container else f"pid-{self.pid}"
+
+
+class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """The file job.json in a job's folder, which teammates' copies of gpufleet read too."""
+
+    version: int = 1
+    name: str
+    owner: str | None = None
+    image: str | None = None
+    labels: dict[str, str] = {}
+    cards: tuple[str, ...] | None = ()  # UUIDs; None is the whole machine
+
+
+class HostedJob(msgspec.Struct, frozen=True, kw_only=True):
+    """A job that gpufleet launched, for this user or another."""
+
+    launch_id: str
+    record: JobRecord
+    status: JobStatus
+    reason: str | None = None
+    exit_code: int | None = None
+    login: str | None = None
+    endable: bool = False  # the login that probed may end it
+    runtime: str | None = None  # docker or podman
+    sudo: bool = False
+    supervisor: int | None = None
+    container: str | None = None
+    created: float | None = None
+    started: float | None = None
+    finished: float | None = None
+
+    def holds(self, card: Card) -> bool:
+        return self.status not in FINISHED and (self.record.cards is None or card.uuid in self.record.cards)
+
+    def runs(self, process: Process) -> bool:
+        inside = self.container is not None and process.container == self.container
+        return self.status not in FINISHED and (inside or self.supervisor in process.lineage)
+
+
+class HostInfo(msgspec.Struct, frozen=True, kw_only=True):
+    cards: tuple[Card, ...] | None = None  # None where they cannot be counted
+    fault: str | None = None  # of the driver, so of every card
+    driver: str | None = None
+    processes: tuple[Process, ...] = ()
+    jobs: tuple[HostedJob, ...] = ()
+    cpus: float | None = None
+    memory_available_gib: float | None = None
+    booted: float | None = None
+
+    def state_of(self, card: Card) -> CardState:
+        if card.fault or self.fault:
+            return "unavailable"
+        if (
+            any(card.uuid in process.cards for process in self.processes)
+            or any(job.holds(card) for job in self.jobs)
+            or (card.memory_used_mib or 0) >= BUSY_MIB
+        ):
+            return "used"
+        if card.mig or card.prohibited:
+            return "unavailable"
+        readable = card.processes_known and card.uuid and card.memory_used_mib is not None
+        return "free" if readable else "unknown"
+
+    def stale(self) -> "HostInfo":
+        """What is still known once the host stops answering: its cards exist, and its jobs may."""
+        cards = self.cards and tuple(
+            Card(index=card.index, uuid=card.uuid, name=card.name, memory_mib=card.memory_mib)
+            for card in self.cards
+        )
+        jobs = tuple(
+            job if job.status in FINISHED else replace(job, status="unknown", reason="its machine is silent")
+            for job in self.jobs
+        )
+        return HostInfo(cards=cards, jobs=jobs)
+
+
+def gib(mib: float | None) -> float | None:
+    return None if mib is None else round(mib / 1024, 2)
+
+
+def to_datetime(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)

@@ -1,0 +1,221 @@
+"""A task as a job on one host: which fields apply, and the script that starts it."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from gpufleet.errors import Rejected
+from gpufleet.model import Task
+from gpufleet.sdk.identity import login_name
+from gpufleet.sdk.script import MASTER_PORT, job_command
+from gpufleet.sdk.ssh.host import Card, JobRecord
+from gpufleet.sdk.ssh.session import as_block, script
+from gpufleet.text import plain
+
+UPLOAD_SILENCE_SECONDS = 300  # A job releases its cards when its upload has stalled for this long.
+_BUNDLE_IN_CONTAINER = "/gpufleet-bundle.tar.gz"  # where supervise.sh puts it
+MAX_LABEL_CHARACTERS = 16_000  # Every probe reads them back.
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@\[\]-]*", re.ASCII)
+# Secrets reach a container through the environment of the runtime's command, which reads these itself.
+_RUNTIME_VARIABLE = re.compile(
+    r"PATH|HOME|LD_\w+|XDG_\w+|DOCKER_(HOST|CONFIG|CONTEXT)|CONTAINER_HOST|CONTAINERS_\w+"
+)
+
+Cards = Sequence[Card] | None  # None is the whole machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    """One job to start on one host. For a task on several hosts, each gets its own `environment`."""
+
+    task: Task
+    launch_id: str
+    environment: Mapping[str, str]  # from `job_environment`
+    runtimes: Sequence[str]  # to try in order: docker, podman, and sudo for docker through sudo
+    share_log: bool = False  # with every login on the machine
+
+    def preview(self) -> dict[str, Any]:
+        """What will be started, for a plan's request."""
+        task = self.task
+        shown: dict[str, Any] = {
+            "name": task.name,
+            "image": task.image,
+            "command": job_command(task),
+            "env": {**self.environment, **task.secrets},
+            "labels": dict(task.labels),
+        }
+        if task.image and (login := task.registry):
+            shown["registry"] = {
+                "server": login.server,
+                "username": login.username,
+                "password": login.password,
+            }
+        return shown
+
+
+def check_task(task: Task, *, multi_node: bool = False) -> list[str]:
+    """Raise `Rejected` for what cannot be run over SSH, and return a warning for each ignored field."""
+    if task.nodes != 1 and not multi_node:
+        raise Rejected(
+            f"The task needs {task.nodes} nodes, and a job over SSH runs on one",
+            "Launch it on Kubernetes, or set num_nodes to 1.",
+        )
+    _check_text(task)
+    network = "the job runs on one machine" if task.nodes == 1 else "the network comes with the machines"
+    runs = bool(job_command(task))
+    ignored = {
+        "queue is ignored: a machine has no queue": task.queue,
+        "priority_class is ignored: a machine has no scheduler": task.priority_class,
+        f"network_tier is ignored: {network}": task.fast_network,
+        "The registry login is ignored: the task names no image": task.registry and not task.image,
+        "workdir and file_mounts are ignored: the task has no command to use them": not runs
+        and (task.workdir or task.file_mounts),
+        "envs, secrets and labels are ignored: the task has no command and no image": not has_job(task)
+        and (task.env or task.secrets or task.labels),
+        f"The job gets whole cards: {math.ceil(task.gpus)} for {task.gpus:g}": task.gpus % 1,
+        **{f"config.{section} is ignored here": True for section in task.config},
+    }
+    return [warning for warning, applies in ignored.items() if applies]
+
+
+def has_job(task: Task) -> bool:
+    return bool(task.image or job_command(task))
+
+
+def needs_bundle(task: Task) -> bool:
+    return task.uploads and bool(job_command(task))
+
+
+def _check_text(task: Task) -> None:
+    if task.image and not _IMAGE_NAME.fullmatch(task.image):
+        raise Rejected(f"{task.image!r} is not the name of a container image")
+    if task.registry and task.registry.server.startswith("-"):
+        raise Rejected(f"{task.registry.server!r} is not the name of a registry")
+    for name in (*task.env, *task.secrets):
+        if not _VARIABLE_NAME.fullmatch(name):
+            raise Rejected(f"{name!r} is not a variable's name", "Use letters, digits and underscores.")
+    for name in task.secrets:
+        if task.image and _RUNTIME_VARIABLE.fullmatch(name):
+            raise Rejected(f"A secret named {name} would steer the container runtime", "Rename it.")
+    if sum(map(len, (*task.labels, *task.labels.values()))) > MAX_LABEL_CHARACTERS:
+        raise Rejected(f"The task's labels are longer than {MAX_LABEL_CHARACTERS} characters together")
+    texts = (task.name, *task.command, *task.env.values(), *task.labels, *task.labels.values())
+    if any("\0" in text for text in texts) or any("\0" in value.reveal() for value in task.secrets.values()):
+        raise Rejected("The task holds a NUL character, which no program can be given", "Remove it.")
+
+
+def start_script(spec: JobSpec, runtime: str, cards: Cards) -> str:
+    task = spec.task
+    record = JobRecord(
+        name=plain(task.name),
+        owner=login_name(),
+        image=task.image,
+        labels=dict(task.labels),
+        cards=None if cards is None else tuple(card.uuid for card in cards if card.uuid),
+    )
+    stored = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
+    return script(
+        "start",
+        id=spec.launch_id,
+        runtime=runtime,
+        record=stored.encode(errors="replace").decode(),  # A lone surrogate would make it unreadable.
+        log_umask="022" if spec.share_log else "077",
+        supervisor=as_block(_supervisor_script(spec, runtime, record, cards)),
+    )
+
+
+def _supervisor_script(spec: JobSpec, runtime: str, record: JobRecord, cards: Cards) -> str:
+    task, login = spec.task, spec.task.registry
+    if task.image:
+        arguments = _container_arguments(spec, runtime, record, cards)
+    else:
+        arguments = _process_arguments(spec, cards)
+    exports = "".join(
+        f"export {name}={shlex.quote(value.reveal())}\n" for name, value in task.secrets.items()
+    )
+    return f'set -- {shlex.join(arguments)}\nwith_secrets() {{\n{exports}exec "$@"\n}}\n' + script(
+        "supervise",
+        id=spec.launch_id,
+        runtime=runtime,
+        image=task.image or "",
+        pull_as=_with_registry(task.image or ""),
+        cards=" ".join(record.cards or ()),
+        uploads="yes" if needs_bundle(task) else "",
+        upload_seconds=UPLOAD_SILENCE_SECONDS,
+        registry=(login.server or "docker.io") if login else "",
+        registry_user=login.username if login else "",
+        registry_password=login.password.reveal() if login else "",
+    )
+
+
+def _variables(spec: JobSpec, cards: Cards) -> dict[str, str]:
+    variables = dict(spec.environment)
+    if cards and "MASTER_PORT" not in spec.task.env:
+        # Jobs share the host's ports, and no two share a first card.
+        for name in {"MASTER_PORT", "PET_MASTER_PORT"}.intersection(variables).difference(spec.task.env):
+            variables[name] = str(MASTER_PORT + cards[0].index)
+    return variables
+
+
+def _process_arguments(spec: JobSpec, cards: Cards) -> list[str]:
+    variables = _variables(spec, cards)
+    if cards is not None:
+        # UUIDs, since CUDA may number the cards differently.
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid or "" for card in cards)
+    assignments = (f"{name}={value}" for name, value in variables.items())
+    # Through sh, because env would take a command with "=" in it for one more variable.
+    return ["env", *assignments, "/bin/sh", "-c", 'exec "$@"', "gpufleet", *job_command(spec.task)]
+
+
+def _container_arguments(spec: JobSpec, runtime: str, record: JobRecord, cards: Cards) -> list[str]:
+    task = spec.task
+    variables = {**_variables(spec, cards), "GPUFLEET_BUNDLE": _BUNDLE_IN_CONTAINER}
+    if cards is not None:
+        variables.pop("NVIDIA_VISIBLE_DEVICES", None)
+        if not cards:  # CUDA images ask for every card.
+            variables |= {"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""}
+    labels = {
+        **task.labels,
+        "gpufleet.launch-id": spec.launch_id,
+        "gpufleet.name": record.name,
+        "gpufleet.owner": record.owner or "",
+        "gpufleet.gpus": "all" if cards is None else ",".join(str(card.index) for card in cards),
+    }
+    command = job_command(task)
+    # podman reads an entrypoint that looks like JSON as JSON, so it always gets that.
+    entrypoint = [json.dumps([word]) if runtime == "podman" else word for word in command[:1]]
+    return [
+        "create",
+        f"--name=gpufleet-{spec.launch_id}",
+        "--network=host",
+        "--ipc=host",
+        *_runtime_flags(runtime, cards),
+        *(f"--label={name}={value}" for name, value in labels.items()),
+        *(f"--env={name}={value}" for name, value in variables.items()),
+        *(f"--env={name}" for name in task.secrets),
+        *(f"--entrypoint={word}" for word in entrypoint),
+        str(task.image),
+        *command[1:],
+    ]
+
+
+def _runtime_flags(runtime: str, cards: Cards) -> list[str]:
+    devices = ["all"] if cards is None else [str(card.index) for card in cards]
+    if runtime == "podman":
+        return ["--security-opt=label=disable", *(f"--device=nvidia.com/gpu={device}" for device in devices)]
+    # Without the inner quotes docker would split the list at its commas.
+    gpus = "all" if cards is None else f'"device={",".join(devices)}"'
+    return ["--init", *(["--gpus", gpus] if devices else [])]
+
+
+def _with_registry(image: str) -> str:
+    """podman assumes no registry, and cannot ask for one here."""
+    first, slash, _ = image.partition("/")
+    return image if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{image}"

@@ -1,4 +1,4 @@
-"""The few commands that the demo knows how to imitate. Nothing is ever run."""
+"""The few commands that the demo knows how to simulate. Nothing is ever run."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,32 +6,32 @@ from typing import NamedTuple
 QUICK_SECONDS = 1
 
 
-class Imitation(NamedTuple):
+class Outcome(NamedTuple):
     output: str = ""
     seconds: float = QUICK_SECONDS
     exit_code: int = 0
 
 
-def imitate(command: Sequence[str], host: str = "", model: str = "", gpus: int = 0) -> Imitation | None:
+def simulate(command: Sequence[str], host: str = "", model: str = "", gpus: int = 0) -> Outcome | None:
     """None for any other command."""
     match command:
         case ["echo", *words]:
-            return Imitation(" ".join(words) + "\n")
+            return Outcome(" ".join(words) + "\n")
         case ["nvidia-smi", *_]:
-            return Imitation("".join(f"GPU {index}: {model} (simulated)\n" for index in range(gpus)))
+            return Outcome("".join(f"GPU {index}: {model} (simulated)\n" for index in range(gpus)))
         case ["hostname"]:
-            return Imitation(f"{host}\n")
+            return Outcome(f"{host}\n")
         case ["sleep", seconds] if seconds.isdecimal():
-            return Imitation(seconds=float(seconds[:9]))
+            return Outcome(seconds=float(seconds[:9]))
         case ["true"]:
-            return Imitation()
+            return Outcome()
         case ["false"]:
-            return Imitation(exit_code=1)
+            return Outcome(exit_code=1)
     return None
 
 
-def converse(host: str, model: str, gpus: int) -> int:
-    """A stand-in for a shell, on standard input and output."""
+def run_shell(host: str, model: str, gpus: int) -> int:
+    """A simulated shell on standard input and output."""
     print(f"This is a simulated shell on {host}. Try nvidia-smi, hostname, echo or exit.")
     while True:
         try:
@@ -42,5 +42,5 @@ def converse(host: str, model: str, gpus: int) -> int:
         if command[:1] in (["exit"], ["logout"]):
             return 0
         if command:
-            imitation = imitate(command, host, model, gpus)
-            print(imitation.output if imitation else f"{command[0]}: not part of the demo\n", end="")
+            outcome = simulate(command, host, model, gpus)
+            print(outcome.output if outcome else f"{command[0]}: not part of the demo\n", end="")

@@ -4,13 +4,12 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 
-from gpufleet.providers.demo.records import memory_gib, moment
-from gpufleet.providers.demo.world import SLICES_PER_CARD, Machine, Run, World
+from gpufleet.providers.demo.world import SLICES_PER_CARD, Machine, Run, World, memory_gib, moment
 from gpufleet.sdk import Reading, node_id
 
 FINE_STEP, FINE_SPAN = 30, 1800
 COARSE_STEP = 300
-# Rented machines get enough past for the story's nine idle hours. More would slow the start.
+# Rented machines get enough history to show nine idle hours. More would slow start-up.
 RENTED_SPAN, OWNED_SPAN = 12 * 3600, 2 * 3600
 FULL_POWER_W = {"B200": 1000, "MI300X": 750, "H100-SXM": 700, "H200": 700, "L4": 72}
 USUAL_POWER_W = 380
@@ -22,14 +21,14 @@ class _Card:
         self._index = index
         self._memory = memory_gib(machine.model) or 0.0
         self._power = FULL_POWER_W.get(machine.model, USUAL_POWER_W)
-        self._tenants = [
+        self._holders = [
             (run, rank, run.ends_at, zlib.crc32(run.name.encode()) % 1000)
             for run in runs
-            for rank, seat in enumerate(run.seats)
-            if seat.machine == machine.key and index in seat.cards
+            for rank, placement in enumerate(run.placements)
+            if placement.machine == machine.key and index in placement.cards
         ]
 
-    def present(self, now: float) -> Reading:
+    def current(self, now: float) -> Reading:
         load, memory = self._use(now)
         return Reading(
             node=self._node,
@@ -41,20 +40,19 @@ class _Card:
             power_w=round(self._power * (0.1 + load * 0.0085)),
         )
 
-    def past(self, times: Sequence[float]) -> Iterator[Reading]:
-        for time in times:
-            load, memory = self._use(time)
-            yield Reading(
-                node=self._node,
-                index=self._index,
-                load=load,
-                memory_gib=self._memory,
-                memory_used_gib=memory,
-                at=moment(time),
-            )
+    def past(self, time: float) -> Reading:
+        load, used = self._use(time)
+        return Reading(
+            node=self._node,
+            index=self._index,
+            load=load,
+            memory_gib=self._memory,
+            memory_used_gib=used,
+            at=moment(time),
+        )
 
     def _use(self, time: float) -> tuple[int, float]:
-        for run, rank, ends_at, seed in self._tenants:
+        for run, rank, ends_at, seed in self._holders:
             if time < ends_at and (time >= (run.started_at or 0) or run.activity == "idle"):
                 load = _load(run, rank, time, seed) + 2 * math.sin(time / 11 + self._index * 2.3)
                 if run.activity in ("idle", "crash") and time >= (run.started_at or 0):
@@ -87,8 +85,8 @@ def readings(provider: str, world: World, now: float, *, with_past: bool) -> Ite
         for index in range(machine.gpus):
             if index != machine.faulty_card:
                 card = _Card(provider, machine, index, runs)
-                yield from card.past(times)
-                yield card.present(now)
+                yield from map(card.past, times)
+                yield card.current(now)
 
 
 def _past_times(machine: Machine, now: float) -> list[float]:

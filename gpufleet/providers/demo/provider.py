@@ -1,5 +1,6 @@
 """The simulated sites. Each kind implements the protocols that a real source of that kind would."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -8,11 +9,11 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
-from gpufleet.providers.demo import DemoSettings, commands, events, launches, load, scheduler, shop, story
-from gpufleet.providers.demo.output import BEAT_SECONDS, Output
-from gpufleet.providers.demo.records import STOPPED_PRICE, Reporter, restarts
+from gpufleet.providers.demo import DemoSettings, commands, load, plans, rows, sites
+from gpufleet.providers.demo.logs import TICK_SECONDS, JobLog
+from gpufleet.providers.demo.offers import list_offers
 from gpufleet.providers.demo.store import WorldStore
-from gpufleet.providers.demo.world import BOOT_SECONDS, START_SECONDS, Machine, Run, Seat, World
+from gpufleet.providers.demo.world import BOOT_SECONDS, START_SECONDS, Machine, Placement, Run, World
 from gpufleet.sdk import (
     Check,
     Credit,
@@ -27,6 +28,7 @@ from gpufleet.sdk import (
     Node,
     Offer,
     Plan,
+    Pool,
     Progress,
     Provider,
     ProviderError,
@@ -49,6 +51,7 @@ class DemoProvider(Provider[DemoSettings]):
 
     refresh_seconds = 2
     queues = False
+    pool: ClassVar[Pool] = Pool()
     clock: ClassVar[Callable[[], float]] = time.time
 
     def __new__(cls, name: str, settings: DemoSettings, folders: Folders) -> "DemoProvider":
@@ -62,11 +65,13 @@ class DemoProvider(Provider[DemoSettings]):
     def inventory(self, deadline: Deadline) -> Inventory:
         now = DemoProvider.clock()
         world = self._store.read(now)
-        if scheduler.can_start_any(world, now):
+        if world.schedule(now):
             with self._store.change(now) as world:
-                scheduler.start_what_fits(world, now)
-        report = Reporter(self.name, world, now, cluster=self.queues, stoppable=isinstance(self, PodCloud))
-        return Inventory(nodes=report.nodes(), jobs=report.jobs())
+                world.schedule(now)
+        site = rows.SiteRows(
+            self.name, world, now, cluster=self.pool.queues, stoppable=isinstance(self, PodCloud)
+        )
+        return Inventory(nodes=site.nodes(), jobs=site.jobs(), pools=[self.pool])
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
         now, wanted = DemoProvider.clock(), {node.id for node in nodes}
@@ -75,16 +80,16 @@ class DemoProvider(Provider[DemoSettings]):
         return [reading for reading in readings if reading.node in wanted]
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        return launches.plan_on_one_machine(task, offer, launch_id)
+        return plans.plan(task, offer, launch_id, cluster=self.pool.queues)
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         now = DemoProvider.clock()
-        run = launches.run_of(plan, "Job" if self.queues else "Process", now)
+        run = plans.run_of(plan, "Job" if self.pool.queues else "Process", now)
         with self._store.change(now) as world:
-            if not self.queues and not scheduler.find_seats(world, run, now):
+            if not self.pool.queues and not world.place(run, now):
                 raise NoCapacity(f"No machine in {self.name} has {counted(run.gpus, 'free GPU')}")
             world.runs.append(run)
-            scheduler.start_what_fits(world, now)
+            world.schedule(now)
         return Launched(kind="job", key=run.key, name=run.name)
 
     def hand_over(
@@ -110,41 +115,41 @@ class DemoProvider(Provider[DemoSettings]):
         if isinstance(target, Node) and not target.rented:
             raise Rejected(f"{target.name} is your own machine, so it is never torn down")
         with self._store.change(now) as world:
-            doomed = [world.run(target.key, now)] if isinstance(target, Job) else []
+            ended = [world.run(target.key, now)] if isinstance(target, Job) else []
             if isinstance(target, Node) and (machine := world.machine(target.key, now)):
                 machine.terminated_at = machine.terminated_at or now
-                doomed += world.runs_on(machine)
-            for run in filter(None, doomed):
+                ended += world.runs_on(machine)
+            for run in filter(None, ended):
                 run.deleted_at = run.deleted_at or now
         return []
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
         run, machine = self._await_start(job, replica, options, deadline)
         now = DemoProvider.clock()
-        if options.previous and not restarts(run, now):
+        if options.previous and not run.restarts(now):
             raise ProviderError(f"{replica.name} has not restarted, so it has no previous log")
-        output = Output(run, replica.rank, machine, options.container)
-        beat = output.beats_by(now)
-        yield _tail(output.opening() + output.between(output.oldest_beat(now), beat), options.tail).encode()
+        output = JobLog(run, replica.rank, machine, options.container)
+        tick = output.ticks_by(now)
+        yield _tail(output.opening() + output.between(output.oldest_tick(now), tick), options.tail).encode()
         while options.follow and not options.previous and self._is_live(job, now):
-            deadline.sleep(BEAT_SECONDS, "more output")
+            deadline.sleep(TICK_SECONDS, "more output")
             now = DemoProvider.clock()
-            first, beat = max(beat, output.oldest_beat(now)), output.beats_by(now)
-            if text := output.between(first, beat):
+            first, tick = max(tick, output.oldest_tick(now)), output.ticks_by(now)
+            if text := output.between(first, tick):
                 yield text.encode()
 
     def shell(self, target: Target, replica: Replica | None) -> int:
         if isinstance(target, Node):
-            return commands.converse(target.name, target.gpu_model or "GPU", target.counts.total)
+            return commands.run_shell(target.name, target.gpu_model or "GPU", target.counts.total)
         replica = replica or target.replicas[0]
-        return commands.converse(replica.name, target.gpu_model or "GPU", round(replica.gpus))
+        return commands.run_shell(replica.name, target.gpu_model or "GPU", round(replica.gpus))
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
         now = DemoProvider.clock()
         world = self._store.read(now)
         if isinstance(target, Job):
-            return events.of_run(_present(world.run(target.key, now), target), now)
-        return events.of_machine(_present(world.machine(target.key, now), target), now)
+            return rows.run_details(_require(world.run(target.key, now), target), now)
+        return rows.machine_details(_require(world.machine(target.key, now), target), now)
 
     def checks(self, deadline: Deadline) -> Iterable[Check]:
         inventory = self.inventory(deadline)
@@ -158,12 +163,12 @@ class DemoProvider(Provider[DemoSettings]):
         while True:
             now = DemoProvider.clock()
             world = self._store.read(now)
-            run = _present(world.run(job.key, now), job)
+            run = _require(world.run(job.key, now), job)
             if run.started_at is not None and run.started_at <= now:
-                return run, _present(world.machine(run.seats[replica.rank].machine, now), job)
+                return run, _require(world.machine(run.placements[replica.rank].machine, now), job)
             if not options.follow or now >= run.ends_at:
                 raise ProviderError(f"{job.name} has not started, so it has no log")
-            deadline.sleep(BEAT_SECONDS, f"{job.name} to start")
+            deadline.sleep(TICK_SECONDS, f"{job.name} to start")
 
     def _is_live(self, job: Job, now: float) -> bool:
         run = self._store.read(now).run(job.key, now)
@@ -172,23 +177,23 @@ class DemoProvider(Provider[DemoSettings]):
 
 class Cluster(DemoProvider):
     queues = True
+    pool = Pool(queues=True, shares=True, max_nodes=math.inf)
     aliases = ("kubernetes", "k8s")  # so that a task whose `infra` asks for a cluster can be tried here
-
-    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        return launches.plan_on_cluster(task, offer, launch_id)
 
     def set_lease(self, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
         now = DemoProvider.clock()
         with self._store.change(now) as world:
-            run = _present(world.run(job.key, now), job)
+            run = _require(world.run(job.key, now), job)
             if now >= run.ends_at:
                 raise Rejected(f"{job.name} has already ended")
             run.lease_expires_at = expires_at.timestamp() if expires_at else None
 
 
 class Cloud(DemoProvider):
+    pool = Pool(payment="rented")
+
     def offers(self, deadline: Deadline, gpus: int | None = None) -> Sequence[Offer]:
-        return shop.offers(self.name, self.settings.site, DemoProvider.clock())
+        return list_offers(self.name, self.settings.site, DemoProvider.clock())
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         now, offer = DemoProvider.clock(), plan.offer
@@ -203,11 +208,14 @@ class Cloud(DemoProvider):
             price=offer.price_per_hour,
             region=offer.region,
             rented=True,
-            owner=launches.OWNER,
+            owner=plans.OWNER,
             launch_id=plan.launch_id,
         )
-        run = launches.run_of(plan, "Container" if plan.task.image else "Process", now)
-        run.seats, run.started_at = (Seat(machine.key, tuple(range(offer.gpus))),), now + BOOT_SECONDS
+        run = plans.run_of(plan, "Container" if plan.task.image else "Process", now)
+        run.placements, run.started_at = (
+            (Placement(machine.key, tuple(range(offer.gpus))),),
+            now + BOOT_SECONDS,
+        )
         with self._store.change(now) as world:
             world.machines.append(machine)
             world.runs.append(run)
@@ -232,19 +240,16 @@ class PodCloud(Cloud):
         return msgspec.structs.replace(inventory, volumes=[volume], credit=credit)
 
     def stop_notes(self, node: Node) -> Sequence[str]:
-        return [
-            "Its container is wiped.",
-            f"Its disk still bills {dollars(STOPPED_PRICE)}/h.",
-        ]
+        return ["Its container is wiped.", f"Its disk still bills {dollars(rows.STOPPED_PRICE)}/h."]
 
     def start_price(self, node: Node, deadline: Deadline) -> float | None:
         now = DemoProvider.clock()
-        return _present(self._store.read(now).machine(node.key, now), node).price
+        return _require(self._store.read(now).machine(node.key, now), node).price
 
     def stop(self, node: Node, deadline: Deadline) -> None:
         now = DemoProvider.clock()
         with self._store.change(now) as world:
-            machine = _present(world.machine(node.key, now), node)
+            machine = _require(world.machine(node.key, now), node)
             machine.stopped_at = machine.stopped_at or now
             for run in world.runs_on(machine):
                 run.deleted_at = run.deleted_at or now
@@ -252,21 +257,21 @@ class PodCloud(Cloud):
     def start(self, node: Node, deadline: Deadline) -> None:
         now = DemoProvider.clock()
         with self._store.change(now) as world:
-            machine = _present(world.machine(node.key, now), node)
+            machine = _require(world.machine(node.key, now), node)
             if machine.stopped_at is not None:
                 machine.stopped_at, machine.restarted_at = None, now
 
 
 _SITES: dict[str, tuple[type[DemoProvider], Callable[[float], World]]] = {
-    "prod": (Cluster, story.prod),
-    "research": (Cluster, story.research),
-    "cirrus": (Cloud, story.cirrus),
-    "podbay": (PodCloud, story.podbay),
-    "lab": (DemoProvider, story.lab),
+    "prod": (Cluster, sites.prod),
+    "research": (Cluster, sites.research),
+    "cirrus": (Cloud, sites.cirrus),
+    "podbay": (PodCloud, sites.podbay),
+    "lab": (DemoProvider, sites.lab),
 }
 
 
-def _present(found: Found | None, target: Target) -> Found:
+def _require(found: Found | None, target: Target) -> Found:
     if found is None:
         raise Rejected(f"{target.name} is gone")
     return found

@@ -1,4 +1,4 @@
-"""Keeps what the user changed, so that the next command finds it."""
+"""Saves the changes that the user makes to a simulated site."""
 
 import fcntl
 import os
@@ -17,11 +17,11 @@ RESET_AFTER_SECONDS = 6 * 3600
 
 
 class WorldStore:
-    """Nothing is stored until the first change, so an untouched demo always opens at the story's start."""
+    """Nothing is stored until the first change, so an untouched demo always opens in its initial state."""
 
-    def __init__(self, folder: Path, story: Callable[[float], World]) -> None:
+    def __init__(self, folder: Path, initial: Callable[[float], World]) -> None:
         self._path = folder / "world.json"
-        self._story = story
+        self._initial = initial
         self._began_at: float | None = None
         self._lock = threading.Lock()  # On NFS, a file lock does not keep a process's own threads apart.
 
@@ -33,7 +33,7 @@ class WorldStore:
 
     @contextmanager
     def change(self, now: float) -> Iterator[World]:
-        """The world, saved when the block ends well. Other copies of gpufleet wait their turn."""
+        """The world, saved if the block raises nothing. It is locked against other processes."""
         try:
             with self._lock, self._file_lock():
                 world = self._load_for_change(now)
@@ -62,7 +62,7 @@ class WorldStore:
     def _fresh(self, now: float) -> World:
         if self._began_at is None or abs(now - self._began_at) >= RESET_AFTER_SECONDS:
             self._began_at = now
-        return self._story(self._began_at)
+        return self._initial(self._began_at)
 
     @contextmanager
     def _file_lock(self) -> Iterator[None]:

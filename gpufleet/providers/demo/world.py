@@ -1,16 +1,20 @@
 """The machines and runs of one simulated site. Times are Unix times, and status follows from the clock."""
 
+import copy
 import math
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 
 from gpufleet.sdk import JobStatus, NodeStatus
+from gpufleet.sdk.catalog import matches, spec
 
 BOOT_SECONDS = 4
 START_SECONDS = 1
 SHUTDOWN_SECONDS = 1
+CRASH_EVERY_SECONDS = 300
 CPUS_PER_GPU = 12
 MEMORY_GIB_PER_GPU = 96
 SLICES_PER_CARD = 7
@@ -52,7 +56,7 @@ class Machine(msgspec.Struct, kw_only=True, omit_defaults=True):
         return _passed(self.terminated_at, now - SHUTDOWN_SECONDS)
 
 
-class Seat(msgspec.Struct, frozen=True):
+class Placement(msgspec.Struct, frozen=True):
     """Where one replica runs."""
 
     machine: str  # key
@@ -70,10 +74,11 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
     replicas: int = 1
     model: str | None = None
     image: str | None = None
+    queue: str | None = None
     command: tuple[str, ...] = ()
     slices: int = 0  # held in place of a whole card
     straggler: int | None = None  # the rank that falls behind
-    seats: tuple[Seat, ...] = ()  # empty while it is queued
+    placements: tuple[Placement, ...] = msgspec.field(default=(), name="seats")  # empty while queued
     started_at: float | None = None
     duration: float | None = None
     exit_code: int = 0
@@ -100,19 +105,22 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
             return "queued"
         return "starting" if now < self.started_at or self.activity == "crash" else "running"
 
+    def restarts(self, now: float) -> int:
+        return int((now - self.created_at) // CRASH_EVERY_SECONDS) if self.activity == "crash" else 0
+
     def holds_cards(self, now: float) -> bool:
-        return bool(self.seats) and now < self.ends_at
+        return bool(self.placements) and now < self.ends_at
 
     def gone(self, now: float) -> bool:
         return _passed(self.deleted_at, now - SHUTDOWN_SECONDS)
 
 
-class Routine(msgspec.Struct, frozen=True, kw_only=True):
+class RecurringJob(msgspec.Struct, frozen=True, kw_only=True):
     """A short job that comes back every `period` seconds, unless its cards have been taken."""
 
     name: str
     owner: str
-    seat: Seat
+    placement: Placement = msgspec.field(name="seat")
     period: int
     duration: int
 
@@ -123,11 +131,11 @@ class Routine(msgspec.Struct, frozen=True, kw_only=True):
             name=f"{self.name}-{number % 1000:03}",
             owner=self.owner,
             activity="batch",
-            gpus=len(self.seat.cards),
+            gpus=len(self.placement.cards),
             created_at=number * self.period,
             started_at=number * self.period + START_SECONDS,
             duration=self.duration,
-            seats=(self.seat,),
+            placements=(self.placement,),
         )
 
 
@@ -136,46 +144,84 @@ class World(msgspec.Struct, kw_only=True):
     changed_at: float
     machines: list[Machine]
     runs: list[Run]
-    routines: list[Routine] = []
+    recurring: list[RecurringJob] = msgspec.field(default_factory=list, name="routines")
 
     def machines_at(self, now: float) -> list[Machine]:
         return [machine for machine in self.machines if not machine.gone(now)]
 
     def runs_at(self, now: float) -> list[Run]:
-        return [run for run in (*self.runs, *self._routine_runs(now)) if not run.gone(now)]
+        return [run for run in (*self.runs, *self._recurring_runs(now)) if not run.gone(now)]
 
     def machine(self, key: str, now: float) -> Machine | None:
         return next((machine for machine in self.machines_at(now) if machine.key == key), None)
 
     def run(self, key: str, now: float) -> Run | None:
-        """The run with this key. A routine's joins `runs`, so that a change to it is kept."""
+        """The run with this key. A recurring one is added to `runs`, so that a change to it is saved."""
         found = next((run for run in self.runs_at(now) if run.key == key), None)
         if found is not None and found not in self.runs:
             self.runs.append(found)
         return found
 
     def runs_on(self, machine: Machine) -> list[Run]:
-        return [run for run in self.runs if any(seat.machine == machine.key for seat in run.seats)]
+        return [
+            run for run in self.runs if any(placement.machine == machine.key for placement in run.placements)
+        ]
 
-    def free_cards(self, machine: Machine, now: float) -> list[int]:
-        if machine.status(now) != "ready":
-            return []
-        held = _held(self.runs_at(now), now)
-        cards = (card for card in range(machine.gpus) if card != machine.faulty_card)
-        return [card for card in cards if (machine.key, card) not in held]
+    def place(self, run: Run, now: float) -> tuple[Placement, ...]:
+        """A separate machine for each replica, the fullest first. Empty unless all replicas fit."""
+        held, fitting = _held(self.runs_at(now), now), []
+        for machine in self.machines_at(now):
+            if machine.status(now) == "ready" and not machine.sliced and matches(run.model, machine.model):
+                healthy = (card for card in range(machine.gpus) if card != machine.faulty_card)
+                free = tuple(card for card in healthy if (machine.key, card) not in held)
+                if len(free) >= run.gpus:
+                    fitting.append(Placement(machine.key, free))
+        if len(fitting) < run.replicas:
+            return ()
+        fitting.sort(key=lambda placement: len(placement.cards))
+        return tuple(
+            Placement(placement.machine, placement.cards[: run.gpus]) for placement in fitting[: run.replicas]
+        )
 
-    def _routine_runs(self, now: float) -> Iterator[Run]:
+    def schedule(self, now: float) -> list[Run]:
+        """Start the queued runs that fit, oldest first, and return them."""
+        started = []
+        for run in self.runs:
+            if run.status(now) == "queued" and (placements := self.place(run, now)):
+                run.placements, run.started_at = placements, now + START_SECONDS
+                started.append(run)
+        return started
+
+    def estimate_starts(self, now: float) -> dict[str, float | None]:
+        """When queued runs will start, by key. It schedules a copy again at each known end of a run."""
+        future = msgspec.structs.replace(self, runs=[*map(copy.copy, self.runs)])
+        starts: dict[str, float | None] = {}
+        while ends := [run.ends_at for run in future.runs if now < run.ends_at < math.inf]:
+            now = min(ends)
+            starts |= {run.key: run.started_at for run in future.schedule(now)}
+        return starts
+
+    def _recurring_runs(self, now: float) -> Iterator[Run]:
         held, kept = _held(self.runs, now), {run.key for run in self.runs}
-        for routine in self.routines:
-            run, seat = routine.latest(now), routine.seat
-            if run.key not in kept and not any((seat.machine, card) in held for card in seat.cards):
+        for job in self.recurring:
+            run, placement = job.latest(now), job.placement
+            if run.key not in kept and not any((placement.machine, card) in held for card in placement.cards):
                 yield run
 
 
+def moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def memory_gib(model: str) -> float | None:
+    card = spec(model)
+    return card.memory_gib if card else None
+
+
 def _held(runs: list[Run], now: float) -> set[tuple[str, int]]:
-    seats = (seat for run in runs if run.holds_cards(now) for seat in run.seats)
-    return {(seat.machine, card) for seat in seats for card in seat.cards}
+    placements = (placement for run in runs if run.holds_cards(now) for placement in run.placements)
+    return {(placement.machine, card) for placement in placements for card in placement.cards}
 
 
-def _passed(moment: float | None, now: float) -> bool:
-    return moment is not None and moment <= now
+def _passed(time: float | None, now: float) -> bool:
+    return time is not None and time <= now

@@ -23,6 +23,7 @@ from gpufleet.sdk import (
     Node,
     Offer,
     Plan,
+    Pool,
     Progress,
     Provider,
     ProviderError,
@@ -191,6 +192,7 @@ class SshProvider(Provider[SshSettings]):
     def _inventory(self, hosts: HostList, all_rows: Sequence[rows.Rows]) -> Inventory:
         gaps = [*filter(None, (host.unread for host in all_rows)), *map(_unmatched, hosts.unmatched)]
         return Inventory(
+            pools=[Pool()],
             nodes=[host.node for host in all_rows],
             jobs=[job for host in all_rows for job in host.jobs],
             partial=rows.first_few(gaps) or None,

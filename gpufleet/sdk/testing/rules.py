@@ -159,7 +159,7 @@ def _check_field(name: str, value: object, field: msgspec.structs.FieldInfo) -> 
     if isinstance(value, datetime):
         assert value.tzinfo, f"{name} has no time zone"
     elif isinstance(value, int | float):
-        assert math.isfinite(value), f"{name} cannot be {value}: unknown is None"
+        assert math.isfinite(value) or name == "Pool.max_nodes", f"{name} cannot be {value}: unknown is None"
         assert value >= 0 or field.name in _SIGNED_FIELDS, f"{name} cannot be {value}: unknown is None"
 
 

@@ -1,3 +1,4 @@
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -8,12 +9,13 @@ from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import OWNED_TIER, Offer, Task
 from gpufleet.providers.demo import DemoSettings
+from gpufleet.providers.demo.offers import RESTOCK_SECONDS
 from gpufleet.providers.demo.provider import DemoProvider
-from gpufleet.providers.demo.shop import RESTOCK_SECONDS
 from gpufleet.providers.demo.store import RESET_AFTER_SECONDS
 from gpufleet.sdk import protocols
 from gpufleet.sdk.protocols import LogOptions
 from gpufleet.secret import Secret
+from gpufleet.storage import write_private_file
 from gpufleet.threads import in_parallel
 
 FOREVER = Deadline()
@@ -75,7 +77,7 @@ def in_stock(provider):
     return next(offer for offer in provider.offers(FOREVER) if offer.available)
 
 
-def test_the_fleet_finds_the_story_from_the_records_alone(opening):
+def test_the_fleet_finds_the_problems_from_the_records_alone(opening):
     problems = {problem.name: problem for problem in opening.problems}
     assert {name: problem.kind for name, problem in problems.items()} == {
         "scratch-7": "idle",
@@ -94,7 +96,7 @@ def test_the_fleet_finds_the_story_from_the_records_alone(opening):
 
 
 @pytest.mark.parametrize("hours", [0.5, 3, 30])
-def test_a_later_visit_opens_on_the_same_story(opening, clock, hours):
+def test_a_later_visit_opens_on_the_same_fleet(opening, clock, hours):
     clock.now += hours * 3600
     with open_fleet(Options(demo=True), clock.moment) as fleet:
         later = fleet.collect(60, offers=True, load=True)
@@ -167,6 +169,31 @@ def test_ending_a_job_lets_the_queued_one_start(site, clock):
     assert job(prod, "sft-70b").nodes == ("prod/node/h100-05",)
 
 
+def test_a_waiting_job_has_a_queue_and_starts_when_it_was_estimated_to(site, clock):
+    prod = site("prod")
+    launch(prod, gpus=8, gpu_model="H100", queue="urgent")
+    first, second = job(prod, "sft-70b"), job(prod, "mine")
+    assert (first.queue, second.queue) == ("default", "urgent")
+    assert second.starts_at is None  # The job ahead of it takes the only node that frees up.
+    clock.now = job(prod, "distill-8b").lease_expires_at.timestamp()
+    started = job(prod, "sft-70b")
+    assert (started.started_at, started.starts_at) == (first.starts_at, None)
+
+
+def test_a_world_that_the_first_release_stored_is_read_whole(site, clock, folders):
+    seat = {"machine": "m", "cards": [0]}
+    run = {"key": "r", "name": "r", "owner": "you", "activity": "train", "gpus": 1, "created_at": 1}
+    world = {
+        "version": 1,
+        "changed_at": clock.now,
+        "machines": [{"key": "m", "name": "m", "model": "L4", "gpus": 2, "created_at": 1}],
+        "runs": [{**run, "seats": [seat], "started_at": 2}],
+        "routines": [{"name": "s", "owner": "o", "seat": {**seat, "cards": [1]}, "period": 9, "duration": 9}],
+    }
+    write_private_file(folders.below("lab").state / "world.json", json.dumps(world).encode())
+    assert [job.gpus_held for job in site("lab").inventory(FOREVER).jobs] == [1, 1]
+
+
 def test_a_clusters_lease_ends_its_job_unless_it_was_moved(site, clock):
     prod = site("prod")
     prod.set_lease(job(prod, "video-vae"), clock.moment() + timedelta(seconds=30), FOREVER)
@@ -234,7 +261,7 @@ def test_copies_that_launch_at_once_lose_nothing_and_share_no_card(site):
     assert sum(it.counts.free for it in inventory.nodes if it.gpu_model == "H100-SXM") == 19 - 12
 
 
-def test_the_story_starts_over_after_some_hours(site, clock):
+def test_the_demo_starts_over_after_some_hours(site, clock):
     site("cirrus").terminate(node(site("cirrus"), "scratch-7"), FOREVER)
     clock.now += RESET_AFTER_SECONDS - 1
     assert node(site("cirrus"), "scratch-7") is None

@@ -1,21 +1,27 @@
-"""A simulated world, as the records that a real provider would report."""
+"""A simulated site as the nodes, jobs and details that a real provider would list."""
 
+import shlex
 import zlib
-from datetime import UTC, datetime
 
 from gpufleet.providers.demo.world import (
+    BOOT_SECONDS,
     CPUS_PER_GPU,
     MEMORY_GIB_PER_GPU,
     SLICES_PER_CARD,
     Machine,
+    Placement,
     Run,
-    Seat,
     World,
+    memory_gib,
+    moment,
 )
 from gpufleet.sdk import (
     Action,
     CardState,
     Demand,
+    Details,
+    Event,
+    Fact,
     Gpu,
     Hindrance,
     Job,
@@ -26,26 +32,17 @@ from gpufleet.sdk import (
     job_id,
     node_id,
 )
-from gpufleet.sdk.catalog import spec
 
 STOPPED_PRICE = 0.04  # per hour, for the disk
-CRASH_EVERY_SECONDS = 300
 CARD_FAULT = "Xid 79: GPU has fallen off the bus"
 NODE_SILENT = "no heartbeat from the node"
 IMAGES = {"serve": "registry.example/inference:0.9", "idle": "registry.example/notebook:2.8"}
+DEFAULT_QUEUE = "default"
 DEFAULT_IMAGE = "registry.example/trainer:2.8"
+_SIMULATED = Fact(label="Source", value="simulated")
 
 
-def moment(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
-
-
-def memory_gib(model: str) -> float | None:
-    card = spec(model)
-    return card.memory_gib if card else None
-
-
-class Reporter:
+class SiteRows:
     """One site at one moment."""
 
     def __init__(self, provider: str, world: World, now: float, *, cluster: bool, stoppable: bool) -> None:
@@ -55,6 +52,7 @@ class Reporter:
         self._stoppable = stoppable
         self._machines = {machine.key: machine for machine in world.machines_at(now)}
         self._runs = world.runs_at(now)
+        self._starts = world.estimate_starts(now)
 
     def nodes(self) -> list[Node]:
         return [self._node(machine) for machine in self._machines.values()]
@@ -64,13 +62,13 @@ class Reporter:
 
     def _node(self, machine: Machine) -> Node:
         status = machine.status(self._now)
-        tenants = [
-            (run, seat)
+        holders = [
+            (run, placement)
             for run in self._runs
-            for seat in run.seats
-            if seat.machine == machine.key and run.holds_cards(self._now)
+            for placement in run.placements
+            if placement.machine == machine.key and run.holds_cards(self._now)
         ]
-        spare = 2 * machine.gpus - sum(_share(run, seat) for run, seat in tenants)
+        spare = 2 * machine.gpus - sum(_share(run, placement) for run, placement in holders)
         return Node(
             provider=self._provider,
             key=machine.key,
@@ -79,8 +77,8 @@ class Reporter:
             reason={"down": NODE_SILENT, "cordoned": "Cordoned for a driver upgrade"}.get(status),
             status_since=moment(machine.down_since or machine.stopped_at or machine.restarted_at),
             gpu_model=machine.model,
-            cards=tuple(self._card(machine, index, tenants) for index in range(machine.gpus)),
-            slices=_slices(machine, tenants),
+            cards=tuple(self._card(machine, index, holders) for index in range(machine.gpus)),
+            slices=_slices(machine, holders),
             room=Room(cpus=spare * CPUS_PER_GPU, memory_gib=spare * MEMORY_GIB_PER_GPU),
             rented=machine.rented,
             cost_per_hour=STOPPED_PRICE if status == "stopped" else machine.price,
@@ -104,8 +102,10 @@ class Reporter:
         }
         return frozenset(action for action, applies in possible.items() if applies)
 
-    def _card(self, machine: Machine, index: int, tenants: list[tuple[Run, Seat]]) -> Gpu:
-        jobs = tuple(job_id(self._provider, run.key) for run, seat in tenants if index in seat.cards)
+    def _card(self, machine: Machine, index: int, holders: list[tuple[Run, Placement]]) -> Gpu:
+        jobs = tuple(
+            job_id(self._provider, run.key) for run, placement in holders if index in placement.cards
+        )
         fault = CARD_FAULT if index == machine.faulty_card else None
         state: CardState = "free"
         if fault or machine.status(self._now) in ("down", "stopped"):
@@ -120,7 +120,7 @@ class Reporter:
         status = run.status(self._now)
         finished = status in ("succeeded", "failed")
         hindrance = self._hindrance(run)
-        machine = self._machines.get(run.seats[0].machine) if run.seats else None
+        machine = self._machines.get(run.placements[0].machine) if run.placements else None
         actions: dict[Action, bool] = {
             "logs": True,
             "shell": status == "running",
@@ -135,6 +135,7 @@ class Reporter:
             raw_status="CrashLoopBackOff" if hindrance and hindrance.kind == "crash" else None,
             reason="Its lease ended" if finished and run.outlasts_lease else None,
             namespace=run.owner if self._cluster else None,
+            queue=(run.queue or DEFAULT_QUEUE) if self._cluster else None,
             owner=run.owner,
             labels={"team": run.owner},
             gpus=round(run.slices / SLICES_PER_CARD, 2) or run.gpus * run.replicas,
@@ -145,6 +146,7 @@ class Reporter:
             hindrance=hindrance,
             exit_code=run.exit_code if finished and not run.outlasts_lease else None,
             created_at=moment(run.created_at),
+            starts_at=moment(self._starts.get(run.key)),
             started_at=moment(run.started_at),
             finished_at=moment(run.ends_at) if finished else None,
             lease_expires_at=None if finished else moment(run.lease_expires_at),
@@ -154,19 +156,19 @@ class Reporter:
         )
 
     def _replica(self, run: Run, rank: int) -> Replica:
-        seat = run.seats[rank] if run.seats else None
-        held = _share(run, seat) if seat and run.holds_cards(self._now) else 0
+        placement = run.placements[rank] if run.placements else None
+        held = _share(run, placement) if placement and run.holds_cards(self._now) else 0
         name = f"{run.name}-{rank}" if self._cluster else run.name
         return Replica(
             name=name,
             rank=rank,
             status=run.status(self._now),
-            node=node_id(self._provider, seat.machine) if seat else None,
-            hostname=f"{name}.{run.owner}.example" if seat and self._cluster else None,
+            node=node_id(self._provider, placement.machine) if placement else None,
+            hostname=f"{name}.{run.owner}.example" if placement and self._cluster else None,
             gpus=held,
             cpus=held * CPUS_PER_GPU,
             memory_gib=held * MEMORY_GIB_PER_GPU,
-            restarts=restarts(run, self._now),
+            restarts=run.restarts(self._now),
             containers=("server", "metrics") if run.kind == "Deployment" else (),
         )
 
@@ -180,18 +182,50 @@ class Reporter:
         return None
 
 
-def restarts(run: Run, now: float) -> int:
-    return int((now - run.created_at) // CRASH_EVERY_SECONDS) if run.activity == "crash" else 0
+def machine_details(machine: Machine, now: float) -> Details:
+    ready_at = machine.created_at + BOOT_SECONDS
+    fault_at = None if machine.faulty_card is None else now - now % 3600 - 1020
+    events = [
+        _event(machine.created_at, "Created", f"{machine.gpus} x {machine.model}"),
+        _event(ready_at if ready_at <= now else None, "Ready", "The machine has booted"),
+        _event(fault_at, "GpuFault", f"GPU {machine.faulty_card}: {CARD_FAULT}", warning=True),
+        _event(machine.down_since, "NotReady", NODE_SILENT, warning=True),
+        _event(machine.stopped_at, "Stopped", "Its disk is kept"),
+    ]
+    return Details(facts=[_SIMULATED], events=[event for event in events if event.at])
 
 
-def _share(run: Run, seat: Seat) -> float:
-    return run.slices / SLICES_PER_CARD or len(seat.cards)
+def run_details(run: Run, now: float) -> Details:
+    status = run.status(now)
+    events = [_event(run.created_at, "Created", f"Submitted by {run.owner}")]
+    events += [
+        _event(run.started_at, "Scheduled", f"Rank {rank} was assigned to {placement.machine}")
+        for rank, placement in enumerate(run.placements)
+    ]
+    if status == "queued":
+        tries = int(now - run.created_at) // 60 + 1
+        events.append(_event(now, "FailedScheduling", "Not enough free GPUs", warning=True, count=tries))
+    elif status in ("succeeded", "failed"):
+        message = "Its lease ended" if run.outlasts_lease else f"Exit code {run.exit_code}"
+        events.append(_event(run.ends_at, "Finished", message, warning=status == "failed"))
+    elif count := run.restarts(now):
+        events.append(_event(now, "BackOff", "Restarting the failed container", warning=True, count=count))
+    command = [Fact(label="Command", value=shlex.join(run.command))] if run.command else []
+    return Details(facts=[_SIMULATED, *command], events=events)
 
 
-def _slices(machine: Machine, tenants: list[tuple[Run, Seat]]) -> tuple[Slice, ...]:
+def _event(at: float | None, reason: str, message: str, *, warning: bool = False, count: int = 1) -> Event:
+    return Event(at=moment(at), reason=reason, message=message, warning=warning, count=count)
+
+
+def _share(run: Run, placement: Placement) -> float:
+    return run.slices / SLICES_PER_CARD or len(placement.cards)
+
+
+def _slices(machine: Machine, holders: list[tuple[Run, Placement]]) -> tuple[Slice, ...]:
     if not machine.sliced:
         return ()
-    used = sum(run.slices for run, _ in tenants)
+    used = sum(run.slices for run, _ in holders)
     return (Slice(name="mig-1g.10gb", total=machine.gpus * SLICES_PER_CARD, used=used),)
 
 

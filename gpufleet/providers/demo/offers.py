@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from gpufleet.providers.demo.records import moment
-from gpufleet.providers.demo.world import CPUS_PER_GPU, MEMORY_GIB_PER_GPU
+from gpufleet.providers.demo.world import CPUS_PER_GPU, MEMORY_GIB_PER_GPU, memory_gib, moment
 from gpufleet.sdk import Offer
-from gpufleet.sdk.catalog import spec
 
 RESTOCK_SECONDS = 90
 
@@ -47,12 +45,12 @@ PRODUCTS = {
 }
 
 
-def offers(provider: str, site: str, now: float) -> list[Offer]:
+def list_offers(provider: str, site: str, now: float) -> list[Offer]:
     return [_offer(provider, product, gpus, now) for product in PRODUCTS[site] for gpus in product.sizes]
 
 
 def _offer(provider: str, product: Product, gpus: int, now: float) -> Offer:
-    card, available = spec(product.model), product.in_stock(now)
+    available = product.in_stock(now)
     return Offer(
         provider=provider,
         key=f"{gpus}x-{product.model.lower()}",
@@ -63,7 +61,7 @@ def _offer(provider: str, product: Product, gpus: int, now: float) -> Offer:
         price_per_hour=round(product.price_per_gpu_hour * gpus, 2),
         available=available,
         stock=("high" if product.stock == "high" else "low") if available else None,
-        gpu_memory_gib=card.memory_gib if card else None,
+        gpu_memory_gib=memory_gib(product.model),
         cpus=2 * CPUS_PER_GPU * gpus,
         memory_gib=2 * MEMORY_GIB_PER_GPU * gpus,
         as_of=moment(now),

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import socket
 import threading
 import traceback
 from collections.abc import Callable, Iterable
@@ -79,6 +80,7 @@ class FakeServer:
 
     def __init__(self, tls=None):
         self.calls = []
+        self.connections = []  # the socket of each one that was accepted
         self.crashes = []  # of the fake itself
         self.lock = threading.RLock()  # held while a route runs
         self.closing = threading.Event()
@@ -105,6 +107,13 @@ class FakeServer:
         self.closing.set()
         self._server.shutdown()
         self._server.server_close()
+        self.hang_up()
+
+    def hang_up(self):
+        """Close every connection, as a server does with idle ones."""
+        for connection in self.connections:
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
     def fail(self, operation, how=None, *, times=1, after=False, hook=None):
         """Spoil the next calls of an operation, or of any if it is None; `times` may be `math.inf`.
@@ -210,14 +219,22 @@ class FakeServer:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.server.fake.connections.append(self.connection)
+        with suppress(OSError):
+            super().handle()
+
     def _serve(self):
+        self.close_connection = True  # unless a whole reply is sent
         url, fake = urlsplit(self.path), self.server.fake
         size = int(self.headers.get("Content-Length", 0))
-        with suppress(ConnectionError):
-            if len(body := self.rfile.read(size)) == size:
-                self._answer(
-                    fake, Call(None, self.command, url.path, dict(parse_qsl(url.query)), self.headers, body)
-                )
+        if len(body := self.rfile.read(size)) == size:
+            self._answer(
+                fake, Call(None, self.command, url.path, dict(parse_qsl(url.query)), self.headers, body)
+            )
 
     do_GET = do_POST = do_PUT = do_DELETE = _serve
 
@@ -231,13 +248,14 @@ class _Handler(BaseHTTPRequestHandler):
             return
         body = reply.body
         content = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
-        length = {} if reply.stream else {"Content-Length": str(len(content))}
+        length = {"Connection": "close"} if reply.stream else {"Content-Length": str(len(content))}
         self.send_response(reply.status)
         for name, value in {"Content-Type": "application/json", **length, **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
         for chunk in reply.stream or [content]:
             self.wfile.write(chunk)
+        self.close_connection = bool(reply.stream) or "Content-Length" in reply.headers
 
     def log_message(self, *arguments):
         pass

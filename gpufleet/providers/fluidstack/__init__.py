@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpufleet.sdk import Plugin
-from gpufleet.sdk.http.credentials import CloudSettings, KeyPlaces
+from gpufleet.sdk.credentials import CloudSettings, KeyPlaces
 
 
 class FluidstackSettings(CloudSettings, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpufleet.sdk import Action, Node, NodeStatus, Offer, Volume, canonical_name, cards
 from gpufleet.sdk.cloud.renting import split_name
-from gpufleet.sdk.http.fields import Fields, read_each
+from gpufleet.sdk.http import Fields, read_each
 from gpufleet.sdk.ssh.login import Login
 
 _STATUSES: dict[str | None, NodeStatus] = {

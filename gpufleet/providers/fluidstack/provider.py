@@ -6,14 +6,10 @@ from typing import ClassVar
 
 from gpufleet.providers.fluidstack import KEYS, FluidstackSettings, mapping
 from gpufleet.sdk import Deadline, Folders, Inventory, Launched, Node, Offer, Plan, ProviderError, Task
+from gpufleet.sdk.cloud.extras import time_for_extras
 from gpufleet.sdk.cloud.renting import launched, marked_name, preparing, size_warnings, sold_out
 from gpufleet.sdk.cloud.vm_cloud import VmCloud
-from gpufleet.sdk.http.client import segment
-from gpufleet.sdk.http.extras import time_for_extras
-from gpufleet.sdk.http.failures import Refused, unreadable
-from gpufleet.sdk.http.fields import Fields, read_each
-from gpufleet.sdk.http.pacing import Priority
-from gpufleet.sdk.http.vendor import Complaint, Vendor
+from gpufleet.sdk.http import ErrorDetail, Fields, Priority, Refused, Vendor, read_each, segment
 from gpufleet.sdk.ssh.login import Login
 
 MOST_PAGES = 200
@@ -23,9 +19,9 @@ _PRICES = "/list_available_configurations"
 _SOLD_OUT = re.compile(r"capacity|out of stock|sold out", re.IGNORECASE)
 
 
-def _read_complaint(reply: Fields) -> Complaint:
+def _read_error(reply: Fields) -> ErrorDetail:
     faults = [f"{'.'.join(fault['loc'].texts)}: {fault['msg'].text}" for fault in reply["detail"].members]
-    return Complaint(
+    return ErrorDetail(
         reply["message"].text or reply["error"].text or reply["detail"].text or "; ".join(faults)
     )
 
@@ -39,7 +35,7 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         key_prefix="",
         requests_per_second=2,  # It publishes no limit.
         burst=4,
-        read_complaint=_read_complaint,
+        read_error=_read_error,
         may_be_retired=True,
     )
     ssh_keys_path = "/ssh_keys"
@@ -141,7 +137,7 @@ class Fluidstack(VmCloud[FluidstackSettings]):
                 return pages
             pages.append(page)
             seen |= ids
-        raise unreadable(self.vendor, "pages of machines that never end")
+        raise self.api.unreadable("pages of machines that never end")
 
     def _if_still_there(self, key: str, deadline: Deadline) -> Node | None:
         try:
@@ -153,7 +149,7 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         """No error is documented for it, so the price list is asked too."""
         if refusal.status in (401, 402, 403):
             return False
-        if _SOLD_OUT.search(refusal.complaint.message or ""):
+        if _SOLD_OUT.search(refusal.message):
             return True
         try:
             with time_for_extras(deadline) as extras:

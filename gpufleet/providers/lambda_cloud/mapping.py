@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpufleet.sdk import Node, NodeStatus, Offer, Volume, canonical_name, cards
-from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http import Fields
 
 LAUNCH_TAG = "gpufleet-launch-id"
 OWNER_TAG = "owner"

@@ -20,13 +20,10 @@ from gpufleet.sdk import (
     Volume,
     login_name,
 )
+from gpufleet.sdk.cloud.extras import Periodic, fetch_extras
 from gpufleet.sdk.cloud.renting import launched, preparing, size_warnings, sold_out
 from gpufleet.sdk.cloud.vm_cloud import VmCloud
-from gpufleet.sdk.http.extras import Periodic, fetch_extras
-from gpufleet.sdk.http.failures import Refused, unreadable
-from gpufleet.sdk.http.fields import Fields, read_each
-from gpufleet.sdk.http.pacing import Pacer, Priority
-from gpufleet.sdk.http.vendor import Complaint, Vendor
+from gpufleet.sdk.http import ErrorDetail, Fields, Priority, RateLimiter, Refused, Vendor, read_each
 from gpufleet.sdk.ssh.login import Login
 
 LONGEST_NAME = 64
@@ -38,9 +35,9 @@ _SOLD_OUT = "instance-operations/launch/insufficient-capacity"
 _NO_SUCH_OBJECT = "global/object-does-not-exist"
 
 
-def _read_complaint(reply: Fields) -> Complaint:
+def _read_error(reply: Fields) -> ErrorDetail:
     error = reply["error"]
-    return Complaint(error["message"].text, error["code"].text, error["suggestion"].text)
+    return ErrorDetail(error["message"].text, error["code"].text, error["suggestion"].text)
 
 
 class Lambda(VmCloud[LambdaSettings]):
@@ -49,7 +46,7 @@ class Lambda(VmCloud[LambdaSettings]):
         base_url="https://cloud.lambda.ai/api/v1",
         keys=KEYS,
         requests_per_second=0.9,
-        read_complaint=_read_complaint,
+        read_error=_read_error,
     )
     ssh_keys_path = "/ssh-keys"
     readable: ClassVar[Mapping[str, str]] = {
@@ -62,7 +59,7 @@ class Lambda(VmCloud[LambdaSettings]):
         super().__init__(name, settings, folders)
         self._first_seen = FirstSeen(folders.state / "first-seen.json")
         self._filesystems = Periodic[list[Volume]](120, self._list_filesystems, [])
-        self._launches = Pacer(self.api.requests_per_second / REQUESTS_PER_LAUNCH)
+        self._launches = RateLimiter(self.api.requests_per_second / REQUESTS_PER_LAUNCH)
 
     def content(self, reply: Fields) -> Fields:
         return reply["data"]
@@ -87,7 +84,7 @@ class Lambda(VmCloud[LambdaSettings]):
         priority = Priority.LISTING if gpus is None else Priority.USER
         entries = self.api.read("/instance-types", deadline, priority=priority)["data"]
         if not entries.is_object:
-            raise unreadable(self.vendor, "no prices")
+            raise self.api.unreadable("no prices")
         return [offer for entry in entries.members for offer in mapping.to_offers(self.name, entry)]
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
@@ -116,12 +113,12 @@ class Lambda(VmCloud[LambdaSettings]):
             raise sold_out(self.vendor, plan.offer)
         with preparing():
             request = {**plan.handle, "ssh_key_names": [self.registered_key(deadline)]}
-        if not self._launches.take_turn(Priority.USER, deadline):
+        if not self._launches.acquire(Priority.USER, deadline):
             raise Rejected(f"Lambda takes one launch in {REQUESTS_PER_LAUNCH} seconds", "Try again shortly.")
         try:
             ids = self.api.create("/instance-operations/launch", deadline, request)["data"]["instance_ids"]
         except Refused as error:
-            if error.complaint.code == _SOLD_OUT:
+            if error.code == _SOLD_OUT:
                 raise sold_out(self.vendor, plan.offer) from None
             raise
         return launched(self.vendor, next(iter(ids.members), Fields()), plan.task)
@@ -136,7 +133,7 @@ class Lambda(VmCloud[LambdaSettings]):
         try:
             self.api.change("POST", "/instance-operations/terminate", deadline, {"instance_ids": [node.key]})
         except Refused as error:
-            if error.complaint.code != _NO_SUCH_OBJECT:
+            if error.code != _NO_SUCH_OBJECT:
                 raise
         return []
 

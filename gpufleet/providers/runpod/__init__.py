@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gpufleet.sdk import Plugin, UsageError
-from gpufleet.sdk.http.credentials import CloudSettings, KeyPlaces
+from gpufleet.sdk.credentials import CloudSettings, KeyPlaces
 from gpufleet.sdk.ssh.names import is_user_name
 
 SMALLEST_VOLUME_GB = 10

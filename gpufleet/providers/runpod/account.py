@@ -9,8 +9,7 @@ from gpufleet.providers.runpod.api import list_all
 from gpufleet.providers.runpod.catalog import network_volume_per_hour
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.sdk import Credit, Deadline, Node, ProviderError, Volume
-from gpufleet.sdk.http.client import Api
-from gpufleet.sdk.http.fields import Fields, read_each
+from gpufleet.sdk.http import Api, Fields, read_each
 
 
 def read_credit(api: Api, deadline: Deadline) -> Credit | None:

@@ -6,19 +6,15 @@ from typing import NamedTuple
 
 from gpufleet.providers.runpod import KEYS
 from gpufleet.sdk import Deadline
-from gpufleet.sdk.http.client import Api, Query, segment
-from gpufleet.sdk.http.failures import unreadable
-from gpufleet.sdk.http.fields import Fields
-from gpufleet.sdk.http.pacing import Priority
-from gpufleet.sdk.http.vendor import Complaint, Vendor
+from gpufleet.sdk.http import Api, ErrorDetail, Fields, Params, Priority, Vendor, segment
 
 MOST_PAGES = 200
 NO_CONTAINER = HTTPStatus.CONFLICT  # the answer about a pod that is stopped or still starting
 
 
-def _read_complaint(problem: Fields) -> Complaint:
+def _read_error(problem: Fields) -> ErrorDetail:
     parts = [problem["detail"].text or problem["title"].text, *problem["errors"].texts]
-    return Complaint("; ".join(filter(None, parts)))
+    return ErrorDetail("; ".join(filter(None, parts)))
 
 
 RUNPOD = Vendor(
@@ -28,7 +24,7 @@ RUNPOD = Vendor(
     # Within the lowest quotas that RunPod has published: 60 requests a minute and 43,200 a day.
     requests_per_second=0.45,
     burst=30,
-    read_complaint=_read_complaint,
+    read_error=_read_error,
 )
 
 
@@ -42,7 +38,7 @@ def pod_path(pod_id: str) -> str:
     return f"/pods/{segment(pod_id)}"
 
 
-def list_all(api: Api, path: str, name: str, deadline: Deadline, query: Query | None = None) -> list[Fields]:
+def list_all(api: Api, path: str, name: str, deadline: Deadline, query: Params | None = None) -> list[Fields]:
     """The records called `name` of every page."""
     records: list[Fields] = []
     cursors: list[str] = []
@@ -55,7 +51,7 @@ def list_all(api: Api, path: str, name: str, deadline: Deadline, query: Query | 
         if cursor is None or cursor in cursors:
             break
         cursors.append(cursor)
-    raise unreadable(RUNPOD, f"pages of {name} that never end")
+    raise api.unreadable(f"pages of {name} that never end")
 
 
 def execute(api: Api, pod_id: str, command: Sequence[str], deadline: Deadline, priority: Priority) -> Output:

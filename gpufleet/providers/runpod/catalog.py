@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from gpufleet.sdk import Deadline, Offer, canonical_name
-from gpufleet.sdk.http.client import Api
-from gpufleet.sdk.http.fields import Fields
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http import Api, Fields, Priority
 from gpufleet.sdk.text import HOURS_PER_MONTH
 
 TIERS = ("secure", "community")

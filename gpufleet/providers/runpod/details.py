@@ -4,7 +4,7 @@ from gpufleet.providers.runpod import RunPodSettings
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.providers.runpod.shell import ssh_login
 from gpufleet.sdk import Details, Fact
-from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http import Fields
 from gpufleet.sdk.text import dollars
 
 

@@ -34,8 +34,7 @@ from gpufleet.sdk.cloud.renting import (
     size_warnings,
     sold_out,
 )
-from gpufleet.sdk.http.client import Api, encode
-from gpufleet.sdk.http.failures import Refused
+from gpufleet.sdk.http import Api, Refused, encode_json
 from gpufleet.sdk.ssh.names import is_user_name
 
 MAX_REQUEST_BYTES = 100 * 1024
@@ -67,7 +66,7 @@ def plan_pod(task: Task, offer: Offer, launch_id: str, settings: RunPodSettings)
         **(wrap(command, launch_id) if command else {}),
         **({"registry": registry.stored_name(launch_id)} if task.registry else {}),
     }
-    if len(encode(request)) > MAX_REQUEST_BYTES:
+    if len(encode_json(request)) > MAX_REQUEST_BYTES:
         raise Rejected(
             f"RunPod takes at most {MAX_REQUEST_BYTES // 1024} KiB of commands and variables",
             "Move them into files in the workdir.",
@@ -108,7 +107,7 @@ def _create(api: Api, plan: Plan, request: object, deadline: Deadline) -> Launch
     try:
         return launched(RUNPOD, api.create("/pods", deadline, request)["id"], plan.task)
     except Refused as error:
-        if any(wording in (error.complaint.message or "").lower() for wording in _SOLD_OUT):
+        if any(wording in error.message.lower() for wording in _SOLD_OUT):
             raise sold_out(RUNPOD, plan.offer) from None
         raise
 

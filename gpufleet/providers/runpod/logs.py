@@ -8,11 +8,7 @@ from gpufleet.providers.runpod.api import NO_CONTAINER, pod_path
 from gpufleet.providers.runpod.pods import LOG_SOURCES, Pod
 from gpufleet.providers.runpod.wrapper import split_end_mark
 from gpufleet.sdk import Deadline, LogOptions, ProviderError
-from gpufleet.sdk.http.client import Api, Query
-from gpufleet.sdk.http.events import ServerEvent
-from gpufleet.sdk.http.failures import Refused
-from gpufleet.sdk.http.fields import Fields, parse
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http import Api, Fields, Params, Priority, Refused, ServerEvent
 
 LONGEST_TAIL = 5000
 CAUGHT_UP_SECONDS = 2  # of silence, after which a log that is not followed has been read
@@ -38,7 +34,7 @@ class PodLog:
         self._source = _source(options)
         self._awaits_mark = finished and self._source == "container"
         lines = None if options.tail is None else options.tail + self._awaits_mark
-        self._query: Query = (
+        self._query: Params = (
             _query_since(self._source, pod.created_at)
             if lines is None or lines > LONGEST_TAIL
             else {"source": self._source, "tail": lines}
@@ -103,7 +99,7 @@ class PodLog:
     ) -> Iterator[tuple[bytes, datetime | None]]:
         events = self._events(deadline, quiet_seconds, priority)
         for event in self._without_repeats(events):
-            entry = parse(event.data) or Fields()
+            entry = Fields.parse(event.data) or Fields()
             line = (entry["line"].text or "") if entry.is_object else event.data
             line, self.exit_code = split_end_mark(line, self._pod.launch_id)
             if line or self.exit_code is None:
@@ -150,6 +146,6 @@ def _source(options: LogOptions) -> str:
     return source
 
 
-def _query_since(source: str, time: datetime | None) -> Query:
+def _query_since(source: str, time: datetime | None) -> Params:
     since = time or datetime.fromtimestamp(0, UTC)
     return {"source": source, "since": since.strftime("%Y-%m-%dT%H:%M:%SZ")}

@@ -11,10 +11,7 @@ from gpufleet.providers.runpod.logs import exit_code_in_log
 from gpufleet.providers.runpod.pods import Pod, Sighting
 from gpufleet.providers.runpod.wrapper import STAGE_FILE, Stage, read_stage
 from gpufleet.sdk import Deadline, Node, ProviderError, Reading
-from gpufleet.sdk.http.client import Api
-from gpufleet.sdk.http.failures import Refused, Unsent
-from gpufleet.sdk.http.fields import Fields
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http import Api, Fields, NotSent, Priority, Refused
 
 # Requests per listing for commands' stages: for pods not asked before, and for those that were.
 FIRST_ASKED_PER_LISTING = 16
@@ -83,7 +80,7 @@ class Observer:
         for node in sorted(ready, key=lambda node: max(stale, self._looked_at.get(node.key, stale))):
             try:
                 record = self.look(node.handle, deadline, Priority.SPARE)
-            except Unsent:
+            except NotSent:
                 break
             except ProviderError as error:
                 failure = failure if isinstance(error, Refused) and error.not_found else error

@@ -22,7 +22,7 @@ from gpufleet.sdk import (
 )
 from gpufleet.sdk.catalog import spec
 from gpufleet.sdk.cloud.renting import split_name
-from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http import Fields
 
 LAUNCH_VARIABLE = "GPUFLEET_LAUNCH_ID"
 OWNER_VARIABLE = "GPUFLEET_OWNER"

@@ -44,10 +44,8 @@ from gpufleet.sdk import (
     Volume,
 )
 from gpufleet.sdk.cloud.cloud import Cloud
-from gpufleet.sdk.http.extras import Periodic, fetch_extras, time_for_extras
-from gpufleet.sdk.http.failures import Refused
-from gpufleet.sdk.http.fields import read_each
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.cloud.extras import Periodic, fetch_extras, time_for_extras
+from gpufleet.sdk.http import Priority, Refused, read_each
 
 
 class RunPod(Cloud[RunPodSettings]):

@@ -1,9 +1,8 @@
 """Logins to private registries. RunPod stores them in the account, so each launch's own is removed again."""
 
-from gpufleet.providers.runpod.api import RUNPOD, list_all
+from gpufleet.providers.runpod.api import list_all
 from gpufleet.sdk import Deadline, FleetError, RegistryLogin
-from gpufleet.sdk.http.client import Api, segment
-from gpufleet.sdk.http.failures import unreadable
+from gpufleet.sdk.http import Api, segment
 
 _PREFIX = "gpufleet-"
 _WHERE = "under Settings in RunPod's console"
@@ -18,7 +17,7 @@ def add_login(api: Api, login: RegistryLogin, launch_id: str, deadline: Deadline
     body = {"name": stored_name(launch_id), "username": login.username, "password": login.password}
     if key := api.change("POST", "/registries", deadline, body)["id"].text:
         return key
-    raise unreadable(RUNPOD, "no id for the registry login")
+    raise api.unreadable("no id for the registry login")
 
 
 def remove_login(api: Api, launch_id: str, deadline: Deadline) -> list[str]:

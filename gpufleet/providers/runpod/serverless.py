@@ -7,9 +7,7 @@ from contextlib import suppress
 
 from gpufleet.providers.runpod.api import RUNPOD, list_all
 from gpufleet.sdk import USER_AGENT, Cancelled, Deadline, Job, JobStatus, ProviderError, TimedOut
-from gpufleet.sdk.http.client import Api, segment
-from gpufleet.sdk.http.fields import Fields, read_each
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http import Api, Fields, Priority, read_each, segment
 from gpufleet.sdk.text import counted
 from gpufleet.sdk.threads import abandonable
 

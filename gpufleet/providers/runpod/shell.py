@@ -8,7 +8,7 @@ from gpufleet.providers.runpod import RunPodSettings
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.sdk import ProviderError
 from gpufleet.sdk.files import make_private_folder
-from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http import Fields
 from gpufleet.sdk.ssh.connection import Connections, Route
 from gpufleet.sdk.ssh.keys import Keys
 from gpufleet.sdk.ssh.login import Login

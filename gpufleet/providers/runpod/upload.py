@@ -7,9 +7,7 @@ from pathlib import Path
 from gpufleet.providers.runpod.api import NO_CONTAINER, execute, pod_path
 from gpufleet.providers.runpod.pods import Pod
 from gpufleet.sdk import Deadline, Progress, ProviderError
-from gpufleet.sdk.http.client import Api
-from gpufleet.sdk.http.failures import Refused
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.http import Api, Priority, Refused
 
 # A call takes 256 arguments of 4096 characters, in a body of 1 MiB.
 ARGUMENT_CHARACTERS = 4096

@@ -7,10 +7,8 @@ from urllib.parse import urlsplit
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.model import Check
-from gpufleet.sdk.http.client import Api
-from gpufleet.sdk.http.credentials import CloudSettingsT
-from gpufleet.sdk.http.pacing import Priority
-from gpufleet.sdk.http.vendor import Vendor
+from gpufleet.sdk.credentials import CloudSettingsT
+from gpufleet.sdk.http import Api, Priority, Vendor
 from gpufleet.sdk.protocols import Provider
 from gpufleet.storage import Folders
 from gpufleet.text import counted

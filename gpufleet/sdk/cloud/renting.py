@@ -6,8 +6,7 @@ from contextlib import contextmanager
 
 from gpufleet.errors import FleetError, NoCapacity, Rejected, Uncertain
 from gpufleet.model import Launched, Offer, Task
-from gpufleet.sdk.http.fields import Fields
-from gpufleet.sdk.http.vendor import Vendor
+from gpufleet.sdk.http import Fields, Vendor
 from gpufleet.text import counted
 
 LONGEST_NAME = 60  # that all vendors are known to take

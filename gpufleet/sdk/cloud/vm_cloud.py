@@ -11,11 +11,8 @@ from gpufleet.errors import ProviderError
 from gpufleet.model import Check, Node
 from gpufleet.sdk.cloud.cloud import Cloud
 from gpufleet.sdk.cloud.rented import RentedProvider
-from gpufleet.sdk.http.client import segment
-from gpufleet.sdk.http.credentials import CloudSettingsT
-from gpufleet.sdk.http.failures import Refused, unreadable
-from gpufleet.sdk.http.fields import Fields
-from gpufleet.sdk.http.pacing import Priority
+from gpufleet.sdk.credentials import CloudSettingsT
+from gpufleet.sdk.http import Fields, Priority, Refused, segment
 from gpufleet.sdk.ssh.keys import same_key
 
 
@@ -38,7 +35,7 @@ class VmCloud(Cloud[CloudSettingsT], RentedProvider[CloudSettingsT]):
                 return None
             raise
         if not record.is_object:
-            raise unreadable(self.vendor, "no record of the machine")
+            raise self.api.unreadable("no record of the machine")
         return self.to_node(key, record)
 
     def registered_key(self, deadline: Deadline) -> str:

@@ -1,258 +1,247 @@
-"""A vendor's API: paced, retried only where that is safe, and ended by the deadline."""
+"""Requests to one server: pooled, authenticated, rate limited, and retried only where that is safe."""
 
-import hashlib
-import json
+import base64
 import math
+import random
+import ssl
 import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from http import HTTPStatus
-from urllib.parse import quote, urlsplit
+from typing import TypeVar
+from urllib.parse import unquote, urlsplit
 
-import httpx
+import httpcore
 
 from gpufleet import USER_AGENT
 from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, ProviderError, Rejected, Uncertain
-from gpufleet.sdk.http.credentials import ApiKey, CloudSettings
-from gpufleet.sdk.http.events import EventParser, ServerEvent
-from gpufleet.sdk.http.exchange import Broken, Exchange
-from gpufleet.sdk.http.failures import (
-    Abandoned,
-    RateLimited,
-    Reply,
-    Unreached,
-    Unreadable,
-    Unsent,
-    connection_failure,
-    reply_failure,
-    unreadable,
-)
-from gpufleet.sdk.http.fields import Fields
-from gpufleet.sdk.http.pacing import Pacer, Priority
-from gpufleet.sdk.http.vendor import Vendor
-from gpufleet.secret import Secret
+from gpufleet.errors import Cancelled, ProviderError, TimedOut, Uncertain
+from gpufleet.sdk.http.auth import Auth, Authorization
+from gpufleet.sdk.http.backend import Stopwatch
+from gpufleet.sdk.http.connection import Connection, Request, Response, Retry, Server
+from gpufleet.sdk.http.errors import ApiError, ConnectFailed, Dropped, NotSent, Unreadable
+from gpufleet.sdk.http.rate_limit import RateLimiter
 
-MAX_REPLY_BYTES = 64 * 2**20
-LONGEST_ATTEMPT_SECONDS = 90
-CONNECT_SECONDS = 10
-ATTEMPTS = 3
+MAX_REPLY_BYTES = 64 << 20  # of a reply that is read whole
+MAX_ERROR_BYTES = 1 << 20
+MAX_IDLE_SECONDS = 30
+MAX_IDLE_CONNECTIONS = 16
+# For a client without a rate limiter. A longer Retry-After is reported at once, and still honoured.
+LONGEST_WAIT_SECONDS = 10
+LONGEST_RETRY_AFTER_SECONDS = 600
 
-Query = Mapping[str, str | int]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class _Call:
-    method: str
-    path: str
-    priority: Priority
-    query: Query = field(default_factory=dict)
-    headers: Mapping[str, str] = field(default_factory=dict)
-    body: object = field(default=None, repr=False)
+class Client:
+    """Threads may share it. Building one reads nothing and connects to nothing.
 
+    `read_error` explains a response of 300 or above, whose `body` has been read. With a `limiter`, a
+    Retry-After pauses all requests; without one, only those with the same method and path.
+    """
 
-def segment(key: str) -> str:
-    """An id as one part of a path, whatever it holds."""
-    return quote(key, safe="", errors="replace").replace(".", "%2E")
-
-
-def encode(body: object) -> bytes:
-    return json.dumps(body, default=Secret.reveal, separators=(",", ":")).encode()
-
-
-class Api:
-    """Building one reads nothing. Threads may share it."""
-
-    def __init__(self, vendor: Vendor, settings: CloudSettings) -> None:
-        self.vendor = vendor
-        self.base_url = (settings.base_url or vendor.base_url).rstrip("/")
-        self.requests_per_second = settings.requests_per_second or vendor.requests_per_second
-        self._settings = settings
-        self._pacer = Pacer(self.requests_per_second, vendor.burst)
-        self._lock = threading.Lock()
-        self._key: ApiKey | None = None
-        self._client: httpx.Client | None = None
-
-    def key(self) -> ApiKey:
-        """Kept until the vendor refuses it, so that a listing never quietly comes from another account."""
-        with self._lock:
-            self._key = self._key or self.vendor.keys.find(self._settings)
-            return self._key
-
-    def fingerprint(self) -> str:
-        try:
-            key = self.key().secret
-        except ProviderError:
-            key = Secret("")
-        return hashlib.sha256(f"{self.base_url}\n{key.reveal()}".encode()).hexdigest()[:16]
-
-    def read(
-        self, path: str, deadline: Deadline, query: Query | None = None, priority: Priority = Priority.LISTING
-    ) -> Fields:
-        """GET, tried again after a failure that may pass."""
-        call = _Call("GET", path, priority, query or {})
-        return self._content(self._persist(call, deadline, after=(Unsent, RateLimited, Uncertain)))
-
-    def change(
+    def __init__(
         self,
-        method: str,
-        path: str,
-        deadline: Deadline,
-        body: object = None,
-        priority: Priority = Priority.USER,
-    ) -> Fields:
-        """A request with an effect, tried again only while it surely had none."""
-        reply = self._persist(_Call(method, path, priority, body=body), deadline, after=(Unsent, RateLimited))
-        return self._content(reply) if reply.is_web_page else reply.json() or Fields()
-
-    def create(self, path: str, deadline: Deadline, body: object) -> Fields:
-        """A POST that starts a bill. It is sent at most once, and fails as `Rejected` or `Uncertain`."""
-        try:
-            reply = self._persist(_Call("POST", path, Priority.USER, body=body), deadline, after=(Unsent,))
-        except Abandoned:
-            raise Uncertain(f"Cancelled after the request had gone to {self.vendor.name}") from None
-        except (Unreached, Cancelled) as error:
-            raise Rejected(error.cause, error.fix) from None
-        return self._content(reply)
-
-    def events(
-        self,
-        path: str,
-        deadline: Deadline,
-        query: Query,
+        server: Server,
         *,
-        quiet_seconds: float,
-        after_id: str | None = None,
-        priority: Priority = Priority.USER,
-    ) -> Iterator[ServerEvent]:
-        """Server-sent events, until the server ends the stream or sends none for `quiet_seconds`."""
-        headers = {"Accept": "text/event-stream"} | ({"Last-Event-ID": after_id} if after_id else {})
-        with self._exchange(_Call("GET", path, priority, query, headers), deadline) as exchange:
-            with deadline.within(LONGEST_ATTEMPT_SECONDS) as attempt:
-                head = exchange.head(attempt)
-                if not head.is_success or "event-stream" not in head.headers.get("content-type", ""):
-                    self._finish(exchange, head, attempt)
-                    raise unreadable(self.vendor, "something other than a stream of events")
-            parser, heard_at = EventParser(), time.monotonic()
-            while (chunk := exchange.chunk(deadline)) != b"":
-                if events := parser.feed(chunk or b""):
-                    yield from events
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > quiet_seconds:
-                    return
+        auth: Auth | None = None,
+        read_error: Callable[[Response], ApiError] | None = None,
+        limiter: RateLimiter | None = None,
+        attempts: int = 5,
+        backoff: float = 0.1,
+    ) -> None:
+        self.server = server
+        self._auth = auth or self._login_in_url
+        self._read_error = read_error or self._status_error
+        self._limiter, self._attempts, self._backoff = limiter, attempts, backoff
+        self._paused: dict[tuple[str, str], RateLimiter] = {}
+        self._lifetime = Deadline()
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
 
-    def members(self, listing: Fields, what: str) -> list[Fields]:
-        """The records of a list. Anything else is an error, and never an empty fleet."""
-        if not listing.is_list:
-            raise unreadable(self.vendor, f"no list of {what}")
-        return listing.members
+    def fetch(self, request: Request, deadline: Deadline, limit: int | None = None) -> Response:
+        """A successful response, with its `body` read."""
 
-    def close(self) -> None:
-        with self._lock:
-            client, self._client = self._client, None
-        if client:
-            client.close()
+        def attempt() -> Response:
+            with self._attempt(request, step) as response:
+                response.read(limit or MAX_REPLY_BYTES)
+                return response
 
-    def _persist(self, call: _Call, deadline: Deadline, after: tuple[type[ProviderError], ...]) -> Reply:
-        for attempt in range(ATTEMPTS - 1):
-            try:
-                return self._attempt(call, deadline)
-            except after as error:
-                pause = max(self._backoff * 2**attempt, self._pacer.delay(call.priority))
-                if isinstance(error, Unreadable) or deadline.remaining(pause + 1) < pause + 1:
-                    raise
-                deadline.wait(pause)
-        return self._attempt(call, deadline)
-
-    @property
-    def _backoff(self) -> float:
-        return min(0.5, 1 / self.requests_per_second)
-
-    def _attempt(self, call: _Call, deadline: Deadline) -> Reply:
-        with self._exchange(call, deadline) as exchange, deadline.within(LONGEST_ATTEMPT_SECONDS) as attempt:
-            return self._finish(exchange, exchange.head(attempt), attempt)
+        with self._cancellable(deadline) as step:
+            return self._retry(attempt, request, step)
 
     @contextmanager
-    def _exchange(self, call: _Call, deadline: Deadline) -> Iterator[Exchange]:
-        client, request = self._prepare(call)
-        has_turn = self._pacer.take_turn(call.priority, deadline)
-        if deadline.cancelled:
-            raise Cancelled
-        if not has_turn:
-            wait = math.ceil(self._pacer.delay(call.priority)) or 1
-            raise Unsent(f"{self.vendor.name}'s rate limit allows no request now", f"Try again in {wait}s.")
-        if deadline.ended:
-            raise Unsent(f"The request to {self.vendor.name} timed out before it could be sent")
-        exchange = Exchange(client, request)
-        try:
-            with closing(exchange):
-                yield exchange
-        except Broken as error:
+    def open(self, request: Request, deadline: Deadline) -> Iterator[Response]:
+        """A successful response, with its body unread."""
+        with self._cancellable(deadline) as step, ExitStack() as stack:
+            yield self._retry(lambda: stack.enter_context(self._attempt(request, step)), request, step)
+
+    def stream(self, request: Request, deadline: Deadline) -> Generator[bytes, None, None]:
+        """The body of a successful response, as it arrives."""
+        with self.open(request, deadline) as response:
+            yield from response.chunks()
+
+    def close(self) -> None:
+        """Also cancels the requests that are still running, and any later ones."""
+        self._lifetime.cancel()
+        self._close_idle()
+
+    @contextmanager
+    def _cancellable(self, deadline: Deadline) -> Iterator[Deadline]:
+        with deadline.within() as step, self._lifetime.on_cancel(step.cancel):
+            try:
+                yield step
+            except TimedOut:
+                if not deadline.cancelled:  # Name the caller's limit, and not what was left of it.
+                    deadline.check(self.server.host)
+                raise
+
+    def _retry(self, attempt: Callable[[], T], request: Request, deadline: Deadline) -> T:
+        for number in range(self._attempts - 1):
+            try:
+                return attempt()
+            except ProviderError as error:
+                if not _kinds_of(error, request) & request.retry:
+                    raise
+                limiter = self._limiter_for(request)
+                pause = max(self._backoff * 2**number, limiter.delay(request.priority) if limiter else 0)
+                if (limiter and pause > limiter.longest_wait) or deadline.remaining(pause + 1) < pause + 1:
+                    raise
+                deadline.wait(pause)
+        return attempt()
+
+    @contextmanager
+    def _attempt(self, request: Request, deadline: Deadline) -> Iterator[Response]:
+        for may_renew in (True, False):
+            self._await_turn(request, deadline)
+            with deadline.within(request.timeout) as step, self._exchange(request, step) as exchange:
+                response, authorization = exchange
+                if response.status < HTTPStatus.MULTIPLE_CHOICES:
+                    yield response
+                    return
+                error = self._handle_status(request, response)
+            if not (error.status == HTTPStatus.UNAUTHORIZED and authorization.on_rejected() and may_renew):
+                raise error
+
+    def _await_turn(self, request: Request, deadline: Deadline) -> None:
+        limiter = self._limiter_for(request)
+        if limiter and not limiter.acquire(request.priority, deadline):
             if deadline.cancelled:
-                raise (Abandoned if exchange.sent else Cancelled) from None
-            host = urlsplit(self.base_url).netloc
-            raise connection_failure(self.vendor, host, str(error), sent=exchange.sent) from None
+                raise Cancelled
+            wait, name = math.ceil(limiter.delay(request.priority)) or 1, self.server.name or self.server.host
+            raise NotSent(f"{name}'s rate limit allows no request now", f"Try again in {wait}s.")
 
-    def _prepare(self, call: _Call) -> tuple[httpx.Client, httpx.Request]:
+    def _limiter_for(self, request: Request) -> RateLimiter | None:
+        return self._limiter or self._paused.get((request.method, request.path))
+
+    @contextmanager
+    def _exchange(self, request: Request, deadline: Deadline) -> Iterator[tuple[Response, Authorization]]:
+        defaults = {"User-Agent": USER_AGENT, "Accept": "application/json, */*"}
+        defaults |= {"Accept-Encoding": "gzip"} if self.server.gzip else {}
+        missing = [header for header in defaults.items() if header[0] not in dict(request.headers)]
+        request = request._replace(headers=[*missing, *request.headers])
+        with _before_sending():
+            deadline.check(self.server.host)
+            authorization = self._auth(request, deadline)
+            tls = authorization.tls or self._tls
+        request = request._replace(headers=[*request.headers, *authorization.headers])
         try:
-            key, client = self.key(), self._connections()
-            request = client.build_request(
-                call.method,
-                self.base_url + call.path,
-                params=call.query or None,
-                headers={name.encode(): value.encode() for name, value in call.headers.items()},
-                content=None if call.body is None else encode(call.body),
-            )
-        except ProviderError as error:
-            raise Unreached(error.cause, error.fix) from None
-        except (httpx.InvalidURL, ValueError, OSError) as error:
-            raise Unreached(
-                f"Cannot make a request to {self.vendor.name} ({error})",
-                "Check base_url, and the variables HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE.",
-            ) from None
-        request.headers[self.vendor.key_header] = self.vendor.key_prefix + key.secret.reveal()
-        if call.body is not None:
-            request.headers["Content-Type"] = "application/json"
-        return client, request
+            connection, response = self._send(request, tls, deadline)
+            try:
+                yield response, authorization
+            finally:
+                response.close()
+                self._release(connection, reusable=response.complete)
+        except TimedOut:
+            self._close_idle()  # They took the same route.
+            raise
 
-    def _connections(self) -> httpx.Client:
+    def _send(
+        self, request: Request, tls: ssl.SSLContext | None, deadline: Deadline
+    ) -> tuple[Connection, Response]:
+        # An idle connection may have died unnoticed. A read is then simply repeated, but the outcome of a
+        # write would be unknown, so a write always gets a new connection.
+        if request.is_read and (connection := self._take_idle(tls)):
+            with suppress(Dropped):
+                return connection, connection.send(request, deadline)
+        with _before_sending():
+            connection = Connection(self.server, tls)
+        return connection, connection.send(request, deadline)
+
+    def _handle_status(self, request: Request, response: Response) -> ApiError:
+        with suppress(ProviderError):  # The status still says what happened.
+            response.read(MAX_ERROR_BYTES)
+        error = self._read_error(response)
+        seconds = error.retry_after = response.retry_after
+        if Retry.THROTTLED not in _kinds_of(error, request):
+            return error
+        if self._limiter:
+            self._limiter.hold(self._backoff if seconds is None else seconds)
+        else:
+            pause = RateLimiter(1000, burst=1000, longest_wait=LONGEST_WAIT_SECONDS)
+            seconds = min(1 if seconds is None else seconds, LONGEST_RETRY_AFTER_SECONDS)
+            pause.hold(seconds * random.uniform(1, 1.2))
+            running = {key: other for key, other in self._paused.items() if other.delay(request.priority)}
+            self._paused = running | {(request.method, request.path): pause}
+        return error
+
+    def _status_error(self, response: Response) -> ApiError:
+        cause = f"{self.server} answered HTTP {response.status}"
+        return ApiError(cause, self.server.network_fix, status=response.status)
+
+    def _login_in_url(self, request: Request, deadline: Deadline) -> Authorization:
+        url = urlsplit(self.server.url)
+        if not (url.username or url.password):
+            return Authorization()
+        login = base64.b64encode(unquote(f"{url.username}:{url.password or ''}").encode())
+        return Authorization([("Authorization", f"Basic {login.decode()}")])
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | None:
+        if urlsplit(self.server.url).scheme == "http":
+            return None
+        return self.server.tls or httpcore.default_ssl_context()
+
+    def _take_idle(self, tls: ssl.SSLContext | None) -> Connection | None:
         with self._lock:
-            # A kept connection can die unseen, which would leave a launch on it with an unknown outcome.
-            self._client = self._client or httpx.Client(
-                headers={"User-Agent": USER_AGENT, "Accept": "application/json", "Connection": "close"},
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-                timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            )
-            return self._client
+            while self._idle:
+                connection = self._idle.pop()
+                if connection.tls is tls and connection.idle_for.elapsed() < MAX_IDLE_SECONDS:
+                    return connection
+                connection.close()
+        return None
 
-    def _finish(self, exchange: Exchange, head: httpx.Response, deadline: Deadline) -> Reply:
-        body = bytearray()
-        while (chunk := exchange.chunk(deadline)) != b"":
-            body += chunk or b""
-            if len(body) > MAX_REPLY_BYTES:
-                raise unreadable(self.vendor, f"more than {MAX_REPLY_BYTES >> 20} MiB")
-        reply = Reply(head.status_code, head.headers, bytes(body))
-        if head.is_success:
-            return reply
-        failure = reply_failure(self.vendor, reply, self.key().source)
-        self._heed(reply, head.request.method)
-        raise failure
+    def _release(self, connection: Connection, *, reusable: bool) -> None:
+        with self._lock:
+            if reusable and not self._lifetime.cancelled:
+                connection.idle_for = Stopwatch()
+                self._idle.append(connection)
+                if len(self._idle) <= MAX_IDLE_CONNECTIONS:
+                    return
+                connection = self._idle.pop(0)
+        connection.close()
 
-    def _heed(self, reply: Reply, method: str) -> None:
-        match reply.status:
-            case HTTPStatus.UNAUTHORIZED:
-                self._key = None
-            case HTTPStatus.TOO_MANY_REQUESTS:
-                self._pacer.hold(self._backoff if reply.retry_after is None else reply.retry_after)
-            case HTTPStatus.SERVICE_UNAVAILABLE if method == "GET":  # For a change, it is about one machine.
-                self._pacer.hold(reply.retry_after or 0)
+    def _close_idle(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
 
-    def _content(self, reply: Reply) -> Fields:
-        if (content := reply.json()) is None:
-            what = (
-                "a web page: blocked before reaching the API" if reply.is_web_page else "something not JSON"
-            )
-            raise unreadable(self.vendor, what)
-        return content
+
+def _kinds_of(error: ProviderError, request: Request) -> Retry:
+    kinds = Retry.UNSENT if isinstance(error, ConnectFailed) else Retry.NEVER
+    if isinstance(error, Uncertain | TimedOut) and not isinstance(error, Unreadable):
+        kinds |= Retry.UNCERTAIN
+    if isinstance(error, ApiError):
+        is_busy = error.status >= 500 and request.is_read and error.retry_after is not None
+        if is_busy or error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            kinds |= Retry.THROTTLED
+    return kinds
+
+
+@contextmanager
+def _before_sending() -> Iterator[None]:
+    try:
+        yield
+    except ProviderError as error:
+        raise NotSent(error.cause, error.fix) from None

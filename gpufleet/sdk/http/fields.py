@@ -1,4 +1,4 @@
-"""A vendor's JSON, read so that an odd value costs only itself."""
+"""A vendor's JSON, read so that one odd value does not spoil its record."""
 
 import json
 import math
@@ -21,6 +21,14 @@ class Fields:
 
     def __init__(self, value: object = None) -> None:
         self._value = value
+
+    @staticmethod
+    def parse(text: str) -> "Fields | None":
+        """None where the text is not JSON."""
+        try:
+            return Fields(json.loads(text))
+        except (ValueError, RecursionError):
+            return None
 
     def __getitem__(self, name: str) -> "Fields":
         return Fields(self._value.get(name) if isinstance(self._value, dict) else None)
@@ -92,14 +100,6 @@ class Fields:
             return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
         except (ValueError, OverflowError):
             return None
-
-
-def parse(text: str) -> Fields | None:
-    """None where the text is not JSON."""
-    try:
-        return Fields(json.loads(text))
-    except (ValueError, RecursionError):
-        return None
 
 
 def read_each(records: Iterable[Fields], read: Callable[[str, Fields], T]) -> tuple[list[T], int]:

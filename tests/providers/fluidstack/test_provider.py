@@ -98,5 +98,5 @@ def test_signs_of_a_retired_api_are_called_so(fluidstack, provider, fault):
 
 def test_no_answer_at_all_may_mean_a_retired_api(fluidstack, folders):
     provider = fluidstack.provider(folders, base_url=f"http://{fluidstack.ssh_host}:{fluidstack.ssh_port}")
-    with pytest.raises(ProviderError, match=r"Cannot reach.*may be retired"):
+    with pytest.raises(ProviderError, match=r"Cannot connect.*may be retired"):
         provider.inventory(soon())

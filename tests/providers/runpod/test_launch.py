@@ -2,7 +2,6 @@ import hashlib
 import math
 import random
 import shlex
-from dataclasses import replace
 
 import pytest
 
@@ -164,7 +163,7 @@ def test_a_long_upload_leaves_room_for_the_listings_that_leases_depend_on(
     runpod, folders, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("gpufleet.providers.runpod.upload.PART_BYTES", 1)
-    monkeypatch.setattr(RunPod, "vendor", replace(RunPod.vendor, burst=1))
+    monkeypatch.setattr(RunPod, "vendor", RunPod.vendor._replace(burst=1))
     provider, uploading = runpod.provider(folders, requests_per_second=10), Deadline()
     planned = plan(provider, workdir=tmp_path, run="true")
     launched = provider.submit(planned, soon())

@@ -1,290 +1,286 @@
+"""The transport, over real TLS on loopback."""
+
 import gzip
+import hashlib
+import hmac
 import itertools
 import math
-import shutil
-import socket
 import ssl
-import subprocess
 import threading
-import time
-from email.utils import formatdate
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode
 
 import pytest
 
-from gpufleet import __version__
-from gpufleet.deadline import Deadline
-from gpufleet.errors import Cancelled, ProviderError, Rejected, Uncertain
-from gpufleet.sdk.http import client
-from gpufleet.sdk.http.client import Api, segment
-from gpufleet.sdk.http.credentials import CloudSettings, KeyPlaces
-from gpufleet.sdk.http.failures import Refused, Unreached, Unsent
-from gpufleet.sdk.http.vendor import Complaint, Vendor
-from gpufleet.secret import Secret
-from tests.fakes.server import WEB_PAGE, FakeServer, Reply, route
+from gpufleet.sdk import Cancelled, Deadline, ProviderError, Secret
+from gpufleet.sdk.http import (
+    ApiError,
+    Authorization,
+    Client,
+    Dropped,
+    NotSent,
+    Renewable,
+    Request,
+    Server,
+    Silent,
+    bearer_auth,
+    client,
+)
+from tests.fakes.server import FakeServer, Refusal, Reply, route
+from tests.lab.certificates import Authority
+from tests.lab.sockets import LoopbackServer, server_tls
+from tests.lab.tunnels import Tunnel
 from tests.support.renting import soon
-from tests.support.requirements import missing
 from tests.support.waiting import wait_for
 
-ACME = Vendor(
-    name="Acme",
-    base_url="http://127.0.0.1:1",
-    keys=KeyPlaces(variables=("ACME_KEY",), file="~/acme"),
-    requests_per_second=1000,
-    read_complaint=lambda reply: Complaint(reply["message"].text),
-)
+LOOK = Request("GET", "/things")
+BUY = Request("POST", "/things", headers=[("Content-Type", "application/json")], body=b"{}")
 
 
 class Shop(FakeServer):
+    def accepts(self, call):
+        return True
+
+    def check_access(self, call):
+        if not self.accepts(call):
+            raise Refusal(401, "who are you?")
+
     @route("GET", "/things")
     def look(self, call):
-        return {"name": "one"}
+        return {}
 
     @route("POST", "/things")
     def buy(self, call):
-        return {"id": "new"}
+        return {}
+
+
+@pytest.fixture(scope="module")
+def authority():
+    return Authority()
 
 
 @pytest.fixture
-def shop():
-    with Shop() as fake:
+def shop(authority, tmp_path):
+    with Shop(server_tls(authority.for_server("127.0.0.1"), tmp_path)) as fake:
         yield fake
 
 
-@pytest.fixture
-def api(shop, monkeypatch):
-    monkeypatch.setenv("ACME_KEY", "acme-key-123")
-    api = Api(ACME, CloudSettings(base_url=shop.base_url + "/"))
-    yield api
-    api.close()
+def trusting(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=authority.certificate.decode())
+    return context
 
 
 @pytest.fixture
-def closed_url():
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
+def connect(shop, authority):
+    made = []
+
+    def connect(auth=None, **server):
+        made.append(Client(Server(**{"url": shop.base_url, "tls": trusting(authority), **server}), auth=auth))
+        return made[-1]
+
+    yield connect
+    for one in made:
+        one.close()
 
 
-def test_a_request_names_gpufleet_and_carries_the_key_and_revealed_secrets(shop, api):
-    assert api.create("/things", soon(), {"token": Secret("hush-hush")})["id"].text == "new"
-    (call,) = shop.calls
-    assert call.headers["User-Agent"] == f"gpufleet/{__version__}"
-    assert call.headers["Authorization"] == "Bearer acme-key-123"
-    assert call.body == {"token": "hush-hush"}
+def test_reads_share_one_connection_also_after_an_error_reply(shop, connect):
+    http = connect()
+    shop.fail("look", 404)
+    with pytest.raises(ApiError, match="HTTP 404"):
+        http.fetch(LOOK, soon())
+    assert [http.fetch(LOOK, soon()).body for _ in range(20)] == [b"{}"] * 20
+    assert len(shop.connections) == 1
 
 
-@pytest.mark.parametrize("fault", [429, 500, 503, "drop"])
-def test_a_read_is_tried_again(shop, api, fault):
-    shop.fail("look", fault, times=2)
-    assert api.read("/things", soon())["name"].text == "one"
+def test_threads_open_no_more_connections_than_there_are_threads(shop, connect):
+    http = connect()
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(lambda _: http.fetch(LOOK, soon()).status, range(100))) == {200}
+    assert len(shop.connections) <= 4
 
 
-def test_a_read_gives_up_with_the_vendors_words(shop, api):
-    shop.fail("look", 500, times=math.inf)
-    with pytest.raises(ProviderError, match="HTTP 500: injected fault"):
-        api.read("/things", soon())
-    assert len(shop.calls) == client.ATTEMPTS
+def test_a_connection_that_was_idle_too_long_is_not_used(shop, connect, monkeypatch):
+    monkeypatch.setattr(client, "MAX_IDLE_SECONDS", 0)
+    http = connect()
+    for _ in range(2):
+        http.fetch(LOOK, soon())
+    assert len(shop.connections) == 2
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        *(408, 500, 502, 503, 504, "drop"),
-        Reply(303, headers={"Location": "/things"}),
-        Reply(502, WEB_PAGE),
-        Reply(200, WEB_PAGE),
-        Reply(200, b'{"id": "ne'),
-        Reply(200, b"{}", {"Content-Length": "90"}),
-        Reply(200, b"not gzip", {"Content-Encoding": "gzip"}),
-    ],
-)
-def test_a_paid_call_that_may_have_worked_is_uncertain_and_never_sent_again(shop, api, fault):
-    shop.fail("buy", fault, after=True)
-    with pytest.raises(Uncertain):
-        api.create("/things", soon(), {})
-    assert len(shop.calls) == 1
+def test_a_read_survives_a_stale_connection(shop, connect):
+    http = connect()
+    http.fetch(LOOK, soon())
+    shop.hang_up()
+    assert http.fetch(LOOK, soon()).status == 200
+    shop.fail("look", "drop")  # closed only once the request is on it
+    assert http.fetch(LOOK, soon()).status == 200
 
 
-@pytest.mark.parametrize("fault", [400, 401, 402, 403, 404, 410, 422, 429, "html", Reply(307)])
-def test_a_paid_call_that_was_turned_away_is_rejected_and_never_sent_again(shop, api, fault):
-    shop.fail("buy", fault)
-    with pytest.raises(Rejected):
-        api.create("/things", soon(), {})
-    assert len(shop.calls) == 1
+def test_a_write_never_meets_a_stale_connection_and_leaves_its_own_for_reads(shop, connect):
+    http = connect()
+    for request in (LOOK, BUY, BUY, LOOK):
+        http.fetch(request, soon())
+    assert len(shop.connections) == 3
+    shop.hang_up()
+    assert http.fetch(BUY, soon()).status == 200
+    assert len(shop.calls_of("buy")) == 3
 
 
-def test_a_paid_call_that_never_left_is_rejected(api, closed_url):
-    with pytest.raises(Rejected, match=r"Cannot reach Acme at 127\.0\.0\.1"):
-        Api(ACME, CloudSettings(base_url=closed_url)).create("/things", soon(), {})
+def test_a_write_whose_reply_is_lost_is_not_sent_again(shop, connect):
+    http = connect()
+    http.fetch(LOOK, soon())
+    shop.fail("buy", "drop", after=True)
+    with pytest.raises(Dropped):
+        http.fetch(BUY, soon())
+    assert len(shop.calls_of("buy")) == 1
 
 
-def test_a_paid_call_stuck_in_the_tls_handshake_is_known_not_to_have_left(api):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        stuck = Api(ACME, CloudSettings(base_url=f"https://127.0.0.1:{silent.getsockname()[1]}"))
-        with pytest.raises(Rejected, match="timed out"):
-            stuck.create("/things", Deadline(0.5), {})
+def test_a_new_tls_context_gets_a_new_connection(shop, connect, authority):
+    first, second = trusting(authority), trusting(authority)
+    contexts = iter([first, first, second, second])
+    http = connect(lambda request, deadline: Authorization(tls=next(contexts)), tls=None)
+    for _ in range(4):
+        http.fetch(LOOK, soon())
+    assert len(shop.connections) == 2
 
 
-def test_a_paid_call_that_a_proxy_turns_away_is_known_not_to_have_left(api, closed_url, shop, monkeypatch):
-    monkeypatch.setenv("HTTPS_PROXY", shop.base_url)  # It refuses CONNECT.
-    with pytest.raises(Rejected, match="501"):
-        Api(ACME, CloudSettings(base_url=closed_url.replace("http", "https"))).create("/things", soon(), {})
-
-
-def test_a_paid_call_with_no_time_or_cancelled_beforehand_is_not_sent(shop, api):
-    cancelled = soon()
-    cancelled.cancel()
-    for deadline in (Deadline(0), cancelled):
-        with pytest.raises(Rejected):
-            api.create("/things", deadline, {})
+@pytest.mark.parametrize("server", [{"tls": None}, {"tls_name": "other.invalid"}])
+def test_nothing_is_sent_to_an_untrusted_server(shop, connect, server):
+    with pytest.raises(NotSent, match="certificate is not trusted"):
+        connect(**server).fetch(BUY, soon())
     assert not shop.calls
 
 
-def test_over_tls_the_certificate_is_checked_and_a_lost_answer_is_uncertain(api, tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    subject = ["-subj", "/CN=shop", "-addext", "subjectAltName=IP:127.0.0.1"]
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
-    openssl = shutil.which("openssl") or missing("openssl")
-    subprocess.run([openssl, *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
-    with Shop(tls) as shop:
-        with pytest.raises(Rejected, match="SSL_CERT_FILE"):
-            Api(ACME, CloudSettings(base_url=shop.base_url)).create("/things", soon(), {})
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        trusting = Api(ACME, CloudSettings(base_url=shop.base_url))
-        assert trusting.create("/things", soon(), {})["id"].text == "new"
-        shop.fail("buy", "drop", after=True)
-        with pytest.raises(Uncertain):
-            trusting.create("/things", soon(), {})
+def test_a_token_is_renewed_once_after_a_401(shop, connect):
+    numbers = itertools.count(1)
+    http = connect(bearer_auth(lambda deadline: (Secret(f"token-{next(numbers)}"), math.inf)))
+    shop.accepts = lambda call: call.headers["Authorization"] == "Bearer token-2"
+    for request in (BUY, LOOK):
+        http.fetch(request, soon())
+    assert [call.reply.status for call in shop.calls] == [401, 200, 200]
+    shop.accepts = lambda call: False
+    with pytest.raises(ApiError, match="401"):
+        http.fetch(LOOK, soon())
+    assert len(shop.calls) == 5
 
 
-def test_cancelling_a_paid_call_that_has_left_makes_it_uncertain(shop, api):
-    deadline = soon()
-    shop.fail("buy", "hang", after=True, hook=lambda call: deadline.cancel())
-    with pytest.raises(Uncertain):
-        api.create("/things", deadline, {})
+def test_a_credential_is_renewed_when_it_expires_and_not_for_a_late_rejection():
+    issued = iter([("expired", 0), ("good", math.inf)])
+    tokens = Renewable(lambda deadline: next(issued))
+    old = tokens.current(soon())
+    assert tokens.current(soon()) == "good"
+    tokens.reject(old)
+    assert tokens.current(soon()) == "good"
 
 
-def test_a_change_is_repeated_only_while_it_surely_had_no_effect(shop, api):
-    shop.fail("buy", 429)
-    shop.fail("buy", 500)
-    with pytest.raises(Uncertain):
-        api.change("POST", "/things", soon())
+def test_a_credential_that_cannot_be_had_sends_nothing(shop, connect):
+    def fail(deadline):
+        raise ProviderError("Log in first")
+
+    with pytest.raises(NotSent, match="Log in first"):
+        connect(bearer_auth(fail)).fetch(BUY, soon())
+    assert not shop.connections
+
+
+def test_a_whole_request_can_be_signed(shop, connect):
+    def signature(*parts):
+        return hmac.new(b"key", repr(parts).encode(), hashlib.sha256).hexdigest()
+
+    def sign(request, deadline):
+        agent = dict(request.headers)["User-Agent"]
+        return Authorization([("Signature", signature(request.method, request.target, agent, request.body))])
+
+    shop.accepts = lambda call: (
+        call.headers["Signature"]
+        == signature(
+            call.method, f"{call.path}?{urlencode(call.query)}", call.headers["User-Agent"], call.raw_body
+        )
+    )
+    assert (
+        connect(sign).fetch(BUY._replace(params={"dry": True, "x": "a b", "no": None}), soon()).status == 200
+    )
+    assert shop.calls[0].query == {"dry": "true", "x": "a b"}
+
+
+def test_a_login_in_the_url_is_sent_and_never_shown(shop, connect):
+    http = connect(url=shop.base_url.replace("//", "//ada:p%40ss@"))
+    shop.fail("look", 500)
+    with pytest.raises(ApiError) as raised:
+        http.fetch(LOOK, soon())
+    assert shop.calls[0].headers["Authorization"] == "Basic YWRhOnBAc3M="
+    assert "ada" not in f"{raised.value} {http.server!r} {shop.calls[0].headers['Host']}"
+
+
+def test_a_long_retry_after_pauses_only_that_method_and_path(shop, connect):
+    http = connect()
+    shop.fail("look", Reply(429, headers={"Retry-After": "500"}))
+    with pytest.raises(ApiError) as raised:
+        http.fetch(LOOK, Deadline())
+    assert raised.value.retry_after == 500
+    with pytest.raises(NotSent, match=r"Try again in \d{3}s"):
+        http.fetch(LOOK, Deadline())
+    assert http.fetch(BUY, soon()).status == 200
     assert len(shop.calls) == 2
 
 
-@pytest.mark.parametrize("fault", ["hang", "drip"])
-def test_a_reply_that_never_ends_is_ended_by_the_deadline(shop, api, fault):
-    shop.fail("look", fault)
-    with pytest.raises(ProviderError, match="timed out"):
-        api.read("/things", Deadline(0.5))
+def test_gzip_is_inflated_in_bounded_pieces(shop, connect):
+    parts = [b"a" * (256 << 10), b"", b"b" * 700_000, b"c"]
+    shop.fail("look", Reply(200, b"".join(map(gzip.compress, parts)), {"Content-Encoding": "gzip"}))
+    chunks = list(connect().stream(LOOK, soon()))
+    assert b"".join(chunks) == b"".join(parts)
+    assert max(map(len, chunks)) <= 256 << 10
+    connect(gzip=False).fetch(LOOK, soon())
+    assert [call.headers["Accept-Encoding"] for call in shop.calls] == ["gzip", None]
 
 
-@pytest.mark.parametrize("fault", ["hang", "drip"])
-def test_cancelling_ends_a_request_and_its_thread(shop, api, fault):
-    before, deadline = set(threading.enumerate()), Deadline()
-    shop.fail("look", fault, hook=lambda call: deadline.cancel())
-    with pytest.raises(Cancelled):
-        api.read("/things", deadline)
-    wait_for(lambda: not any(thread.name == "http" for thread in set(threading.enumerate()) - before))
+def test_a_stream_left_unfinished_is_not_reused(shop, connect):
+    http = connect()
+    shop.fail("look", "drip")
+    with http.open(LOOK, soon()) as response:
+        assert next(response.chunks()) == b" "
+    assert http.fetch(LOOK, soon()).body == b"{}"
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        Reply(stream=itertools.repeat(b" " * 65536)),
-        Reply(200, gzip.compress(b" " * 2**22), {"Content-Encoding": "gzip"}),
-    ],
-)
-def test_a_huge_reply_is_refused(shop, api, reply, monkeypatch):
-    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 2**20)
-    shop.fail("look", reply)
-    with pytest.raises(ProviderError, match="more than 1 MiB"):
-        api.read("/things", soon())
+def test_silence_and_close_end_a_request(shop, connect):
+    http = connect()
+    shop.fail("look", "hang", times=2)
+    with pytest.raises((Silent, NotSent), match="silent"):
+        http.fetch(LOOK._replace(silence=0.5), Deadline())
+    shop.heal()
+    arrived = threading.Event()
+    shop.fail("look", "hang", hook=lambda call: arrived.set())
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(http.fetch, LOOK, Deadline())
+        wait_for(arrived.is_set)
+        http.close()
+        assert isinstance(waiting.exception(), Cancelled)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("html", "blocked before reaching the API"),
-        (Reply(401, WEB_PAGE), "blocked before reaching the API"),
-        (Reply(200, WEB_PAGE), "blocked before reaching the API"),
-        (Reply(200, b"[" * 100_000), "not JSON"),
-        (401, r"does not accept the API key.*\$ACME_KEY"),
-        (402, "Add credit"),
-        (410, "retired"),
-        (Reply(400, {"message": "bad \x1b[2Jacme-key-123"}), r"bad \*{8}\)"),
-    ],
-)
-def test_a_failure_names_its_cause(shop, api, fault, message):
-    shop.fail("look", fault)
-    with pytest.raises(ProviderError, match=message):
-        api.read("/things", soon())
+@pytest.mark.parametrize("scheme", ["http", "https", "socks5"])
+def test_a_proxy_carries_the_connection_and_it_is_reused(
+    shop, connect, authority, tmp_path, monkeypatch, scheme
+):
+    (tmp_path / "authority").write_bytes(authority.certificate)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority"))
+    tls = server_tls(authority.for_server("127.0.0.1"), tmp_path) if scheme == "https" else None
+    with Tunnel(int(shop.base_url.rpartition(":")[2]), tls=tls, login="ada:p@ssword") as tunnel:
+        proxy = Secret(f"{scheme}://ada:p%40ssword@127.0.0.1:{tunnel.port}")
+        http = connect(url="https://hidden.invalid", tls_name="127.0.0.1", proxy=proxy)
+        assert [http.fetch(LOOK, soon()).status for _ in range(2)] == [200, 200]
+        assert tunnel.asked_for == ["hidden.invalid"]
+        http.close()
 
 
-def test_a_long_secret_that_the_vendor_repeats_is_masked_before_its_message_is_cut(shop, api):
-    token = "long-token-" * 60
-    shop.fail("buy", Reply(422, {"message": f"bad value {token}"}))
-    with pytest.raises(Rejected, match=r"bad value \*{8}\)"):
-        api.create("/things", soon(), {"token": Secret(token)})
+class Echo(LoopbackServer):
+    def serve(self, peer):
+        peer.recv(4096)
+        peer.sendall(b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n")
+        peer.sendall(peer.recv(4096))
 
 
-def test_a_redirect_is_reported_and_not_followed(shop, api):
-    shop.fail("look", Reply(301, headers={"Location": f"{shop.base_url}/moved"}))
-    with pytest.raises(Unreached, match=r"redirects to .*/moved"):
-        api.read("/things", soon())
-    assert len(shop.calls) == 1
-
-
-@pytest.mark.parametrize("status", [429, 503])
-def test_retry_after_is_waited_out(shop, api, status):
-    refused_at = []
-    shop.fail(
-        "look",
-        Reply(status, headers={"Retry-After": "0.3"}),
-        hook=lambda _: refused_at.append(time.monotonic()),
-    )
-    api.read("/things", soon())
-    assert time.monotonic() - refused_at[0] >= 0.3
-
-
-@pytest.mark.parametrize("as_date", [False, True])
-def test_a_long_retry_after_holds_later_calls_without_blocking_them(shop, api, as_date):
-    wait = formatdate(time.time() + 900, usegmt=True) if as_date else "900"
-    shop.fail("look", Reply(429, headers={"Retry-After": wait}))
-    with pytest.raises(ProviderError, match=r"Try again in \d{3}s"):
-        api.read("/things", soon())
-    with pytest.raises(Unsent, match="rate limit"):
-        api.read("/things", soon())
-    assert len(shop.calls) == 1
-
-
-@pytest.mark.parametrize("nonsense", ["soon", "-5", "nan", "1e999"])
-def test_a_nonsensical_retry_after_is_ignored(shop, api, nonsense):
-    shop.fail("look", Reply(429, headers={"Retry-After": nonsense}))
-    assert api.read("/things", soon()).present
-
-
-def test_the_key_is_read_again_only_once_it_is_refused(shop, api, monkeypatch):
-    account = api.fingerprint()
-    monkeypatch.setenv("ACME_KEY", "another-key")
-    assert api.fingerprint() == account
-    shop.fail("look", 401)
-    with pytest.raises(Refused):
-        api.read("/things", soon())
-    assert api.fingerprint() != account
-
-
-def test_a_bad_proxy_variable_is_explained(api, monkeypatch):
-    monkeypatch.setenv("ALL_PROXY", "gopher://127.0.0.1:1")
-    with pytest.raises(Unreached, match="ALL_PROXY"):
-        api.read("/things", soon())
-
-
-@pytest.mark.parametrize("key", ["..", "a/../things", "x?y#z"])
-def test_an_id_cannot_change_the_path(shop, api, key):
-    with pytest.raises(Refused):
-        api.read(f"/things/{segment(key)}", soon())
-    assert shop.calls[0].path.count("/") == 2
-    assert not shop.calls[0].query
+def test_an_upgraded_connection_carries_raw_bytes(connect):
+    request = Request("GET", "/", headers=[("Connection", "Upgrade"), ("Upgrade", "echo")])
+    with Echo() as echo, connect(url=f"http://127.0.0.1:{echo.port}").open(request, soon()) as response:
+        response.send(b"\0\xff")
+        assert (response.status, response.receive(100)) == (101, b"\0\xff")

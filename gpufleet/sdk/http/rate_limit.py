@@ -1,5 +1,6 @@
-"""Keeping within a vendor's rate limit, with the user's own actions first."""
+"""Keeping within a server's rate limit, with the user's own actions first."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -8,9 +9,9 @@ from enum import IntEnum
 from gpufleet.deadline import Deadline
 
 LONGEST_HOLD_SECONDS = 3600
-# A teardown is worth a refused request: it does not sit out a long hold that polling earned.
+# A teardown does not wait out a long Retry-After that polling caused.
 LONGEST_HOLD_FOR_USER_SECONDS = 20
-_LOOK_AGAIN_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 class Priority(IntEnum):
@@ -19,10 +20,11 @@ class Priority(IntEnum):
     SPARE = 2  # only while half of the burst stays free for the others
 
 
-class Pacer:
+class RateLimiter:
     """A token bucket that threads share."""
 
-    def __init__(self, per_second: float, burst: int = 1) -> None:
+    def __init__(self, per_second: float, burst: int = 1, longest_wait: float = math.inf) -> None:
+        self.longest_wait = longest_wait
         self._per_second = per_second
         self._burst = burst
         self._lock = threading.Lock()
@@ -31,13 +33,13 @@ class Pacer:
         self._held_until = dict.fromkeys(Priority, 0.0)
         self._waiting: Counter[Priority] = Counter()
 
-    def take_turn(self, priority: Priority, deadline: Deadline) -> bool:
-        """Wait until a request may go. Say False, at once, if that cannot be before the deadline."""
+    def acquire(self, priority: Priority, deadline: Deadline) -> bool:
+        """Wait until a request may go. Return False at once if that would take too long."""
         with self._lock:
             self._waiting[priority] += 1
         try:
             while delay := self._try(priority):
-                if deadline.remaining(delay) < delay or not deadline.wait(delay):
+                if deadline.remaining(self.longest_wait) < delay or not deadline.wait(delay):
                     return False
             return True
         finally:
@@ -45,7 +47,7 @@ class Pacer:
                 self._waiting[priority] -= 1
 
     def hold(self, seconds: float) -> None:
-        """Send nothing for as long as the vendor asked."""
+        """Send nothing for as long as the server asked."""
         with self._lock:
             for priority, held_until in self._held_until.items():
                 longest = LONGEST_HOLD_FOR_USER_SECONDS if priority is Priority.USER else LONGEST_HOLD_SECONDS
@@ -62,7 +64,7 @@ class Pacer:
             if delay := self._delay(priority):
                 return delay
             if any(self._waiting[other] for other in Priority if other < priority):
-                return _LOOK_AGAIN_SECONDS
+                return _POLL_SECONDS
             self._tokens -= 1
             return 0
 

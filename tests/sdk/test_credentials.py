@@ -6,7 +6,7 @@ import pytest
 
 from gpufleet.errors import ProviderError, UsageError
 from gpufleet.providers import fluidstack, lambda_cloud, runpod
-from gpufleet.sdk.http.credentials import CloudSettings
+from gpufleet.sdk.credentials import CloudSettings
 from gpufleet.sdk.plugin import Search
 
 

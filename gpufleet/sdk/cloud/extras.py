@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
-from gpufleet.sdk.http.failures import Refused
+from gpufleet.sdk.http import Refused
 from gpufleet.threads import begin
 
 EXTRAS_SECONDS = 10

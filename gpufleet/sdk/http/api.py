@@ -1,0 +1,294 @@
+"""A vendor's JSON API, on a `Client`: its key, its errors in plain words, pages and events.
+
+`Refused`, `NotSent` and a plain `ApiError` changed nothing. Every other failure is `Uncertain`.
+"""
+
+import hashlib
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import quote
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import Cancelled, ProviderError, Rejected, TimedOut, Uncertain
+from gpufleet.sdk.credentials import ApiKey, CloudSettings, KeyPlaces
+from gpufleet.sdk.http.auth import Auth, Authorization
+from gpufleet.sdk.http.client import Client
+from gpufleet.sdk.http.connection import Params, Request, Response, Retry, Server
+from gpufleet.sdk.http.errors import Abandoned, ApiError, Refused, ServerError, Silent, Unreadable
+from gpufleet.sdk.http.events import EventParser, ServerEvent
+from gpufleet.sdk.http.fields import Fields
+from gpufleet.sdk.http.rate_limit import Priority, RateLimiter
+from gpufleet.secret import Secret, redact
+
+ATTEMPTS = 3
+ATTEMPT_SECONDS = 90
+MAX_PAGES = 200
+LONGEST_QUOTE = 500  # characters of a vendor's message
+
+_REDIRECTS = (301, 302, 307, 308)  # Not 303, which answers a request that was carried out.
+_MAYBE_CARRIED_OUT = (408, 499)
+_RETIRED = "This API may be retired: ask the vendor, and set base_url if it has moved."
+
+
+class ErrorDetail(NamedTuple):
+    """What the body of an error reply says."""
+
+    message: str | None = None
+    code: str | None = None
+    advice: str | None = None
+
+
+def _read_common_error(body: Fields) -> ErrorDetail:
+    """The forms that most frameworks write, FastAPI's list of invalid fields included."""
+    invalid = [f"{'.'.join(fault['loc'].texts)}: {fault['msg'].text}" for fault in body["detail"].members]
+    message = body["message"].text or body["error"].text or body["detail"].text or "; ".join(invalid)
+    return ErrorDetail(message, body["code"].text)
+
+
+class Vendor(NamedTuple):
+    """The facts of one vendor's API. Build it with keywords."""
+
+    name: str
+    base_url: str
+    keys: KeyPlaces
+    key_header: str = "Authorization"
+    key_prefix: str = "Bearer "
+    requests_per_second: float = 2
+    burst: int = 1
+    read_error: Callable[[Fields], ErrorDetail] = _read_common_error
+    may_be_retired: bool = False  # no answer, a web page or a 404 could mean that the API is gone
+
+
+def segment(key: str) -> str:
+    """An id as one part of a path, whatever it holds."""
+    return quote(key, safe="", errors="replace").replace(".", "%2E")
+
+
+def encode_json(body: object) -> bytes:
+    """A request's body as it is sent, with each `Secret` revealed."""
+    return json.dumps(body, default=Secret.reveal, separators=(",", ":")).encode()
+
+
+class Api:
+    """Threads may share it. Building one reads nothing. Without `auth`, requests carry the key itself."""
+
+    def __init__(self, vendor: Vendor, settings: CloudSettings, auth: Auth | None = None) -> None:
+        self.vendor = vendor
+        self.base_url = (settings.base_url or vendor.base_url).rstrip("/")
+        self.requests_per_second = settings.requests_per_second or vendor.requests_per_second
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._key: ApiKey | None = None
+        self._key_source = str(vendor.keys)
+        fix = "Check the network" + (
+            f". {_RETIRED}" if vendor.may_be_retired else ", any proxy and base_url."
+        )
+        self._client = Client(
+            Server(self.base_url, vendor.name, network_fix=fix),
+            auth=auth or self._authorize,
+            read_error=self._read_error,
+            limiter=RateLimiter(self.requests_per_second, vendor.burst),
+            attempts=ATTEMPTS,
+            backoff=min(0.5, 1 / self.requests_per_second),
+        )
+
+    def key(self) -> ApiKey:
+        """Kept until the vendor refuses it, so that a listing never quietly comes from another account."""
+        with self._lock:
+            key = self._key = self._key or self.vendor.keys.find(self._settings)
+            self._key_source = key.source
+            return key
+
+    def fingerprint(self) -> str:
+        """For `Provider.account`. Stored leases depend on it, so it must never change."""
+        try:
+            key = self.key().secret
+        except ProviderError:
+            key = Secret("")
+        return hashlib.sha256(f"{self.base_url}\n{key.reveal()}".encode()).hexdigest()[:16]
+
+    def read(
+        self,
+        path: str,
+        deadline: Deadline,
+        query: Params | None = None,
+        priority: Priority = Priority.LISTING,
+    ) -> Fields:
+        """GET, tried again after a failure that may pass."""
+        request = Request("GET", path, query, retry=~Retry.NEVER, priority=priority)
+        return self._content(self._fetch(request, deadline))
+
+    def change(
+        self,
+        method: str,
+        path: str,
+        deadline: Deadline,
+        body: object = None,
+        priority: Priority = Priority.USER,
+    ) -> Fields:
+        """A request with an effect, tried again only while it surely had none."""
+        request = Request(method, path, retry=Retry.UNSENT | Retry.THROTTLED, priority=priority)
+        response = self._fetch(request, deadline, body)
+        return self._content(response) if _is_web_page(response) else _json(response) or Fields()
+
+    def delete(self, path: str, deadline: Deadline) -> None:
+        """DELETE. It is no error if the thing is gone already."""
+        try:
+            self.change("DELETE", path, deadline)
+        except Refused as error:
+            if not error.not_found:
+                raise
+
+    def create(self, path: str, deadline: Deadline, body: object, method: str = "POST") -> Fields:
+        """A request that starts a bill. It is never repeated, and fails as `Rejected` or `Uncertain`."""
+        request = Request(method, path, retry=Retry.UNSENT, priority=Priority.USER)
+        try:
+            return self._content(self._fetch(request, deadline, body))
+        except (Rejected, Uncertain):
+            raise
+        except Abandoned:
+            raise Uncertain(f"Cancelled after the request had gone to {self.vendor.name}") from None
+        except (ProviderError, Cancelled) as error:
+            raise Rejected(error.cause, error.fix) from None
+
+    def pages(
+        self, path: str, deadline: Deadline, query: Params, next_page: Callable[[Fields], Params | None]
+    ) -> Iterator[Fields]:
+        """Each page in turn. `next_page` returns what to add to `query` for the one after it, or None."""
+        asked: list[Params] = []
+        cursor: Params | None = {}
+        while cursor is not None:
+            if cursor in asked or len(asked) == MAX_PAGES:
+                raise self.unreadable("pages that never end")
+            asked.append(cursor)
+            page = self.read(path, deadline, {**query, **cursor})
+            yield page
+            cursor = next_page(page)
+
+    def events(
+        self,
+        path: str,
+        deadline: Deadline,
+        query: Params,
+        *,
+        quiet_seconds: float,
+        after_id: str | None = None,
+        priority: Priority = Priority.USER,
+    ) -> Iterator[ServerEvent]:
+        """Server-sent events, until the server ends the stream or sends none for `quiet_seconds`."""
+        headers = [("Accept", "text/event-stream"), *([("Last-Event-ID", after_id)] if after_id else [])]
+        request = Request("GET", path, query, headers, retry=Retry.NEVER, priority=priority)
+        with self._uncertain_on_timeout(), self._client.open(request, deadline) as response:
+            if "event-stream" not in response.headers.get("content-type", ""):
+                raise self.unreadable("something other than a stream of events")
+            parser, heard_at = EventParser(), time.monotonic()
+            response.set_silence(quiet_seconds)
+            with suppress(Silent):
+                for chunk in response.chunks():
+                    if events := parser.feed(chunk):
+                        yield from events
+                        heard_at = time.monotonic()
+                    if (left := heard_at + quiet_seconds - time.monotonic()) < 0 and not events:
+                        return  # Only keep-alive comments came.
+                    response.set_silence(max(0, left))
+
+    def members(self, listing: Fields, what: str) -> list[Fields]:
+        """The records of a list. Anything else is an error, and never an empty fleet."""
+        if not listing.is_list:
+            raise self.unreadable(f"no list of {what}")
+        return listing.members
+
+    def unreadable(self, what: str) -> Uncertain:
+        """The error for a reply that makes no sense: "Acme answered with `what`"."""
+        fix = self._fix("Check base_url and any proxy, or update gpufleet.")
+        return Unreadable(f"{self.vendor.name} answered with {what}", fix)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _authorize(self, request: Request, deadline: Deadline) -> Authorization:
+        return Authorization([(self.vendor.key_header, self.vendor.key_prefix + self.key().secret.reveal())])
+
+    def _fetch(self, request: Request, deadline: Deadline, body: object = None) -> Response:
+        if body is not None:
+            request = request._replace(headers=[("Content-Type", "application/json")], body=encode_json(body))
+        with self._uncertain_on_timeout():
+            return self._client.fetch(request._replace(timeout=ATTEMPT_SECONDS, silence=math.inf), deadline)
+
+    @contextmanager
+    def _uncertain_on_timeout(self) -> Iterator[None]:
+        try:
+            yield
+        except TimedOut:  # Before the request is sent, a timeout is raised as `NotSent`.
+            cause = f"{self.vendor.name} did not finish its answer (timed out)"
+            raise Uncertain(cause, "Check the network.") from None
+
+    def _content(self, response: Response) -> Fields:
+        if (content := _json(response)) is not None:
+            return content
+        blocked = "a web page: blocked before reaching the API"
+        raise self.unreadable(blocked if _is_web_page(response) else "something not JSON")
+
+    def _fix(self, usual: str) -> str:
+        return _RETIRED if self.vendor.may_be_retired else usual
+
+    def _read_error(self, response: Response) -> ApiError:
+        name, status = self.vendor.name, response.status
+        message, code, advice = self.vendor.read_error(_json(response) or Fields())
+        said = f"HTTP {status}: {_quote(message)}" if message else f"HTTP {status}"
+        kind: type[ApiError] = ApiError
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            wait = f"in {math.ceil(seconds)}s" if (seconds := response.retry_after) else "shortly"
+            cause, fix = f"{name} is limiting the rate of requests (HTTP 429)", f"Try again {wait}."
+        elif status in _REDIRECTS:
+            place = _quote(response.headers.get("location", "another address"))
+            cause, fix = (
+                f"{name} redirects to {place} (HTTP {status})",
+                "If you trust it, point base_url there.",
+            )
+        elif not 400 <= status < 500 or status in _MAYBE_CARRIED_OUT or not response.complete:
+            kind, cause, fix = ServerError, f"{name} failed ({said})", "The trouble is at the vendor's end."
+        elif status == HTTPStatus.GONE:
+            cause, fix = f"{name} has retired this API ({said})", "Check base_url, or update gpufleet."
+        elif _is_web_page(response) and status != HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            cause = f"The request to {name} was blocked before reaching the API (HTTP {status}, a web page)"
+            fix = self._fix("Check base_url, and any proxy, VPN or firewall.")
+        else:
+            cause, fix = self._refusal(status)
+            kind, cause, fix = Refused, f"{cause} ({said})", fix or _quote(advice or "")
+        if status == HTTPStatus.UNAUTHORIZED:
+            self._key = None
+        return kind(cause, fix, status=status, message=message or "", code=code or "")
+
+    def _refusal(self, status: int) -> tuple[str, str]:
+        name, source = self.vendor.name, self._key_source
+        match status:
+            case HTTPStatus.UNAUTHORIZED:
+                return f"{name} does not accept the API key", f"Put a valid key in {source}."
+            case HTTPStatus.PAYMENT_REQUIRED:
+                return f"The {name} balance is too low", "Add credit to the account."
+            case HTTPStatus.FORBIDDEN:
+                return f"{name} forbids this", f"Check the account, and what the key in {source} may do."
+            case HTTPStatus.NOT_FOUND:
+                return f"{name} has no such thing", self._fix(
+                    "If it should exist, check base_url and its path."
+                )
+        return f"{name} refused the request", ""
+
+
+def _json(response: Response) -> Fields | None:
+    return Fields.parse(response.body.decode("utf-8-sig", errors="replace"))
+
+
+def _is_web_page(response: Response) -> bool:
+    return response.body.lstrip().startswith(b"<")
+
+
+def _quote(text: str) -> str:
+    return redact(text)[:LONGEST_QUOTE]  # In this order: a secret that was cut would not be recognised.

@@ -1,0 +1,202 @@
+"""Sockets for httpcore whose every wait, from DNS to the last byte, honours a `Deadline`.
+
+TLS runs in memory, so it can be nested (an HTTPS proxy), and one thread can read while another writes.
+"""
+
+import errno
+import os
+import select
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import httpcore
+
+from gpufleet.deadline import Deadline
+from gpufleet.sdk.http.errors import Silent
+from gpufleet.threads import abandonable
+
+CONNECT_SECONDS = 10
+READ_BYTES = 256 << 10
+CLOCK_CHECK_SECONDS = 1.0
+# Also keeps a quiet shell open through load balancers that drop idle connections.
+KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+class Stopwatch:
+    """Counts the time that the computer spent asleep too, which the monotonic clock leaves out."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic(), time.time()
+
+    def elapsed(self) -> float:
+        return max(time.monotonic() - self._started[0], time.time() - self._started[1])
+
+
+class SocketBackend(httpcore.NetworkBackend):
+    """Serves one request at a time, which sets `deadline` and `silence`. It ignores httpcore's timeouts."""
+
+    def __init__(self, host: str, tls: ssl.SSLContext | None, tls_name: str) -> None:
+        self.deadline = Deadline()
+        self.silence = float("inf")  # the longest wait for any one byte
+        self._host, self._tls, self._tls_name = host, tls, tls_name
+
+    def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore.NetworkStream:
+        addresses = abandonable(
+            lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
+            self.deadline,
+            f"the address of {host}",
+        )
+        for family, _, _, _, address in addresses[:-1]:
+            with suppress(OSError, Silent):
+                return self._connect(family, address, CONNECT_SECONDS / len(addresses))
+        return self._connect(addresses[-1][0], addresses[-1][4], CONNECT_SECONDS)
+
+    def wait(self, sock: socket.socket, event: int, silence: float) -> None:
+        quiet, poller = Stopwatch(), select.poll()
+        poller.register(sock, event)
+        with self.deadline.on_cancel(lambda: sock.shutdown(socket.SHUT_RDWR)):
+            while True:
+                ready = poller.poll(1000 * self.deadline.remaining(min(CLOCK_CHECK_SECONDS, silence)))
+                self.deadline.check(self._host)
+                if ready:
+                    return
+                if quiet.elapsed() > silence:
+                    raise Silent(
+                        f"{self._host} has been silent for {quiet.elapsed():.0f}s",
+                        "Check the network or VPN.",
+                    )
+
+    def name_to_verify(self, context: ssl.SSLContext, host: str | None) -> str | None:
+        """`tls_name` is for the server, and not for a proxy in front of it."""
+        return self._tls_name if self._tls_name and context is self._tls else host
+
+    def _connect(self, family: int, address: Any, seconds: float) -> httpcore.NetworkStream:
+        sock = socket.socket(family)
+        try:
+            _set_options(sock)
+            code = sock.connect_ex(address)
+            if code == errno.EINPROGRESS:
+                self.wait(sock, select.POLLOUT, seconds)
+                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+        except BaseException:
+            sock.close()
+            raise
+        return _SocketStream(self, sock)
+
+
+def _set_options(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in KEEPALIVE_OPTIONS.items():
+        with suppress(AttributeError, OSError):  # Each system has only some of them.
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+class _Stream(httpcore.NetworkStream):
+    backend: SocketBackend
+
+    def start_tls(
+        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
+    ) -> httpcore.NetworkStream:
+        try:
+            return _TlsStream(self, ssl_context, self.backend.name_to_verify(ssl_context, server_hostname))
+        except BaseException:
+            self.close()
+            raise
+
+
+class _SocketStream(_Stream):
+    def __init__(self, backend: SocketBackend, sock: socket.socket) -> None:
+        self.backend, self._sock = backend, sock
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        while True:
+            self.backend.deadline.check()
+            try:
+                return self._sock.recv(max_bytes)
+            except BlockingIOError:
+                self.backend.wait(self._sock, select.POLLIN, self.backend.silence)
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        unsent = memoryview(buffer)
+        while unsent:
+            try:
+                unsent = unsent[self._sock.send(unsent) :]
+            except BlockingIOError:
+                self.backend.wait(self._sock, select.POLLOUT, self.backend.silence)
+            except OSError as error:  # After a WriteError, httpcore still reads an early error reply.
+                raise httpcore.WriteError(error.strerror) from error
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def get_extra_info(self, info: str) -> Any:
+        if info != "is_readable":
+            return None
+        poller = select.poll()
+        poller.register(self._sock, select.POLLIN)
+        return bool(poller.poll(0))
+
+
+class _TlsStream(_Stream):
+    def __init__(self, below: _Stream, context: ssl.SSLContext, name: str | None) -> None:
+        self.backend, self._below = below.backend, below
+        self._received, self._to_send = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._session = context.wrap_bio(self._received, self._to_send, server_hostname=name)
+        self._in_session, self._sending = threading.Lock(), threading.Lock()
+        self._handshake()
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        while True:
+            try:
+                with self._in_session:
+                    return self._session.read(max_bytes)
+            except ssl.SSLWantReadError:
+                if not self._receive():
+                    return b""
+
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        with self._sending:
+            with self._in_session:
+                self._session.write(buffer)
+                encrypted = self._to_send.read()
+            self._below.write(encrypted)
+
+    def close(self) -> None:
+        self._below.close()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._below.get_extra_info(info)
+
+    def _handshake(self) -> None:
+        while True:
+            try:
+                self._session.do_handshake()
+            except ssl.SSLWantReadError:
+                self._below.write(self._to_send.read())
+                if not self._receive():
+                    raise ConnectionError("the connection closed during the TLS handshake") from None
+            else:
+                self._below.write(self._to_send.read())
+                return
+
+    def _receive(self) -> bool:
+        encrypted = self._below.read(READ_BYTES)
+        with self._in_session:
+            self._received.write(encrypted)
+        return bool(encrypted)

@@ -4,7 +4,7 @@ from gpufleet.catalogs.gpus import canonical_name
 from gpufleet.model import OWNED_TIER, Node, Offer, Task, cards
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.conventions import NodeHandle
-from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
+from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
 
 PRODUCT = "nvidia.com/gpu.product"
 GKE = "cloud.google.com/gke-accelerator"

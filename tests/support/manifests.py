@@ -101,7 +101,7 @@ def device(name, **attributes):
 class Mapped:
     """Maps manifests to records, with no server."""
 
-    _COLLECTIONS = (*kinds.ALWAYS_READ, kinds.CLAIMS, kinds.REFUSALS, kinds.KUEUE_WORKLOADS)
+    _COLLECTIONS = (*kinds.ALWAYS_READ, kinds.CLAIMS, kinds.FAILED_CREATES, kinds.KUEUE_WORKLOADS)
 
     def __init__(self, *manifests, gaps=None, **settings):
         self.state = ClusterState("k8s", KubernetesSettings(**settings))

@@ -1,12 +1,13 @@
 """Kubernetes clusters, through the user's kubeconfig."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
-from gpufleet.sdk import Plugin, Search, Settings, UsageError
+from gpufleet.sdk import FleetError, Plugin, Search, Settings, UsageError
 
 DEFAULT_OWNER_LABELS = (
     OWNER_LABEL,
@@ -54,10 +55,39 @@ def _is_web_address(url: str) -> bool:
     return parts.scheme in ("http", "https") and has_host and url.count("@") == parts.netloc.count("@")
 
 
-def discover(search: Search[KubernetesSettings]) -> Mapping[str, KubernetesSettings]:
-    from gpufleet.providers.kubernetes.contexts import choose_contexts  # It brings in the YAML parser.
+def discover(search: Search[KubernetesSettings]) -> dict[str, KubernetesSettings]:
+    """The contexts that become providers. One with an entry in the config keeps its name and settings."""
+    from gpufleet.providers.kubernetes.api.kubeconfig import Kubeconfig, load_kubeconfig  # It imports YAML.
 
-    return choose_contexts(search)
+    def context_of(settings: KubernetesSettings) -> str | None:
+        with suppress(FleetError):
+            return settings.context or load_kubeconfig(settings.kubeconfig).current_context
+        return None
+
+    unresolved = {"kubernetes": KubernetesSettings()}
+    configured = {name: context_of(settings) for name, settings in search.configured.items()}
+    try:
+        kubeconfig = load_kubeconfig()
+    except FleetError:
+        if not configured or not set(search.contexts) <= set(configured.values()):
+            # Listing it will fail again, and show the user why.
+            return {name: KubernetesSettings(context=name) for name in search.contexts} or unresolved
+        kubeconfig = Kubeconfig()
+    known = list(dict.fromkeys([*kubeconfig.contexts, *filter(None, configured.values())]))
+    wanted = [*search.contexts, *(known if search.all_contexts else ())]
+    if not search.contexts and not search.all_contexts:
+        if kubeconfig.current_context not in kubeconfig.contexts:
+            return unresolved if kubeconfig.contexts else {}
+        wanted = [kubeconfig.current_context or ""]
+    chosen: dict[str, KubernetesSettings] = {}
+    for context in dict.fromkeys(wanted):
+        if context not in known:
+            fix = f"The contexts are: {', '.join(known)}." if known else "No kubeconfig was found."
+            raise UsageError(f"There is no Kubernetes context {context!r}", fix)
+        entries = {name: search.configured[name] for name in configured if configured[name] == context}
+        name = f"{context}-context" if context in configured else context  # The name is another entry's.
+        chosen |= entries or {name: KubernetesSettings(context=context)}
+    return chosen
 
 
 plugin = Plugin(

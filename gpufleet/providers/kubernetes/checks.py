@@ -1,4 +1,4 @@
-"""For `gpufleet doctor`: whether the cluster answers, who it takes us for, and what we may do there."""
+"""Asks the cluster who we are and what we may do, as `kubectl auth` does. Mostly for `gpufleet doctor`."""
 
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
@@ -7,12 +7,45 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.api.permissions import Permission, may
 from gpufleet.sdk import Check, Deadline, ProviderError
 from gpufleet.sdk.threads import in_parallel
 
+ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 IDENTITY_REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
-WILL_NOT_SAY = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
+REVIEW_UNAVAILABLE = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
+
+
+class Permission(NamedTuple):
+    verb: str
+    resource: str  # as `kubectl create role` takes it: `jobs.batch`, `pods/log`
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.resource}"
+
+    def attributes(self, namespace: str) -> dict[str, str]:
+        kind, _, part = self.resource.partition("/")
+        plural, _, group = kind.partition(".")
+        return {
+            "verb": self.verb,
+            "group": group,
+            "resource": plural,
+            "subresource": part,
+            "namespace": namespace,
+        }
+
+
+class _Decision(msgspec.Struct):
+    allowed: bool = False
+
+
+class _AccessReview(msgspec.Struct):
+    status: _Decision
+
+
+def can_i(client: Client, permission: Permission, namespace: str, deadline: Deadline) -> bool:
+    """An empty `namespace` means all of them."""
+    question = {"spec": {"resourceAttributes": permission.attributes(namespace)}}
+    return client.send("POST", ACCESS_REVIEWS, question, _AccessReview, deadline).status.allowed
 
 
 class Ability(NamedTuple):
@@ -48,13 +81,13 @@ class _Version(msgspec.Struct, rename="camel"):
     git_version: str
 
 
-class _Person(msgspec.Struct):
+class _UserInfo(msgspec.Struct):
     username: str = ""
     groups: tuple[str, ...] = ()
 
 
 class _Identity(msgspec.Struct, rename="camel"):
-    user_info: _Person = msgspec.field(default_factory=_Person)
+    user_info: _UserInfo = msgspec.field(default_factory=_UserInfo)
 
 
 class _Review(msgspec.Struct):
@@ -92,7 +125,7 @@ def _identity_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
         if "system:anonymous" in error.message:
             cause = "The cluster takes you for an anonymous user"
             raise ProviderError(cause, "Give the context's user credentials in the kubeconfig.") from None
-        if error.status in WILL_NOT_SAY:
+        if error.status in REVIEW_UNAVAILABLE:
             return  # Clusters before 1.28 cannot tell.
         raise
     groups = ", ".join(group for group in person.groups if group != "system:authenticated")
@@ -105,7 +138,7 @@ def _permission_checks(client: Client, namespaces: Sequence[str], deadline: Dead
         for namespace in dict.fromkeys(namespaces):
             yield from _ability_checks(client, namespace, NAMESPACE_ABILITIES, deadline)
     except ApiError as error:
-        if error.status not in WILL_NOT_SAY:
+        if error.status not in REVIEW_UNAVAILABLE:
             raise
         yield Check(outcome="warning", finding=f"The cluster does not say what you may do: {error.cause}")
 
@@ -113,7 +146,7 @@ def _permission_checks(client: Client, namespaces: Sequence[str], deadline: Dead
 def _allowed(
     client: Client, asked: Sequence[Permission], namespace: str, deadline: Deadline
 ) -> set[Permission]:
-    answers = in_parallel(lambda permission: may(client, permission, namespace, deadline), asked)
+    answers = in_parallel(lambda permission: can_i(client, permission, namespace, deadline), asked)
     return {permission for permission, yes in zip(asked, answers, strict=True) if yes}
 
 

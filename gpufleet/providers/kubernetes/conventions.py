@@ -14,6 +14,7 @@ KUEUE_PREFIX = "kueue.x-k8s.io/"
 KUEUE_QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
 KUEUE_PRIORITY_LABEL = f"{KUEUE_PREFIX}priority-class"
 INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
+CORDON_TAINT = "node.kubernetes.io/unschedulable"
 CLAIMED_CARDS = "claims"  # stands for a resource's name where cards are asked for through DRA
 
 # These only keep pods without GPUs away, so a node that has one is still free, and a launch tolerates it.

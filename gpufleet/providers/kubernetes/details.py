@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.api.mirror import Mirror
+from gpufleet.providers.kubernetes.api.reflector import Reflector
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.nodes.labels import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
-from gpufleet.providers.kubernetes.objects.events import EventObject
-from gpufleet.providers.kubernetes.quantities import GIB
-from gpufleet.providers.kubernetes.resources import accelerators
+from gpufleet.providers.kubernetes.objects import EventObject
+from gpufleet.providers.kubernetes.resources import GIB, accelerators
 from gpufleet.providers.kubernetes.workloads.workload import Workload
 from gpufleet.sdk import Deadline, Details, Event, Fact, Job, Node, Target
 
@@ -62,11 +61,11 @@ def _node_facts(node: Node) -> Iterator[tuple[str, str | None]]:
 
 def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
     workload: Workload = job.handle
-    top, head, pods, batch_jobs = workload
-    manager = head.controller if head else None
+    root, root_object, pods, batch_jobs = workload
+    manager = root_object.controller if root_object else None
     verdicts = (pod.hindrance.message for pod in pods if pod.hindrance and pod.hindrance.kind == "placement")
     yield "Scheduler", next(verdicts, None)
-    yield "API", top.reference.api_version if top.reference else None
+    yield "API", root.reference.api_version if root.reference else None
     yield "Started by", f"{manager.kind} {manager.name}" if manager else None
     yield "Queue", job.labels.get(KUEUE_QUEUE_LABEL)
     requests = {pod.accelerators for pod in pods} | {batch.accelerators for batch in batch_jobs}
@@ -74,15 +73,15 @@ def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
         "Each pod asks for",
         " or ".join(sorted(f"{count} {name}" for one in requests for name, count in one)),
     )
-    if (batch := workload.batch_head) and batch.completions is not None:
+    if (batch := workload.root_job) and batch.completions is not None:
         yield "Completions", f"{batch.succeeded} of {batch.completions}, {batch.parallelism} at a time"
     yield "Priority", "below zero: others can preempt it" if any(pod.preemptible for pod in pods) else None
 
 
 def _subjects(workload: Workload) -> list[str]:
-    top = workload.top
+    root = workload.root
     pods = sorted(workload.pods, key=lambda pod: pod.hindrance is None and pod.status != "failed")
-    controllers = [*top.chain, *(job.uid for job in workload.batch_jobs[:2])]
+    controllers = [*root.chain, *(job.uid for job in workload.batch_jobs[:2])]
     return list(dict.fromkeys([*controllers, *(pod.uid for pod in pods)]))[:MOST_SUBJECTS]
 
 
@@ -100,7 +99,7 @@ def _events(
             count=event.series.count if event.series else event.count,
         )
         for selector in selectors
-        for batch in Mirror(client, path, EventObject, {"fieldSelector": selector}).batches(deadline)
+        for batch in Reflector(client, path, EventObject, {"fieldSelector": selector}).batches(deadline)
         for event in batch
     ]
     return sorted(found, key=lambda event: event.at or datetime.min.replace(tzinfo=UTC))[-MOST_EVENTS:]

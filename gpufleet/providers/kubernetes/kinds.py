@@ -5,12 +5,19 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.objects.common import Fields, Named, Object
-from gpufleet.providers.kubernetes.objects.dra import ClaimObject, SliceObject
-from gpufleet.providers.kubernetes.objects.events import EventObject
-from gpufleet.providers.kubernetes.objects.jobs import JobObject, KueueWorkloadObject, QuotaObject
-from gpufleet.providers.kubernetes.objects.nodes import NodeObject
-from gpufleet.providers.kubernetes.objects.pods import PodObject
+from gpufleet.providers.kubernetes.objects import (
+    ClaimObject,
+    EventObject,
+    Fields,
+    JobObject,
+    KueueWorkloadObject,
+    Named,
+    NodeObject,
+    Object,
+    PodObject,
+    QuotaObject,
+    SliceObject,
+)
 from gpufleet.sdk import Deadline
 
 
@@ -32,11 +39,14 @@ JOBS = Collection("Job", ("batch/v1",), JobObject, "jobs")
 QUOTAS = Collection("ResourceQuota", ("v1",), QuotaObject, "resourcequotas")
 SLICES = Collection("ResourceSlice", _DRA, SliceObject, "resourceslices", namespaced=False)
 CLAIMS = Collection("ResourceClaim", _DRA, ClaimObject, "resourceclaims")
-REFUSALS = Collection("Event", ("v1",), EventObject, "events", field_selector="reason=FailedCreate")
+FAILED_CREATES = Collection("Event", ("v1",), EventObject, "events", field_selector="reason=FailedCreate")
 KUEUE_WORKLOADS = Collection("Workload", _KUEUE, KueueWorkloadObject, "workloads")
 
 ALWAYS_READ = (NODES, PODS, JOBS, SLICES, QUOTAS)
-REMARKS = (REFUSALS, KUEUE_WORKLOADS)  # They only say why a job waits, and events can be slow to list.
+PENDING_REASONS = (
+    FAILED_CREATES,
+    KUEUE_WORKLOADS,
+)  # They only say why a job waits, and events can be slow to list.
 
 _BUILT_IN_VERSIONS = ("v1", "apps/v1", "batch/v1")
 

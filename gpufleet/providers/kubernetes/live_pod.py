@@ -3,8 +3,7 @@
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
 from gpufleet.providers.kubernetes.kinds import api_path
-from gpufleet.providers.kubernetes.objects.common import Object
-from gpufleet.providers.kubernetes.objects.pods import Container, ContainerStatus, PodSpec, PodState
+from gpufleet.providers.kubernetes.objects import Container, ContainerStatus, Object, PodSpec, PodState
 from gpufleet.sdk import Deadline, ProviderError
 
 

@@ -1,12 +1,14 @@
-"""A container's log, followed across dropped connections and restarts."""
+"""A container's log, followed across dropped connections and restarts without repeating or losing a byte."""
 
+import re
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, Params
-from gpufleet.providers.kubernetes.api.log_cursor import LogCursor
 from gpufleet.providers.kubernetes.api.wire import Silent
 from gpufleet.providers.kubernetes.live_pod import LivePod, fetch_pod, pod_path
 from gpufleet.sdk import Deadline, LogOptions, ProviderError
@@ -16,6 +18,12 @@ LONGEST_PAUSE_SECONDS = 8.0
 QUIET_SECONDS = 45.0  # A quiet job and a dead connection look alike, so after this long we reconnect.
 OUTAGE_SECONDS = 300.0
 FAILURES_BEFORE_FIRST_REPLY = 3
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)) ")
+_MAY_BECOME_STAMP = re.compile(rb"\d[\dTZ:.+-]{0,34}")
+_PIECE = re.compile(rb"[^\n]*\n|[^\n]+")
+# Standard output and standard error are stamped apart, so the order of stamps is only nearly that of lines.
+OVERLAP = timedelta(seconds=1)
+RECENT_STAMPS = 10_000
 
 
 def pod_logs(
@@ -63,18 +71,18 @@ class _Follower:
             ended = state.has_ended(self._container)
             if state.container(self._container).has_started:
                 try:
-                    yield from self._read_on(state, ended)
+                    yield from self._resume(state, ended)
                     if ended:
                         return
                 except ProviderError as error:
-                    self._bear(error)
+                    self._raise_unless_retryable(error)
             elif ended:
                 raise _no_log(state, self._container)
             else:
                 self._tail = None  # All that it will write is new.
-            state = self._read_again(first.metadata.uid)
+            state = self._refetch_pod(first.metadata.uid)
 
-    def _read_on(self, state: LivePod, ended: bool) -> Iterator[bytes]:
+    def _resume(self, state: LivePod, ended: bool) -> Iterator[bytes]:
         restarts = state.container(self._container).restart_count
         if self._tail == 0:  # Find where the log ends, to have a place to go on from.
             list(self._read({"tailLines": 1}))
@@ -105,7 +113,7 @@ class _Follower:
     def _note_reply(self, restarts: int) -> None:
         self._restarts, self._tail, self._failures = restarts, None, 0
 
-    def _read_again(self, uid: str) -> LivePod | None:
+    def _refetch_pod(self, uid: str) -> LivePod | None:
         """None once the pod is gone, even if another has taken its name."""
         while True:
             self._deadline.sleep(min(PAUSE_SECONDS * (1 + self._failures), LONGEST_PAUSE_SECONDS), "the log")
@@ -114,14 +122,13 @@ class _Follower:
             except ProviderError as error:
                 if isinstance(error, ApiError) and error.reason == "NotFound":
                     return None
-                self._bear(error)
+                self._raise_unless_retryable(error)
             else:
                 if not state.container(self._container).has_started:
                     self._failures = 0
                 return state if state.metadata.uid == uid else None
 
-    def _bear(self, error: ProviderError) -> None:
-        """Raise it, unless another try may do better."""
+    def _raise_unless_retryable(self, error: ProviderError) -> None:
         if not self._failures:
             self._failing_since = time.monotonic()
         self._failures += 1
@@ -141,3 +148,77 @@ class _Follower:
             and time.monotonic() - self._failing_since > OUTAGE_SECONDS
         ):
             raise error
+
+
+class LogCursor:
+    """Reads replies made with `timestamps=true`. Our place is the last line's stamp, and an offset in it."""
+
+    def __init__(self) -> None:
+        self._stamp = b""
+        self._recent = deque[bytes](maxlen=RECENT_STAMPS)  # Several lines can share a stamp.
+        self._offset = 0
+        self._newest = b""
+        self._line_open = False
+
+    @property
+    def since_time(self) -> str | None:
+        """Where the next reply should start: a little early, since the server counts whole seconds."""
+        if not self._stamp:
+            return None
+        moment = datetime.fromisoformat(self._stamp.decode()) - OVERLAP
+        return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+    def unseen(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """What one reply adds, without its stamps. A line that has not ended yet is passed on as it is."""
+        replaying = bool(self._stamp)
+        lines_to_pass, bytes_to_pass = self._recent.count(self._stamp), self._offset
+        for pieces in _pieces(chunks):
+            output = bytearray()
+            for stamp, text in pieces:
+                if replaying and stamp and stamp > self._newest:  # Our line is gone: a restart, or rotation.
+                    replaying, bytes_to_pass = False, 0
+                elif replaying and stamp == self._stamp:
+                    lines_to_pass -= 1
+                    replaying, stamp = lines_to_pass > 0, None
+                if replaying:
+                    continue
+                if stamp is not None:
+                    output += self._begin_line(stamp)
+                    bytes_to_pass = 0
+                text, bytes_to_pass = text[bytes_to_pass:], max(0, bytes_to_pass - len(text))
+                output += self._advance(text)
+            if output:
+                yield bytes(output)
+
+    def _begin_line(self, stamp: bytes) -> bytes:
+        if stamp:
+            self._recent.append(stamp)
+            self._stamp, self._newest, self._offset = stamp, max(stamp, self._newest), 0
+        abandoned, self._line_open = self._line_open, False
+        return b"\n" if abandoned else b""
+
+    def _advance(self, text: bytes) -> bytes:
+        if text:
+            self._offset += len(text)
+            self._line_open = not text.endswith(b"\n")
+        return text
+
+
+def _pieces(chunks: Iterable[bytes]) -> Iterator[list[tuple[bytes | None, bytes]]]:
+    """For each chunk, its lines as stamp and text. The stamp is None for the rest of an earlier line."""
+    at_start, held = True, b""
+    for chunk in chunks:
+        pieces: list[tuple[bytes | None, bytes]] = []
+        found, held = _PIECE.findall(held + chunk), b""
+        for piece in found:
+            if not at_start:
+                pieces.append((None, piece))
+            elif stamp := _STAMP.match(piece):
+                pieces.append((stamp[1], piece[stamp.end() :]))
+            elif _MAY_BECOME_STAMP.fullmatch(piece):
+                held = piece
+                continue
+            else:
+                pieces.append((b"", piece))  # An error message of the kubelet's.
+            at_start = piece.endswith(b"\n")
+        yield pieces

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
-from gpufleet.providers.kubernetes.feeds import Mode
-from gpufleet.providers.kubernetes.load.meter import Meter
-from gpufleet.providers.kubernetes.load.sightings import Sightings
-from gpufleet.providers.kubernetes.survey import Survey, own_namespaces
+from gpufleet.providers.kubernetes.informers import Mode
+from gpufleet.providers.kubernetes.load.reader import AssignmentStore, LoadReader
+from gpufleet.providers.kubernetes.sync import ClusterSync, own_namespaces
 from gpufleet.sdk import (
     Check,
     Deadline,
@@ -52,21 +51,21 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         super().__init__(name, settings, folders)
         self._connecting = threading.Lock()
         self._connection: Client | None = None
-        self._sightings = Sightings()
+        self._assignments = AssignmentStore()
         self._nodes: Sequence[Node] = ()  # of the latest inventory
         self._wrote_at = -float("inf")
 
     def inventory(self, deadline: Deadline) -> Inventory:
         just_wrote = time.monotonic() - self._wrote_at < CACHE_LAG_SECONDS
-        with self._survey("consistent" if just_wrote else "listed", deadline) as survey:
-            self._meter.locate_jobs(survey.complete().nodes, deadline)
-            inventory = survey.resighted()
+        with self._sync("consistent" if just_wrote else "listed", deadline) as sync:
+            self._load_reader.locate_jobs(sync.complete().nodes, deadline)
+            inventory = sync.reassigned()
         self._nodes = inventory.nodes
         return inventory
 
     def watch(self, deadline: Deadline) -> Iterator[Inventory]:
-        with self._survey("watched", deadline) as survey:
-            for inventory in survey.changes(heartbeat=self.refresh_seconds, patience=self.timeout_seconds):
+        with self._sync("watched", deadline) as sync:
+            for inventory in sync.changes(heartbeat=self.refresh_seconds, timeout=self.timeout_seconds):
                 if not inventory.loading:
                     self._nodes = inventory.nodes
                 yield inventory
@@ -83,7 +82,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
             self._connection.close()
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
-        return self._meter.readings(nodes, deadline)
+        return self._load_reader.readings(nodes, deadline)
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
         return self._launcher.plan(task, offer, launch_id, self._nodes)
@@ -112,7 +111,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
             return self._teardown(target, deadline).remains()
 
     def set_lease(self, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
-        from gpufleet.providers.kubernetes.leases import set_lease
+        from gpufleet.providers.kubernetes.teardown import set_lease
 
         with self._writing():
             set_lease(self._client, job, expires_at, deadline)
@@ -152,8 +151,8 @@ class KubernetesProvider(Provider[KubernetesSettings]):
             return self._connection
 
     @property
-    def _meter(self) -> Meter:
-        return Meter(self._client, self.settings.prometheus_url, self._sightings)
+    def _load_reader(self) -> LoadReader:
+        return LoadReader(self._client, self.settings.prometheus_url, self._assignments)
 
     @property
     def _launcher(self) -> "Launcher":
@@ -167,10 +166,10 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         return Teardown(self._client, _as_job(target), deadline)
 
     @contextmanager
-    def _survey(self, mode: Mode, deadline: Deadline) -> Iterator[Survey]:
+    def _sync(self, mode: Mode, deadline: Deadline) -> Iterator[ClusterSync]:
         with deadline.within() as running:
             try:
-                yield Survey(self.name, self.settings, self._client, mode, self._sightings, running)
+                yield ClusterSync(self.name, self.settings, self._client, mode, self._assignments, running)
             finally:
                 running.cancel()
 

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from gpufleet.providers.kubernetes.api.client import Client
-from gpufleet.providers.kubernetes.api.exec_session import (
-    CLOSABLE,
+from gpufleet.providers.kubernetes.live_pod import fetch_pod, pod_path
+from gpufleet.providers.kubernetes.pod_exec import (
     FRAME_BYTES,
-    UNCLOSABLE,
+    PROTOCOL_V4,
+    PROTOCOL_V5,
     Channel,
     ExecSession,
     open_exec,
-    sending_beside,
+    sending_in_background,
 )
-from gpufleet.providers.kubernetes.live_pod import fetch_pod, pod_path
 from gpufleet.sdk import Deadline, ProviderError
 
 STDIN, STDOUT, STDERR = 0, 1, 2
@@ -38,20 +38,20 @@ def open_shell(client: Client, namespace: str, pod: str) -> int:
     term = "xterm-256color" if "256color" in os.environ.get("TERM", "") else "xterm"
     argv = ["sh", "-c", f"export TERM={term}; {BEST_SHELL}"]
     silence = SILENCE_SECONDS if interactive else float("inf")
-    life = Deadline()
+    running = Deadline()
     with (
         open_exec(
             client,
             path,
             container,
             argv,
-            life,
-            protocols=(CLOSABLE, UNCLOSABLE),
+            running,
+            protocols=(PROTOCOL_V5, PROTOCOL_V4),
             tty=interactive,
             silence=silence,
         ) as session,
         _raw_terminal() if interactive else nullcontext(),
-        sending_beside(lambda: _forward_keys(session, interactive, life), life),
+        sending_in_background(lambda: _forward_keys(session, interactive, running), running),
     ):
         return session.wait(_show)
 
@@ -67,33 +67,33 @@ def _running_container(client: Client, path: str, deadline: Deadline) -> str:
     return container
 
 
-def _forward_keys(session: ExecSession, interactive: bool, life: Deadline) -> None:
+def _forward_keys(session: ExecSession, interactive: bool, running: Deadline) -> None:
     """The size is polled, since only the main thread could have SIGWINCH."""
     size, pinged = None, time.monotonic()
-    while not life.ended:
+    while not running.ended:
         if interactive and (latest := _terminal_size()) != size:
             size = latest
             session.resize(*latest)
         if time.monotonic() - pinged > PING_SECONDS:
             pinged = time.monotonic()
             session.ping()
-        keys = _read_keys(life)
+        keys = _read_keys(running)
         if keys == b"":
             break
         session.write(keys or b"")
     if interactive:
-        life.cancel()  # The terminal has hung up.
+        running.cancel()  # The terminal has hung up.
     elif session.can_close_input:
         session.close_input()
     else:
         session.write(b"\nexit\n")
 
 
-def _read_keys(life: Deadline) -> bytes | None:
+def _read_keys(running: Deadline) -> bytes | None:
     """None while there are none, and empty at the end of the input."""
     try:
         ready, _, _ = select.select([STDIN], [], [], KEYBOARD_POLL_SECONDS)
-        return os.read(STDIN, FRAME_BYTES) if ready and not life.ended else None
+        return os.read(STDIN, FRAME_BYTES) if ready and not running.ended else None
     except BlockingIOError:
         return None
     except OSError:

@@ -5,22 +5,31 @@ from collections.abc import Iterable, Iterator, Mapping
 from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
 from gpufleet.providers.kubernetes.kinds import Collection
-from gpufleet.providers.kubernetes.nodes.cards import Sighting
+from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment
 from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.index import Gaps, NodeIndex
-from gpufleet.providers.kubernetes.objects.common import Object
-from gpufleet.providers.kubernetes.objects.dra import ClaimObject, SliceObject
-from gpufleet.providers.kubernetes.objects.events import EventObject
-from gpufleet.providers.kubernetes.objects.jobs import JobObject, KueueWorkloadObject, QuotaObject
-from gpufleet.providers.kubernetes.objects.nodes import NodeObject
-from gpufleet.providers.kubernetes.objects.pods import PodObject
-from gpufleet.providers.kubernetes.quantities import amounts
-from gpufleet.providers.kubernetes.resources import nominal_unit
+from gpufleet.providers.kubernetes.objects import (
+    ClaimObject,
+    EventObject,
+    JobObject,
+    KueueWorkloadObject,
+    NodeObject,
+    Object,
+    PodObject,
+    QuotaObject,
+    SliceObject,
+)
+from gpufleet.providers.kubernetes.resources import amounts, nominal_unit
 from gpufleet.providers.kubernetes.workloads.controllers import read_batch_job, read_controller
 from gpufleet.providers.kubernetes.workloads.index import WorkloadIndex
+from gpufleet.providers.kubernetes.workloads.pending_reasons import (
+    PendingReason,
+    PendingReasons,
+    read_failed_create,
+    read_kueue_condition,
+)
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, read_pod
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
-from gpufleet.providers.kubernetes.workloads.remarks import Remark, Remarks, read_kueue_verdict, read_refusal
 from gpufleet.sdk import Job, Node, Quota
 
 
@@ -28,9 +37,9 @@ class ClusterState:
     def __init__(self, provider: str, settings: KubernetesSettings) -> None:
         self._owner_labels = tuple(dict.fromkeys((*settings.owner_labels, OWNER_LABEL)))
         self._devices = DeviceIndex()
-        self._remarks = Remarks()
+        self._reasons = PendingReasons()
         self._nodes = NodeIndex(provider, settings.rates, self._devices)
-        builder = JobBuilder(provider, settings.dns_zone, self._nodes.machine, self._devices, self._remarks)
+        builder = JobBuilder(provider, settings.dns_zone, self._nodes.machine, self._devices, self._reasons)
         self._workloads = WorkloadIndex(provider, builder, lambda pod: self._nodes.touch(pod.node))
         self._quotas: dict[str, list[Quota]] = {}
 
@@ -40,9 +49,9 @@ class ClusterState:
         for item in updated:
             self._store(item)
 
-    def learn(self, sightings: Mapping[str, Sighting]) -> None:
-        for node, sighting in sightings.items():
-            self._nodes.set_sighting(node, sighting)
+    def set_assignments(self, assignments: Mapping[str, GpuAssignment]) -> None:
+        for node, assignment in assignments.items():
+            self._nodes.set_assignment(node, assignment)
 
     def wanted(self, *, pods_are_in: bool) -> Iterator[Collection]:
         """What to read. Most collections only matter once something in the cluster points to them."""
@@ -52,8 +61,8 @@ class ClusterState:
         yield from (kinds.owners(*owner) for owner in workloads.unread_owners)
         if self._devices or workloads.wants_claims:
             yield kinds.CLAIMS
-        if pods_are_in and workloads.short_of_pods:
-            yield kinds.REFUSALS
+        if pods_are_in and workloads.missing_pods_in:
+            yield kinds.FAILED_CREATES
         if workloads.wants_kueue:
             yield kinds.KUEUE_WORKLOADS
 
@@ -84,9 +93,9 @@ class ClusterState:
             case QuotaObject():
                 self._quotas[uid] = list(_gpu_quotas(item))
             case EventObject():
-                self._set_remark(uid, read_refusal(item))
+                self._set_pending_reason(uid, read_failed_create(item))
             case KueueWorkloadObject():
-                self._set_remark(uid, read_kueue_verdict(item))
+                self._set_pending_reason(uid, read_kueue_condition(item))
             case _:
                 self._set_member(uid, read_controller(item, self._owner_labels))
 
@@ -100,8 +109,8 @@ class ClusterState:
                 self._set_claim(uid, None)
             case kinds.QUOTAS:
                 self._quotas.pop(uid, None)
-            case kinds.REFUSALS | kinds.KUEUE_WORKLOADS:
-                self._set_remark(uid, None)
+            case kinds.FAILED_CREATES | kinds.KUEUE_WORKLOADS:
+                self._set_pending_reason(uid, None)
             case _:
                 self._set_member(uid, None)
 
@@ -125,8 +134,8 @@ class ClusterState:
         for node in nodes:
             self._nodes.touch(node)
 
-    def _set_remark(self, uid: str, remark: Remark | None) -> None:
-        for subject in self._remarks.set(uid, remark):
+    def _set_pending_reason(self, uid: str, reason: PendingReason | None) -> None:
+        for subject in self._reasons.set(uid, reason):
             self._workloads.touch(subject)
 
     def _set_node(self, uid: str, item: NodeObject | None) -> None:

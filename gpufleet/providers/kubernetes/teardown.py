@@ -1,15 +1,16 @@
-"""Ending a workload, and telling when it has really let go of its GPUs."""
+"""Ending a workload, now or when its lease expires, and representative when its GPUs are free again."""
 
+import math
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent, Params
-from gpufleet.providers.kubernetes.api.mirror import Mirror
+from gpufleet.providers.kubernetes.api.reflector import Reflector
 from gpufleet.providers.kubernetes.kinds import api_path, find_plural
-from gpufleet.providers.kubernetes.objects.common import Fields, Object, Reference
-from gpufleet.providers.kubernetes.objects.pods import PodObject
+from gpufleet.providers.kubernetes.objects import Fields, JobObject, Object, PodObject, Reference
+from gpufleet.providers.kubernetes.workloads.owners import SKYPILOT, SKYPILOT_LABELS, WORKLOAD_LABELS
 from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_MANAGED_JOB
-from gpufleet.providers.kubernetes.workloads.tops import SKYPILOT, SKYPILOT_LABELS, WORKLOAD_LABELS
 from gpufleet.providers.kubernetes.workloads.workload import Workload
 from gpufleet.sdk import Deadline, Job, Rejected
 from gpufleet.sdk.text import counted
@@ -20,13 +21,13 @@ _NARROWING_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")
 def teardown_notes(job: Job) -> Iterator[str]:
     workload: Workload = job.handle
     pods = counted(len(workload.pods), "pod")
-    if workload.top.reference and workload.pods:
+    if workload.root.reference and workload.pods:
         yield f"Deletes the {job.kind} and its {pods}, with their logs and any files outside volumes."
     elif workload.pods:
         yield f"Deletes {pods}, with the logs and any files outside volumes."
     if job.kind == "StatefulSet":
         yield "Its PersistentVolumeClaims stay."
-    if workload.head and (manager := workload.head.controller):
+    if workload.root_object and (manager := workload.root_object.controller):
         yield f"The {manager.kind} {manager.name} stays, and may start it again."
     if job.kind == SKYPILOT:
         managed = next(filter(None, (pod.annotation(SKYPILOT_MANAGED_JOB) for pod in workload.pods)), None)
@@ -45,11 +46,11 @@ class Teardown:
         self._sent_any = False
 
     def request(self) -> list[str]:
-        """Delete the top controller, and any pods that no controller would take with it."""
+        """Delete the root controller, and any pods that no controller would take with it."""
         try:
-            notes = self._delete_top()
+            notes = self._delete_root()
             for pod in self._workload.pods:
-                if pod.controller is None or self._workload.top.reference is None:
+                if pod.controller is None or self._workload.root.reference is None:
                     self._delete(self._path("pods", pod.name), pod.uid)
         except (ApiError, NotSent) as error:
             refused = isinstance(error, NotSent) or error.status in (400, 401, 403, 405, 422)
@@ -68,44 +69,44 @@ class Teardown:
             return f"{left}, with a grace period of {grace}s" if grace else left
         if ended := [pod for pod in pods if not pod.metadata.deletion_timestamp]:
             return f"{counted(len(ended), 'finished pod')} not deleted yet"
-        found = self._find_top()
+        found = self._fetch_root()
         if found and not found[1].metadata.deletion_timestamp:
             return f"the {self._job.kind} still exists"
         return None
 
-    def _delete_top(self) -> list[str]:
-        found = self._find_top()
+    def _delete_root(self) -> list[str]:
+        found = self._fetch_root()
         if found is None:
             # Its pods may have outlived it, if it was deleted with its dependents orphaned.
-            for pod in self._workload.pods if self._workload.top.reference else ():
+            for pod in self._workload.pods if self._workload.root.reference else ():
                 self._delete(self._path("pods", pod.name), pod.uid)
             return []
-        path, top = found
-        self._delete(path, top.metadata.uid)
-        manager = top.metadata.controller
-        unannounced = manager and self._workload.head is None
+        path, root = found
+        self._delete(path, root.metadata.uid)
+        manager = root.metadata.controller
+        unannounced = manager and self._workload.root_object is None
         return [f"The {manager.kind} {manager.name} may start it again."] if manager and unannounced else []
 
-    def _find_top(self) -> tuple[str, Object] | None:
+    def _fetch_root(self) -> tuple[str, Object] | None:
         """None if it is gone, even if something newer has taken its name."""
-        reference = self._workload.top.reference
+        reference = self._workload.root.reference
         if reference is None:
             return None
         try:
             plural = find_plural(self._client, reference.api_version, reference.kind, self._deadline)
             path = api_path(reference.api_version, plural, self._job.namespace, reference.name)
-            top = self._client.get(path, Object, self._deadline)
+            root = self._client.get(path, Object, self._deadline)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
-        return (path, top) if self._is_listed_one(reference, top) else None
+        return (path, root) if self._is_listed_one(reference, root) else None
 
-    def _is_listed_one(self, reference: Reference, top: Object) -> bool:
+    def _is_listed_one(self, reference: Reference, root: Object) -> bool:
         if reference.uid:
-            return top.metadata.uid == reference.uid
+            return root.metadata.uid == reference.uid
         # Known only from its pods' labels, so it is theirs only if it is no younger than they are.
-        created, oldest_pod = top.metadata.creation_timestamp, self._job.created_at
+        created, oldest_pod = root.metadata.creation_timestamp, self._job.created_at
         return created is not None and oldest_pod is not None and created <= oldest_pod
 
     def _delete(self, path: str, uid: str) -> None:
@@ -123,7 +124,7 @@ class Teardown:
             return []
         labels = self._workload.pods[0].labels
         selector = next(f"{key}={labels[key]}" for key in SKYPILOT_LABELS if labels.get(key))
-        services = Mirror(self._client, self._path("services"), Object, {"labelSelector": selector})
+        services = Reflector(self._client, self._path("services"), Object, {"labelSelector": selector})
         try:
             for batch in list(services.batches(self._deadline, consistent=True)):
                 for service in batch:
@@ -134,21 +135,24 @@ class Teardown:
 
     def _pods_left(self) -> list[PodObject]:
         """Those that were listed, and any that their controllers have made since."""
-        top, _, pods, batch_jobs = self._workload
+        root, _, pods, batch_jobs = self._workload
         own = {member.uid for member in (*pods, *batch_jobs)}
-        owners = own | {*top.chain, *(pod.controller.uid for pod in pods if top.reference and pod.controller)}
-        mirror = Mirror(self._client, self._path("pods"), PodObject, self._narrowing())
+        owners = own | {
+            *root.chain,
+            *(pod.controller.uid for pod in pods if root.reference and pod.controller),
+        }
+        reflector = Reflector(self._client, self._path("pods"), PodObject, self._narrowing())
         return [
             pod
-            for batch in mirror.batches(self._deadline, consistent=True)
+            for batch in reflector.batches(self._deadline, consistent=True)
             for pod in batch
             if pod.metadata.uid in own or (pod.metadata.controller and pod.metadata.controller.uid in owners)
         ]
 
     def _narrowing(self) -> Params:
         """A selector that spares listing the whole namespace, where there is one."""
-        top, _, pods, _ = self._workload
-        if top.reference is None and len(pods) == 1:
+        root, _, pods, _ = self._workload
+        if root.reference is None and len(pods) == 1:
             return {"fieldSelector": f"metadata.name={pods[0].name}"}
         for key in _NARROWING_LABELS:
             values = {pod.labels.get(key) for pod in pods}
@@ -158,3 +162,32 @@ class Teardown:
 
     def _path(self, plural: str, name: str = "") -> str:
         return api_path("v1", plural, self._job.namespace, name)
+
+
+def set_lease(client: Client, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
+    """A lease on a batch Job is its `activeDeadlineSeconds`, which the cluster enforces by itself."""
+    workload: Workload = job.handle
+    if workload.root_job is None:
+        raise Rejected(f"{job.name} is a {job.kind}, and only a Job can be given a deadline")
+    path, uid = api_path("batch/v1", "jobs", job.namespace, job.name), workload.root_job.uid
+    try:
+        current = client.get(path, JobObject, deadline)
+        if current.metadata.uid != uid:
+            raise Rejected(f"{job.name} has been replaced by another Job of the same name", "List it again.")
+        if any(current.status.condition(name, "True") for name in ("Complete", "Failed", "FailureTarget")):
+            raise Rejected(f"{job.name} has already ended")
+        # The UID cannot change, so naming it makes the patch fail on any other Job.
+        patch = {"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": _seconds(current, expires_at)}}
+        client.send("PATCH", path, patch, Fields, deadline)
+    except ApiError as error:
+        if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise Rejected(error.cause, error.fix) from None
+        raise
+
+
+def _seconds(current: JobObject, expires_at: datetime | None) -> int | None:
+    """Counted from the Job's start. One that has not started gets its whole lease once it does."""
+    if expires_at is None:
+        return None
+    started = None if current.spec.suspend else current.status.start_time
+    return max(1, math.ceil((expires_at - (started or datetime.now(UTC))).total_seconds()))

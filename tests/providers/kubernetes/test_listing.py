@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, TimedOut
-from gpufleet.providers.kubernetes import survey
+from gpufleet.providers.kubernetes import sync
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.tasks.fit import fits_now
 from tests.lab.cluster import rule
@@ -261,7 +261,7 @@ def test_an_error_in_place_of_the_jobs_leaves_the_rest(faulty_proxy, open_kubern
 def test_slow_events_hold_up_no_rows(cluster, namespace, faulty_proxy, open_kubernetes, monkeypatch):
     create_job(cluster, namespace, "refused", pod_spec(runtimeClassName="absent"))
     listed_job(open_kubernetes(), namespace, "refused", lambda job: job.hindrance)
-    monkeypatch.setattr(survey, "REMARK_SECONDS", 0)
+    monkeypatch.setattr(sync, "PENDING_REASON_SECONDS", 0)
     faulty_proxy.answer("/events", 429, headers={"Retry-After": "8"}, times=2)
     provider = open_kubernetes(kubeconfig=faulty_proxy.kubeconfig)
     with closing(provider.watch(soon())) as inventories:

@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.providers.kubernetes.objects.pods import PodSpec
-from gpufleet.providers.kubernetes.quantities import parse_quantity
-from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
+from gpufleet.providers.kubernetes.objects import PodSpec
+from gpufleet.providers.kubernetes.resources import accelerators, parse_quantity, pod_requests
 from tests.support.manifests import GPU, container
 
 

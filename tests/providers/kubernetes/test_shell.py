@@ -11,9 +11,9 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
-from gpufleet.providers.kubernetes.api import exec_session
-from gpufleet.providers.kubernetes.api.failures import Dropped
-from gpufleet.providers.kubernetes.pod_command import MAX_OUTPUT_BYTES, run_in_pod
+from gpufleet.providers.kubernetes import pod_exec
+from gpufleet.providers.kubernetes.api.errors import Dropped
+from gpufleet.providers.kubernetes.pod_exec import MAX_OUTPUT_BYTES, run_in_pod
 from gpufleet.providers.kubernetes.shell import open_shell
 from tests.lab.cluster import SERVER_NAME, rule
 from tests.lab.logins import issue, plugin_user
@@ -27,14 +27,14 @@ import sys
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
 from gpufleet.providers.kubernetes.shell import open_shell
-sys.exit(open_shell(Client(load_kubeconfig().access()), "default", "entered"))
+sys.exit(open_shell(Client(load_kubeconfig().access()), "default", "shell"))
 """
 
 
 @pytest.fixture(scope="module")
 def pod(cluster, worker):
-    yield Pod(cluster, "default", {"main": "while :; do sleep 0.2; done"}, name="entered").reaches("Running")
-    cluster.remove_pods("/api/v1/namespaces/default/pods", fieldSelector="metadata.name=entered")
+    yield Pod(cluster, "default", {"main": "while :; do sleep 0.2; done"}, name="shell").reaches("Running")
+    cluster.remove_pods("/api/v1/namespaces/default/pods", fieldSelector="metadata.name=shell")
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_a_command_may_end_without_reading_its_input(run):
 
 
 def test_a_success_that_the_pod_does_not_confirm_is_an_error(run, monkeypatch):
-    monkeypatch.setattr(exec_session, "_exit_code", lambda _: 0)
+    monkeypatch.setattr(pod_exec, "_exit_code", lambda _: 0)
     with pytest.raises(Dropped, match=r"lost the command's exit code\. Its last output: disk full"):
         run("sh", "-c", "echo disk full; exit 4")
 
@@ -119,7 +119,7 @@ def test_the_least_permission_is_enough_and_its_lack_is_named(cluster, run):
     assert run("true", kubeconfig=enough) == (0, b"")
 
 
-def test_a_pod_that_is_not_running_cannot_be_entered(cluster, client_for, namespace):
+def test_a_pod_that_is_not_running_has_no_shell(cluster, client_for, namespace):
     Pod(cluster, namespace, {"main": "true"}, nodeName="nowhere")
     with pytest.raises(ProviderError, match=r"pod is not running \(Pending\)"):
         open_shell(client_for(cluster.kubeconfig), namespace, "pod")

@@ -16,7 +16,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from gpufleet.providers.kubernetes.api.credentials import Credentials, impersonation_headers
-from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped, NotSent, nonsense, refusal
+from gpufleet.providers.kubernetes.api.errors import ApiError, Dropped, NotSent, malformed_reply, read_error
 from gpufleet.providers.kubernetes.api.identity import Identity
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.link import Link, Reply
@@ -135,7 +135,7 @@ class Client:
         try:
             return msgspec.json.decode(body, type=type)
         except (ValueError, RecursionError) as error:
-            raise nonsense(request.path, error) from None
+            raise malformed_reply(request.path, error) from None
 
     def _accepted(self, request: Request, deadline: Deadline) -> Reply:
         renewed = False
@@ -204,7 +204,7 @@ class Client:
             body = b""  # The status still says what happened.
         finally:
             self._release(reply)
-        return refusal(reply.status, body, self._server.netloc)
+        return read_error(reply.status, body, self._server.netloc)
 
     def _note_throttling(self, request: Request, reply: Reply, error: ApiError) -> bool:
         """Say whether the server asked for this request again later."""

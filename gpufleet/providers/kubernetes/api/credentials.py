@@ -7,11 +7,10 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from gpufleet.providers.kubernetes.api.exec_plugin import run_plugin
-from gpufleet.providers.kubernetes.api.files import read_named_file, read_pem
 from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret
 from gpufleet.providers.kubernetes.api.kubeconfig import Access, merge
 from gpufleet.providers.kubernetes.api.oidc import provider_identity
-from gpufleet.providers.kubernetes.api.schema import User
+from gpufleet.providers.kubernetes.api.schema import User, read_named_file, read_pem
 from gpufleet.sdk import Deadline, ProviderError, Secret
 
 REREAD_FILES_SECONDS = 60

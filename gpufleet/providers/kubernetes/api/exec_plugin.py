@@ -13,11 +13,10 @@ from typing import Annotated
 
 import msgspec
 
-from gpufleet.providers.kubernetes.api.failures import LOG_IN
-from gpufleet.providers.kubernetes.api.files import read_authority
+from gpufleet.providers.kubernetes.api.errors import LOG_IN
 from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
-from gpufleet.providers.kubernetes.api.schema import Exec
+from gpufleet.providers.kubernetes.api.schema import Exec, read_authority
 from gpufleet.sdk import Deadline, ProviderError, Secret, TimedOut
 from gpufleet.sdk.text import redact
 

@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN
+from gpufleet.providers.kubernetes.api.schema import FETCH_AGAIN
 from gpufleet.sdk import ProviderError, Secret
 
 _HEADER_SAFE = re.compile(r"[!-~]+( [!-~]+)*")

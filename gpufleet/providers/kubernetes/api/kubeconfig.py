@@ -10,8 +10,14 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN, as_provider_error
-from gpufleet.providers.kubernetes.api.schema import Cluster, Context, User, to_secret
+from gpufleet.providers.kubernetes.api.schema import (
+    FETCH_AGAIN,
+    Cluster,
+    Context,
+    User,
+    as_provider_error,
+    to_secret,
+)
 from gpufleet.sdk import ProviderError
 from gpufleet.sdk.files import Located, load_yaml
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import httpcore
 
-from gpufleet.providers.kubernetes.api.failures import ADDRESS_FIX, Dropped, NotSent
+from gpufleet.providers.kubernetes.api.errors import ADDRESS_FIX, Dropped, NotSent
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.proxies import choose_proxy
 from gpufleet.providers.kubernetes.api.wire import Stopwatch, Wire

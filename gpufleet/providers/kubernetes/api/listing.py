@@ -35,7 +35,7 @@ class ListDecoder(Generic[T]):
 
     def __init__(self, item_type: type[T]) -> None:
         self.metadata = _ListMetadata()
-        self.odd: list[bytes] = []  # the items that do not fit `item_type`; the caller empties it
+        self.undecodable: list[bytes] = []  # the items that do not fit `item_type`; the caller empties it
         self._item = msgspec.json.Decoder(item_type)
         self._items = msgspec.json.Decoder(list[item_type])  # type: ignore[valid-type]
         self._head = b""  # all that comes before the first item
@@ -93,5 +93,5 @@ class ListDecoder(Generic[T]):
             try:
                 decoded.append(self._item.decode(item))
             except ValueError:
-                self.odd.append(bytes(item))
+                self.undecodable.append(bytes(item))
         return decoded

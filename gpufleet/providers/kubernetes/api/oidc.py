@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpufleet.providers.kubernetes.api.failures import LOG_IN
+from gpufleet.providers.kubernetes.api.errors import LOG_IN
 from gpufleet.providers.kubernetes.api.identity import Identity
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.schema import AuthProvider

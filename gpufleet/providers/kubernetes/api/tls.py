@@ -10,9 +10,8 @@ from pathlib import Path
 
 import httpcore
 
-from gpufleet.providers.kubernetes.api.files import FETCH_AGAIN, read_authority
 from gpufleet.providers.kubernetes.api.identity import Identity
-from gpufleet.providers.kubernetes.api.schema import Cluster
+from gpufleet.providers.kubernetes.api.schema import FETCH_AGAIN, Cluster, read_authority
 from gpufleet.sdk import ProviderError, Secret
 
 OPEN_FILES = Path("/proc/self/fd")

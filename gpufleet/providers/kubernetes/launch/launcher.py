@@ -8,10 +8,9 @@ from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent
 from gpufleet.providers.kubernetes.conventions import job_key
 from gpufleet.providers.kubernetes.launch import files, live_job
+from gpufleet.providers.kubernetes.launch.manifests import Names
 from gpufleet.providers.kubernetes.launch.merge import Json
-from gpufleet.providers.kubernetes.launch.names import Names
-from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
-from gpufleet.providers.kubernetes.launch.upload import Upload
+from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
 from gpufleet.sdk import (
     Cancelled,
     Deadline,
@@ -88,7 +87,7 @@ class Launcher:
                 live_job.create(self._client, dependent, setup, owner)
             upload = None
             if bundle and not self._store(bundle, names, owner, setup):
-                upload = Upload(self._client, names, bundle, plan.task.nodes, progress)
+                upload = files.Upload(self._client, names, bundle, plan.task.nodes, progress)
                 upload.check_permission(setup)
             live_job.release(self._client, job, names, plan.task.lease_seconds, setup)
         if upload:

@@ -11,9 +11,9 @@ import msgspec
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL, LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.kinds import api_path
+from gpufleet.providers.kubernetes.launch.manifests import Names
 from gpufleet.providers.kubernetes.launch.merge import Json
-from gpufleet.providers.kubernetes.launch.names import Names
-from gpufleet.providers.kubernetes.objects.jobs import JobObject
+from gpufleet.providers.kubernetes.objects import JobObject
 from gpufleet.sdk import Deadline, Secret
 
 HELD_SECONDS = 600

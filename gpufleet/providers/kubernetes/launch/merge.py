@@ -1,9 +1,14 @@
-"""Merging one partial Pod over another, so that nothing is lost unless both set the same thing."""
+"""Merges the layers of a Pod, losing nothing unless two set the same thing, and lists what each changed."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
+
+from gpufleet.sdk import Rejected
+from gpufleet.sdk.text import plain
 
 Json = dict[str, Any]
 
@@ -26,6 +31,7 @@ LIST_KEYS = {
 _MERGED_BY_FIELD = frozenset({"containers", "initContainers"})
 _ARGUMENT_LISTS = frozenset({"command", "args"})
 _ENV_REFERENCE = re.compile(r"\$\$|\$\(([^)]+)\)")
+_LONGEST_SHOWN_VALUE = 80
 
 
 class Change(NamedTuple):
@@ -138,3 +144,70 @@ def _summary(entry: Any) -> str:
     if isinstance(entry, Mapping):
         return _summary(entry.get("key") or entry.get("name") or list(entry.values()))
     return " ".join(map(_summary, entry)) if isinstance(entry, list) else str(entry)
+
+
+class Layer(NamedTuple):
+    source: str  # as the user knows it: "the task's pod_config"
+    pod: Json
+
+
+class Layers(NamedTuple):
+    """From the weakest to the strongest."""
+
+    built_in: Json
+    defaults: Sequence[Layer]  # the network overlay and the provider's pod_config
+    task: Sequence[Layer]
+    essential: Json  # what the launch cannot work without: the task may not contradict it
+    enforced: Layer  # nor may the task contradict this
+
+
+def combine(layers: Layers) -> tuple[Json, list[str]]:
+    """The pod, and a line for each change that the task itself did not ask for."""
+    _check_conflicts(layers)
+    pod = layers.built_in
+    lines: list[str] = []
+    for layer in layers.defaults:
+        pod, changes = merge(pod, layer.pod)
+        lines += _describe(layer.source, changes)
+    for layer in (*layers.task, Layer("the task", layers.essential)):
+        merged = merge(pod, layer.pod)
+        pod = merged.pod
+        lines += _describe(layer.source, merged.overrides)
+    pod, changes = merge(pod, layers.enforced.pod)
+    return pod, [plain(line) for line in (*lines, *_describe(layers.enforced.source, changes))]
+
+
+def _check_conflicts(layers: Layers) -> None:
+    for layer in (*layers.task, layers.enforced):
+        if found := _conflicts(merge(layer.pod, layers.essential)):
+            raise Rejected(f"The launch sets what {layer.source} also sets: {found}", "Remove it there.")
+    for layer in layers.task:
+        if found := _conflicts(merge(layer.pod, layers.enforced.pod)):
+            raise Rejected(
+                f"What {layer.source} sets is not allowed by {layers.enforced.source}: {found}",
+                "Remove it from the task.",
+            )
+
+
+def _conflicts(merged: Merged) -> str:
+    return "; ".join(
+        f"{change.path} must be {_show(change.new)}, not {_show(change.old)}" for change in merged.overrides
+    )
+
+
+def _describe(source: str, changes: Sequence[Change]) -> Iterator[str]:
+    added = defaultdict(list)
+    for change in changes:
+        if change.old is None:
+            added[change.parent].append(change.name)
+        else:
+            yield f"{source} changed {change.path} from {_show(change.old)} to {_show(change.new)}"
+    for parent, names in added.items():
+        yield f"{source} added to {parent}: {', '.join(names)}"
+
+
+def _show(value: Any) -> str:
+    is_variable = isinstance(value, dict) and value.keys() == {"name", "value"}
+    # Masked before it is cut, since part of a secret would not be recognised.
+    text = plain(json.dumps(value["value"] if is_variable else value, ensure_ascii=False))
+    return text if len(text) <= _LONGEST_SHOWN_VALUE else f"{text[:_LONGEST_SHOWN_VALUE]}..."

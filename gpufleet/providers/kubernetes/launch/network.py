@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gpufleet.providers.kubernetes.launch import pod_config
-from gpufleet.providers.kubernetes.launch.layers import Layer
-from gpufleet.providers.kubernetes.launch.merge import merge
-from gpufleet.providers.kubernetes.launch.suitability import handle_of
+from gpufleet.providers.kubernetes.launch.merge import Layer, merge
+from gpufleet.providers.kubernetes.launch.node_filter import handle_of
 from gpufleet.sdk import Node, Rejected, Task, UsageError
 from gpufleet.sdk.catalog import matches
 from gpufleet.sdk.files import convert, load_yaml, path_from

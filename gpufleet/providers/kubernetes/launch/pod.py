@@ -14,10 +14,10 @@ from gpufleet.providers.kubernetes.conventions import (
     SPOT_LABELS,
 )
 from gpufleet.providers.kubernetes.launch import files
+from gpufleet.providers.kubernetes.launch.manifests import Names, local_user
 from gpufleet.providers.kubernetes.launch.merge import Json, merge
-from gpufleet.providers.kubernetes.launch.names import Names, local_user
+from gpufleet.providers.kubernetes.launch.node_selector import NodeSelection
 from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER, for_main_container
-from gpufleet.providers.kubernetes.launch.selection import Selection
 from gpufleet.sdk import Task, script
 
 _SHARED_MEMORY = "gpufleet-shm"
@@ -70,7 +70,7 @@ def from_task(task: Task, names: Names, labels: Mapping[str, str]) -> Json:
     return {"metadata": {"labels": dict(labels)}, "spec": spec}
 
 
-def essential(task: Task, names: Names, selection: Selection) -> Json:
+def essential(task: Task, names: Names, selection: NodeSelection) -> Json:
     """What the launch would break without, or would do other than the user confirmed."""
     command = script.job_command(task, await_bundle=files.AWAIT_BUNDLE)
     amount = {selection.resource: str(math.ceil(task.gpus))} if selection.resource else {}

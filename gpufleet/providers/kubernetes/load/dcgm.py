@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from gpufleet.providers.kubernetes.load.exposition import Sample
-from gpufleet.providers.kubernetes.nodes.cards import Layout, Sighting
+from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment, Layout
 from gpufleet.providers.kubernetes.nodes.labels import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
 from gpufleet.providers.kubernetes.resources import mig_unit
@@ -49,6 +49,12 @@ _HARDWARE_XIDS = {
 _POD_LABELS = (("exported_namespace", "exported_pod"), ("pod_namespace", "pod_name"), ("namespace", "pod"))
 
 
+class Sample(NamedTuple):
+    metric: str
+    labels: Mapping[str, str]
+    value: float
+
+
 class Measurement:
     """One scrape of one node."""
 
@@ -65,12 +71,12 @@ class Measurement:
             if index is not None and index < len(node.cards or ()):
                 self._samples[index].append(sample)
 
-    def sighting(self) -> Sighting:
+    def assignment(self) -> GpuAssignment:
         cards_of: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
         for index, samples in sorted(self._samples.items()):
             for pod in set(filter(None, (pod_of(sample.labels) for sample in samples))):
                 cards_of[pod].append(index)
-        return Sighting(
+        return GpuAssignment(
             cards_of={pod: tuple(cards) for pod, cards in cards_of.items()},
             split=frozenset(
                 index for index, samples in self._samples.items() if any(map(_instance, samples))
@@ -81,10 +87,10 @@ class Measurement:
     def readings(self, *, cards_will_move: bool) -> Iterator[Reading]:
         """Only a card that is sure to show the right jobs gets its load; a fault counts wherever it is.
 
-        `cards_will_move` says that the node is about to be listed anew, with this sighting applied.
+        `cards_will_move` says that the node is about to be listed anew, with this assignment applied.
         """
         handle: ListedNode = self._node.handle
-        layout = Layout(handle.hardware, handle.holders, self.sighting())
+        layout = Layout(handle.hardware, handle.holders, self.assignment())
         guessed = layout.guessed()
         for shown, real in zip(self._node.cards or (), layout.cards("free"), strict=True):
             samples = self._samples.get(shown.index)

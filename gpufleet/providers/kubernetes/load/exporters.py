@@ -1,14 +1,14 @@
-"""Reads each node's dcgm-exporter pod through the API server's proxy."""
+"""Reads each node's dcgm-exporter pod through the API server's proxy, and parses Prometheus's text format."""
 
 import queue
+import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, suppress
 
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.kinds import api_path
-from gpufleet.providers.kubernetes.load.dcgm import METRICS
-from gpufleet.providers.kubernetes.load.exposition import Sample, parse_samples
+from gpufleet.providers.kubernetes.load.dcgm import METRICS, Sample
 from gpufleet.providers.kubernetes.workloads.pods import Exporter
 from gpufleet.sdk import Deadline, Node, ProviderError
 from gpufleet.sdk.text import explain
@@ -17,6 +17,11 @@ from gpufleet.sdk.threads import spawn
 AT_ONCE = 8
 SCRAPE_SECONDS = 10
 MAX_SCRAPE_BYTES = 8 << 20
+MAX_LINE_CHARACTERS = 1 << 16
+
+_NAME = re.compile(r"[ \t]*([a-zA-Z_:][a-zA-Z0-9_:]*)[ \t]*")
+_LABEL = re.compile(r'[ \t]*([a-zA-Z_][a-zA-Z0-9_]*)[ \t]*=[ \t]*"((?:[^"\\]++|\\.)*+)"[ \t]*,?')
+_ESCAPE = re.compile(r"\\(.)")
 
 
 def scrape_exporters(
@@ -66,3 +71,28 @@ def _scrape(client: Client, exporter: Exporter, deadline: Deadline) -> list[Samp
             if len(body) > MAX_SCRAPE_BYTES:
                 raise ProviderError(f"{exporter.pod} sent more than {MAX_SCRAPE_BYTES >> 20} MiB")
     return list(parse_samples(body.decode(errors="replace"), METRICS))
+
+
+def parse_samples(text: str, wanted: Container[str]) -> Iterator[Sample]:
+    """The samples of the wanted metrics. Lines that make no sense are passed over."""
+    for line in text.split("\n"):
+        name = _NAME.match(line)
+        if name and name[1] in wanted and len(line) <= MAX_LINE_CHARACTERS:
+            try:
+                yield Sample(name[1], *_labels_and_value(line, name.end()))
+            except (ValueError, IndexError):
+                continue
+
+
+def _labels_and_value(line: str, position: int) -> tuple[dict[str, str], float]:
+    labels = {}
+    rest = line[position:]
+    if rest.startswith("{"):
+        position += 1
+        while label := _LABEL.match(line, position):
+            labels[label[1]] = _ESCAPE.sub(lambda escape: "\n" if escape[1] == "n" else escape[1], label[2])
+            position = label.end()
+        unparsed, _, rest = line[position:].partition("}")
+        if unparsed.strip():
+            raise ValueError("malformed labels")
+    return labels, float(rest.split()[0])

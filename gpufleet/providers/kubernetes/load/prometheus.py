@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 import msgspec
 
-from gpufleet.providers.kubernetes.load.dcgm import METRICS
-from gpufleet.providers.kubernetes.load.exposition import Sample
+from gpufleet.providers.kubernetes.load.dcgm import METRICS, Sample
 from gpufleet.sdk import USER_AGENT, Deadline, Node, ProviderError
 from gpufleet.sdk.threads import abandonable
 

@@ -28,7 +28,7 @@ class Holder(NamedTuple):
     repeated: bool = False  # an earlier holder has the same device
 
 
-class Sighting(NamedTuple):
+class GpuAssignment(NamedTuple):
     """What dcgm-exporter last showed of a node."""
 
     cards_of: Mapping[tuple[str, str], tuple[int, ...]] = {}  # by namespace and pod
@@ -37,28 +37,28 @@ class Sighting(NamedTuple):
 
 
 class Layout:
-    def __init__(self, hardware: Hardware, holders: Sequence[Holder], sighting: Sighting) -> None:
+    def __init__(self, hardware: Hardware, holders: Sequence[Holder], assignment: GpuAssignment) -> None:
         self._hardware = hardware
         self._all = range(hardware.count or 0)
         self._jobs: dict[int, dict[str | None, None]] = {}  # ordered sets, for the cards in use
         self._filled: dict[int, float] = {}
         self._perhaps_used: set[int] = set()
-        sighting = _credible(sighting, holders)
-        unplaced = [holder for holder in holders if not self._place_if_known(holder, sighting)]
-        self._in_doubt = [
+        assignment = _without_conflicts(assignment, holders)
+        unplaced = [holder for holder in holders if not self._place_if_known(holder, assignment)]
+        self._uncertain = [
             card for card in self._all if unplaced and self._filled.get(card, 0) < 1 - _ROUNDING
         ]
-        self._split = self._choose(hardware.split, self._all, sighting.split)
+        self._split = self._choose(hardware.split, self._all, assignment.split)
         whole = [card for card in self._all if card not in self._split]
-        self._lost = self._choose(hardware.lost, whole, sighting.faulty)
+        self._lost = self._choose(hardware.lost, whole, assignment.faulty)
         whole.sort(key=self._lost.__contains__)
         self._guess([holder for holder in unplaced if not holder.unit.partition], whole)
         self._guess([holder for holder in unplaced if holder.unit.partition], sorted(self._split))
 
     def guessed(self) -> frozenset[int]:
         """The cards whose jobs may be wrong. Where one job holds them all, their order does not matter."""
-        alike = len({self._job_ids(card) for card in self._in_doubt}) == 1 and not self._perhaps_used
-        return frozenset(() if alike else self._in_doubt)
+        alike = len({self._job_ids(card) for card in self._uncertain}) == 1 and not self._perhaps_used
+        return frozenset(() if alike else self._uncertain)
 
     def cards(self, idle: CardState, *, down: bool = False) -> tuple[Gpu, ...]:
         """`idle` is the state of a healthy card that nobody is known to hold."""
@@ -87,8 +87,8 @@ class Layout:
     def _job_ids(self, card: int) -> tuple[str, ...]:
         return tuple(filter(None, self._jobs.get(card, ())))
 
-    def _place_if_known(self, holder: Holder, sighting: Sighting) -> bool:
-        seen = sighting.cards_of.get(holder.pod, ()) if holder.pod else ()
+    def _place_if_known(self, holder: Holder, assignment: GpuAssignment) -> bool:
+        seen = assignment.cards_of.get(holder.pod, ()) if holder.pod else ()
         cards = seen if holder.card is None else (holder.card,)
         enough = holder.units * holder.unit.fraction - _ROUNDING <= len(cards) <= holder.units
         if not enough or any(card not in self._all for card in cards):
@@ -126,14 +126,14 @@ class Layout:
         self._perhaps_used.update([card for card in cards if card not in self._jobs][:could_be_elsewhere])
 
 
-def _credible(sighting: Sighting, holders: Sequence[Holder]) -> Sighting:
+def _without_conflicts(assignment: GpuAssignment, holders: Sequence[Holder]) -> GpuAssignment:
     """Two pods cannot hold one whole card. A sample that says so is outdated, and would free another."""
-    if not sighting.cards_of:
-        return sighting
+    if not assignment.cards_of:
+        return assignment
     whole = {holder.pod for holder in holders if holder.pod and holder.unit.slice is None}
-    takers = Counter(card for pod in whole for card in sighting.cards_of.get(pod, ()))
-    sound = {pod: cards for pod, cards in sighting.cards_of.items() if all(takers[it] < 2 for it in cards)}
-    return sighting._replace(cards_of=sound)
+    pods_on = Counter(card for pod in whole for card in assignment.cards_of.get(pod, ()))
+    valid = {pod: cards for pod, cards in assignment.cards_of.items() if all(pods_on[it] < 2 for it in cards)}
+    return assignment._replace(cards_of=valid)
 
 
 @lru_cache(maxsize=256)

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import msgspec
 
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
-from gpufleet.providers.kubernetes.objects.dra import (
+from gpufleet.providers.kubernetes.objects import (
     ClaimObject,
     Device,
     DeviceRequest,
     SliceObject,
     SliceSpec,
 )
-from gpufleet.providers.kubernetes.quantities import GIB, parse_quantity
-from gpufleet.providers.kubernetes.resources import Unit, mig_unit
+from gpufleet.providers.kubernetes.resources import GIB, Unit, mig_unit, parse_quantity
 from gpufleet.sdk import canonical_name
 from gpufleet.sdk.catalog import spec
 

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from gpufleet.providers.kubernetes.nodes.cards import Holder, Sighting
+from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment, Holder
 from gpufleet.providers.kubernetes.nodes.dra import DeviceId, DeviceIndex
 from gpufleet.providers.kubernetes.nodes.hardware import read_hardware
 from gpufleet.providers.kubernetes.nodes.record import Machine, Occupancy, node_record
-from gpufleet.providers.kubernetes.objects.nodes import NodeObject
-from gpufleet.providers.kubernetes.quantities import amounts
-from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
+from gpufleet.providers.kubernetes.objects import NodeObject
+from gpufleet.providers.kubernetes.resources import Unit, amounts, nominal_unit
 from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age
 from gpufleet.sdk import Node
 
@@ -32,7 +31,7 @@ class NodeIndex:
         self._names: dict[str, str] = {}  # by UID
         self._machines: dict[str, Machine] = {}  # this and the rest are by name
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
-        self._sightings: dict[str, Sighting] = {}
+        self._assignments: dict[str, GpuAssignment] = {}
         self._records: dict[str, Node] = {}
         self._stale: dict[str, None] = {}
         self._gaps = Gaps()
@@ -51,7 +50,7 @@ class NodeIndex:
             return None  # It has been registered anew under the same name.
         del self._machines[name]
         self._records.pop(name, None)
-        self._sightings.pop(name, None)
+        self._assignments.pop(name, None)
         return name
 
     def reread_devices(self, name: str) -> None:
@@ -68,9 +67,9 @@ class NodeIndex:
             self._pods[new.node][new.uid] = new
             self.touch(new.node)
 
-    def set_sighting(self, name: str, sighting: Sighting) -> None:
-        if self._sightings.get(name) != sighting:
-            self._sightings[name] = sighting
+    def set_assignment(self, name: str, assignment: GpuAssignment) -> None:
+        if self._assignments.get(name) != assignment:
+            self._assignments[name] = assignment
             self.touch(name)
 
     def touch(self, name: str) -> None:
@@ -107,8 +106,8 @@ class NodeIndex:
             if (unit := _unit_on(machine, resource))
         ]
         holders += self._claim_holders(machine, job_of)
-        gaps, sighting = self._gaps, self._sightings.get(name, Sighting())
-        return Occupancy(pods, tuple(holders), sighting, gaps.pods, gaps.claims, gaps.slices)
+        gaps, assignment = self._gaps, self._assignments.get(name, GpuAssignment())
+        return Occupancy(pods, tuple(holders), assignment, gaps.pods, gaps.claims, gaps.slices)
 
     def _claim_holders(self, machine: Machine, job_of: Callable[[Pod], str]) -> Iterator[Holder]:
         pods = self._pods.get(machine.item.metadata.name, {})

@@ -1,22 +1,71 @@
-"""The `Node` record of a Kubernetes node."""
+"""The `Node` record of a Kubernetes node: its health, its cards, and what is left on it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, INSTANCE_TYPE_KEYS, NodeHandle
+from gpufleet.providers.kubernetes.conventions import (
+    CLAIMED_CARDS,
+    CORDON_TAINT,
+    INSTANCE_TYPE_KEYS,
+    NodeHandle,
+)
 from gpufleet.providers.kubernetes.nodes import labels as read
-from gpufleet.providers.kubernetes.nodes.cards import Holder, Layout, Sighting
+from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment, Holder, Layout
 from gpufleet.providers.kubernetes.nodes.dra import DeviceCard, Devices
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
-from gpufleet.providers.kubernetes.nodes.health import Health, kubectl_status, pressures, read_health
-from gpufleet.providers.kubernetes.objects.nodes import NodeObject
-from gpufleet.providers.kubernetes.quantities import GIB
+from gpufleet.providers.kubernetes.objects import NodeObject
+from gpufleet.providers.kubernetes.resources import GIB
 from gpufleet.providers.kubernetes.workloads.pods import Exporter, Pod
-from gpufleet.sdk import Gpu, Node, Room, Slice, Supply
+from gpufleet.sdk import CardState, Gpu, Node, NodeStatus, Room, Slice, Supply
 from gpufleet.sdk.catalog import rate_for
 from gpufleet.sdk.text import counted
+
+_DOWN_TAINTS = frozenset(
+    f"node.kubernetes.io/{name}" for name in ("not-ready", "unreachable", "out-of-service")
+)
+_LEAVING_TAINTS = frozenset({"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"})
+_BAD_CONDITIONS = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
+
+
+class Health(NamedTuple):
+    status: NodeStatus
+    idle: CardState  # the state of a card that nobody holds
+    reason: str | None = None
+    since: datetime | None = None
+
+
+def _read_health(node: NodeObject) -> Health:
+    ready = node.status.condition("Ready")
+    taints = [taint for taint in node.spec.taints if taint.repels and not taint.marks_gpus]
+    keys = {taint.key for taint in taints}
+    if ready and ready.status != "True":
+        cause = ready.message or ready.reason or f"its Ready condition is {ready.status}"
+        return Health("down", "unavailable", f"not ready: {cause}", ready.last_transition_time)
+    if down := keys & _DOWN_TAINTS:
+        return Health("down", "unavailable", f"taint {min(down)}")
+    if node.metadata.deletion_timestamp or keys & _LEAVING_TAINTS:
+        since = node.metadata.deletion_timestamp
+        return Health("terminating", "unavailable", "being removed from the cluster", since)
+    if node.spec.unschedulable or CORDON_TAINT in keys:
+        return Health("cordoned", "unavailable", "cordoned")
+    if taints:
+        return Health("ready", "unavailable", f"reserved by taint {', '.join(map(str, taints))}")
+    if ready is None:
+        return Health("unknown", "unknown", "its kubelet has not reported yet")
+    return Health("ready", "free")
+
+
+def _pressures(node: NodeObject) -> list[str]:
+    return [name for name in _BAD_CONDITIONS if node.status.condition(name, "True")]
+
+
+def _kubectl_status(node: NodeObject) -> str:
+    ready = node.status.condition("Ready")
+    word = "Unknown" if ready is None else "Ready" if ready.status == "True" else "NotReady"
+    return f"{word},SchedulingDisabled" if node.spec.unschedulable else word
 
 
 class Machine(NamedTuple):
@@ -33,7 +82,7 @@ class Occupancy(NamedTuple):
 
     pods: Sequence[Pod]  # the unfinished ones
     holders: tuple[Holder, ...]
-    sighting: Sighting
+    assignment: GpuAssignment
     pods_unknown: str | None  # why there may be more pods than these
     claims_unknown: str | None
     slices_unknown: str | None
@@ -48,27 +97,27 @@ class ListedNode(NodeHandle, frozen=True, kw_only=True):
 
 
 def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Mapping[str, float]) -> Node:
-    item, hardware = machine.item, _counted(machine.hardware, occupancy)
-    labels, health = item.metadata.labels, read_health(item)
-    doubt = _doubt(hardware, occupancy)
-    cards = _cards(machine._replace(hardware=hardware), occupancy, health, doubt)
+    item, hardware = machine.item, _with_hidden_devices(machine.hardware, occupancy)
+    labels, health = item.metadata.labels, _read_health(item)
+    uncertainty = _uncertainty(hardware, occupancy)
+    cards = _cards(machine._replace(hardware=hardware), occupancy, health, uncertainty)
     room = None if occupancy.pods_unknown else _room(machine.allocatable, occupancy.pods)
     rate = rate_for(hardware.model, rates) if cards else None
-    fault = "; ".join([*_card_faults(hardware, doubt), *pressures(item)])
-    notes = [health.reason, fault, doubt, *_notes(hardware, occupancy, room)]
+    fault = "; ".join([*_card_faults(hardware, uncertainty), *_pressures(item)])
+    notes = [health.reason, fault, uncertainty, *_notes(hardware, occupancy, room)]
     addresses = {address.type: address.address for address in reversed(item.status.addresses)}
     return Node(
         provider=provider,
         key=item.metadata.name,
         name=item.metadata.name,
         status=health.status,
-        raw_status=kubectl_status(item),
+        raw_status=_kubectl_status(item),
         reason="; ".join(filter(None, notes)) or None,
         fault=fault if fault and health.status != "down" else None,
         status_since=health.since,
         gpu_model=hardware.model,
         cards=cards,
-        slices=tuple(_slices(hardware, occupancy.holders, known=doubt is None)),
+        slices=tuple(_slices(hardware, occupancy.holders, known=uncertainty is None)),
         room=room,
         cost_per_hour=None if rate is None else round(rate * len(cards or ()), 6),
         cost_source=None if rate is None else "rate",
@@ -84,7 +133,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
             model_label=hardware.model_label,
             taints=item.spec.taints,
             allocatable=machine.allocatable,
-            supplies=dict(_supplies(machine, occupancy, doubt)),
+            supplies=dict(_supplies(machine, occupancy, uncertainty)),
             hardware=hardware,
             holders=occupancy.holders,
             exporter=next((pod.exporter for pod in occupancy.pods if pod.exporter), None),
@@ -92,14 +141,14 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
     )
 
 
-def _counted(hardware: Hardware, occupancy: Occupancy) -> Hardware:
+def _with_hidden_devices(hardware: Hardware, occupancy: Occupancy) -> Hardware:
     """A node with no sign of GPUs may still have some, if its pods claim devices that cannot be read."""
     if hardware.count == 0 and occupancy.slices_unknown and any(pod.claims for pod in occupancy.pods):
         return msgspec.structs.replace(hardware, count=None, unadvertised=True)
     return hardware
 
 
-def _doubt(hardware: Hardware, occupancy: Occupancy) -> str | None:
+def _uncertainty(hardware: Hardware, occupancy: Occupancy) -> str | None:
     """Why a card that nobody is seen to hold may yet not be free."""
     if hardware.unadvertised:
         return occupancy.slices_unknown
@@ -109,23 +158,25 @@ def _doubt(hardware: Hardware, occupancy: Occupancy) -> str | None:
 
 
 def _cards(
-    machine: Machine, occupancy: Occupancy, health: Health, doubt: str | None
+    machine: Machine, occupancy: Occupancy, health: Health, uncertainty: str | None
 ) -> tuple[Gpu, ...] | None:
     hardware, devices = machine.hardware, machine.devices.cards
     if not hardware.count:
         return None if hardware.count is None else ()
-    sighting = occupancy.sighting
+    assignment = occupancy.assignment
     if hardware.device_class:
-        sighting = Sighting(split=frozenset(index for index, card in enumerate(devices) if card.split))
-    layout = Layout(hardware, occupancy.holders, sighting)
-    idle = "unknown" if doubt and health.idle == "free" else health.idle
-    cards = layout.cards(idle, down=health.status == "down" or (hardware.unadvertised and not doubt))
+        assignment = GpuAssignment(split=frozenset(index for index, card in enumerate(devices) if card.split))
+    layout = Layout(hardware, occupancy.holders, assignment)
+    idle = "unknown" if uncertainty and health.idle == "free" else health.idle
+    cards = layout.cards(idle, down=health.status == "down" or (hardware.unadvertised and not uncertainty))
     if hardware.device_class:
-        return tuple(_described(card, device, hardware) for card, device in zip(cards, devices, strict=True))
+        return tuple(
+            _with_device(card, device, hardware) for card, device in zip(cards, devices, strict=True)
+        )
     return cards
 
 
-def _described(card: Gpu, device: DeviceCard, hardware: Hardware) -> Gpu:
+def _with_device(card: Gpu, device: DeviceCard, hardware: Hardware) -> Gpu:
     return Gpu(
         index=card.index,
         state="unavailable" if device.fault else card.state,
@@ -145,14 +196,16 @@ def _slices(hardware: Hardware, holders: Sequence[Holder], *, known: bool) -> It
         yield Slice(name=name, total=total, used=used if known else None)
 
 
-def _supplies(machine: Machine, occupancy: Occupancy, doubt: str | None) -> Iterator[tuple[str, Supply]]:
+def _supplies(
+    machine: Machine, occupancy: Occupancy, uncertainty: str | None
+) -> Iterator[tuple[str, Supply]]:
     """What is left for a pod that the node's taints let in."""
     for resource in machine.hardware.units:
         total = int(machine.allocatable.get(resource, 0))
         held = sum(count for pod in occupancy.pods for name, count in pod.accelerators if name == resource)
-        yield resource, Supply(total, 0, max(0, total - held)) if doubt else Supply(total, total - held)
-    if machine.hardware.device_class or (machine.hardware.unadvertised and doubt):
-        cards = _cards(machine, occupancy, Health("ready", "free"), doubt)
+        yield resource, Supply(total, 0, max(0, total - held)) if uncertainty else Supply(total, total - held)
+    if machine.hardware.device_class or (machine.hardware.unadvertised and uncertainty):
+        cards = _cards(machine, occupancy, Health("ready", "free"), uncertainty)
         states = [card.state for card in cards or ()]
         yield CLAIMED_CARDS, Supply(machine.hardware.count, states.count("free"), states.count("unknown"))
 
@@ -166,10 +219,10 @@ def _room(allocatable: Mapping[str, float], pods: Sequence[Pod]) -> Room:
     )
 
 
-def _card_faults(hardware: Hardware, doubt: str | None) -> Iterator[str]:
+def _card_faults(hardware: Hardware, uncertainty: str | None) -> Iterator[str]:
     if hardware.lost:
         yield f"{hardware.lost} of {counted(hardware.count or 0, 'GPU')} unhealthy: not allocatable"
-    if hardware.unadvertised and not doubt:
+    if hardware.unadvertised and not uncertainty:
         yield "no GPU is advertised: the driver or device plugin is not ready"
 
 

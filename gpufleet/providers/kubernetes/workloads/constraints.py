@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, NodeHandle, Taint
-from gpufleet.providers.kubernetes.nodes.health import CORDON_TAINT
+from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, CORDON_TAINT, NodeHandle, Taint
 from gpufleet.providers.kubernetes.nodes.labels import MODEL_KEYS, model_named
-from gpufleet.providers.kubernetes.objects.pods import PodSpec, Requirement, SelectorTerm, Toleration
-from gpufleet.providers.kubernetes.quantities import GIB
-from gpufleet.providers.kubernetes.resources import accelerators, nominal_unit
+from gpufleet.providers.kubernetes.objects import PodSpec, Requirement, SelectorTerm, Toleration
+from gpufleet.providers.kubernetes.resources import GIB, accelerators, nominal_unit
 from gpufleet.sdk import Demand, Node, Replica, Supply
 from gpufleet.sdk.catalog import matches
 

@@ -6,8 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
-from gpufleet.providers.kubernetes.objects.common import Object
-from gpufleet.providers.kubernetes.objects.jobs import JobObject
+from gpufleet.providers.kubernetes.objects import JobObject, Object
 from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.kubernetes.workloads.pod_status import awaiting_kueue

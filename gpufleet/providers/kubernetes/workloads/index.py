@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
+from gpufleet.providers.kubernetes.workloads.owners import RootOwner, find_root_owner
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, by_age
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
-from gpufleet.providers.kubernetes.workloads.tops import Top, find_top
 from gpufleet.providers.kubernetes.workloads.workload import Workload, missing_pods
 from gpufleet.sdk import Job, job_id
 
@@ -21,7 +21,7 @@ class WorkloadIndex:
         self._builder = builder
         self._on_regrouped = on_regrouped
         self._members: dict[str, Member] = {}  # by UID: pods, and every controller that has been read
-        self._tops: dict[str, Top] = {}  # by UID of a pod or batch Job
+        self._roots: dict[str, RootOwner] = {}  # by UID of a pod or batch Job
         self._groups: defaultdict[str, set[str]] = defaultdict(set)  # the same UIDs, by job key
         self._below: defaultdict[str, set[str]] = defaultdict(set)  # and by each owner above them
         self._claimants: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # by namespace and claim
@@ -30,7 +30,7 @@ class WorkloadIndex:
         self._stale: dict[str, None] = {}
         # What else is worth reading, going by the workloads that have been seen.
         self.unread_owners: set[tuple[str, str]] = set()  # API version and kind
-        self.short_of_pods: set[str] = set()  # job keys
+        self.missing_pods_in: set[str] = set()  # job keys
         self.wants_kueue = False
 
     @property
@@ -41,7 +41,7 @@ class WorkloadIndex:
         return self._members.get(uid)
 
     def job_of(self, pod: Pod) -> str:
-        return job_id(self._provider, self._tops[pod.uid].key)
+        return job_id(self._provider, self._roots[pod.uid].key)
 
     def set_member(self, uid: str, member: Member | None) -> None:
         """Store or, with None, forget a pod or controller."""
@@ -60,8 +60,8 @@ class WorkloadIndex:
     def touch(self, uid: str) -> None:
         """Rebuild the workload that this object is part of."""
         for member in (uid, *self._below.get(uid, ())):
-            if top := self._tops.get(member):
-                self._stale[top.key] = None
+            if root := self._roots.get(member):
+                self._stale[root.key] = None
 
     def touch_claimants(self, claim: tuple[str, str]) -> None:
         for uid in self._claimants.get(claim, ()):
@@ -75,7 +75,7 @@ class WorkloadIndex:
     def rebuild(self) -> None:
         stale, self._stale = self._stale, {}
         for key in stale:
-            self.short_of_pods.discard(key)
+            self.missing_pods_in.discard(key)
             if key not in self._groups:
                 self._records.pop(key, None)
                 continue
@@ -100,25 +100,29 @@ class WorkloadIndex:
             batch_jobs = tuple([member for member in members if isinstance(member, BatchJob)])
         # The newest with an owner speaks for all: older pods may be left from an earlier one of this name.
         for member in reversed(batch_jobs or members):
-            top = self._tops[member.uid]
-            if top.reference:
+            root = self._roots[member.uid]
+            if root.reference:
                 break
-        head = self._members.get(top.reference.uid) if top.reference else None
-        return Workload(top, head, pods, batch_jobs)
+        root_object = self._members.get(root.reference.uid) if root.reference else None
+        return Workload(root, root_object, pods, batch_jobs)
 
     def _note_waiting(self, workload: Workload) -> None:
         if any(not job.suspension for job, _ in missing_pods(workload)):
-            self.short_of_pods.add(workload.top.key)
-        members = (*workload.batch_jobs, *workload.pods, *([workload.head] if workload.head else ()))
+            self.missing_pods_in.add(workload.root.key)
+        members = (
+            *workload.batch_jobs,
+            *workload.pods,
+            *([workload.root_object] if workload.root_object else ()),
+        )
         self.wants_kueue |= any(KUEUE_QUEUE_LABEL in member.labels for member in members)
 
     def _group(self, member: Member) -> str | None:
         if not isinstance(member, (Pod, BatchJob)):
             return None
-        top = self._tops[member.uid] = find_top(member, self._members.get)
-        self._groups[top.key].add(member.uid)
-        self._stale[top.key] = None
-        for owner in top.chain:
+        root = self._roots[member.uid] = find_root_owner(member, self._members.get)
+        self._groups[root.key].add(member.uid)
+        self._stale[root.key] = None
+        for owner in root.chain:
             self._below[owner].add(member.uid)
         claims = member.claims if isinstance(member, Pod) else ()
         for claim in claims:
@@ -126,24 +130,24 @@ class WorkloadIndex:
         if member.accelerators or claims:
             if isinstance(member, Pod):
                 self._placed[member.node].add(member.uid)
-            if top.unread:
-                self.unread_owners.add((top.unread.api_version, top.unread.kind))
-        return top.key
+            if root.unread:
+                self.unread_owners.add((root.unread.api_version, root.unread.kind))
+        return root.key
 
     def _ungroup(self, uid: str) -> str | None:
-        top = self._tops.pop(uid, None)
-        if top is None:
+        root = self._roots.pop(uid, None)
+        if root is None:
             return None
         member = self._members[uid]
-        _discard(self._groups, top.key, uid)
-        self._stale[top.key] = None
-        for owner in top.chain:
+        _discard(self._groups, root.key, uid)
+        self._stale[root.key] = None
+        for owner in root.chain:
             _discard(self._below, owner, uid)
         if isinstance(member, Pod):
             _discard(self._placed, member.node, uid)
             for claim in member.claims:
                 _discard(self._claimants, (member.namespace, claim), uid)
-        return top.key
+        return root.key
 
 
 def _discard(index: defaultdict[KeyT, set[str]], key: KeyT, uid: str) -> None:

@@ -1,8 +1,8 @@
 """A pod's STATUS as kubectl shows it, and what keeps the pod from running."""
 
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
-from gpufleet.providers.kubernetes.objects.pods import ContainerStatus, PodObject, Terminated
-from gpufleet.providers.kubernetes.workloads.scheduler import read_verdict
+from gpufleet.providers.kubernetes.objects import ContainerStatus, PodObject, Terminated
+from gpufleet.providers.kubernetes.workloads.pending_reasons import read_scheduler_message
 from gpufleet.sdk import Hindrance, HindranceKind, JobStatus
 
 _STATUSES: dict[str, JobStatus] = {"Running": "running", "Succeeded": "succeeded", "Failed": "failed"}
@@ -106,7 +106,7 @@ def _scheduling_hindrance(pod: PodObject) -> Hindrance:
     verdict = pod.status.condition("PodScheduled", "False")
     if verdict is None:
         return Hindrance(kind="placement", message="the scheduler has not looked at it yet", since=created)
-    kind, message = read_verdict(verdict.message or verdict.reason)
+    kind, message = read_scheduler_message(verdict.message or verdict.reason)
     return Hindrance(kind=kind, message=message, since=verdict.last_transition_time or created)
 
 

@@ -9,10 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from gpufleet.providers.kubernetes.conventions import COMPLETION_INDEX, DEFAULT_CONTAINER
-from gpufleet.providers.kubernetes.objects.common import Metadata, Reference
-from gpufleet.providers.kubernetes.objects.pods import PodObject, PodSpec
-from gpufleet.providers.kubernetes.quantities import GIB
-from gpufleet.providers.kubernetes.resources import accelerators, pod_requests
+from gpufleet.providers.kubernetes.objects import Metadata, PodObject, PodSpec, Reference
+from gpufleet.providers.kubernetes.resources import GIB, accelerators, pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.kubernetes.workloads.pod_status import kubectl_status, pod_hindrance, pod_status
 from gpufleet.sdk import FINISHED, Demand, Hindrance, JobStatus

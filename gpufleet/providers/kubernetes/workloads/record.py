@@ -11,16 +11,18 @@ from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.record import Machine
 from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
 from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
+from gpufleet.providers.kubernetes.workloads.pending_reasons import (
+    PendingReasons,
+    summarise_scheduler_message,
+)
 from gpufleet.providers.kubernetes.workloads.pods import STATIC_POD, Member, Pod, by_age
-from gpufleet.providers.kubernetes.workloads.ranks import ranked
-from gpufleet.providers.kubernetes.workloads.remarks import Remarks
-from gpufleet.providers.kubernetes.workloads.scheduler import in_plain_words
 from gpufleet.providers.kubernetes.workloads.workload import (
     Workload,
     end_of,
     failure_of,
     missing_pods,
-    most_telling,
+    ranked,
+    representative_pod,
     status_of,
 )
 from gpufleet.sdk import FINISHED, Action, Demand, Hindrance, Job, Replica, node_id
@@ -35,20 +37,20 @@ class JobBuilder:
         dns_zone: str,
         machine: Callable[[str], Machine | None],
         devices: DeviceIndex,
-        remarks: Remarks,
+        reasons: PendingReasons,
     ) -> None:
         self._provider = provider
         self._dns_zone = dns_zone.strip(".")
         self._machine = machine
         self._devices = devices
-        self._remarks = remarks
+        self._reasons = reasons
 
     def build(self, workload: Workload, earlier: Job | None) -> Job:
         """It runs for every workload of a cluster, so what only a waiting or ended one needs is skipped."""
         ranks = ranked(workload.pods)
         if len(ranks) > 1:
             workload = workload._replace(pods=tuple([pod for _, pod in ranks]))
-        top, head, pods, batch_jobs = workload
+        root, root_object, pods, batch_jobs = workload
         live = [pod for pod in pods if pod.status not in FINISHED]
         missing = missing_pods(workload)
         status = status_of(workload, live, missing)
@@ -57,20 +59,20 @@ class JobBuilder:
         waits = active and (bool(missing) or any(pod.hindrance for pod in live))
         hindrance = self._hindrance(workload, live, missing) if waits else None
         demand = self._demand(live, missing) if waits else None
-        members: tuple[Member, ...] = ((head,) if head else ()) + pods[:1] + batch_jobs[:1]
+        members: tuple[Member, ...] = ((root_object,) if root_object else ()) + pods[:1] + batch_jobs[:1]
         owner = launch_id = None
         for member in members:
             owner, launch_id = owner or member.owner, launch_id or member.labels.get(LAUNCH_ID_LABEL)
-        batch_head, telling = workload.batch_head, most_telling(pods, live, status)
+        root_job, representative = workload.root_job, representative_pod(pods, live, status)
         may_use_gpus = batch_jobs or [pod for pod in pods if pod.accelerators or pod.claims]
         starts = [pod.started_at for pod in pods if pod.started_at]
         return Job(
             provider=self._provider,
-            key=top.key,
-            name=top.name,
-            kind=top.kind,
+            key=root.key,
+            name=root.name,
+            kind=root.kind,
             status=status,
-            raw_status=(batch_head or telling or batch_jobs[0]).raw_status,
+            raw_status=(root_job or representative or batch_jobs[0]).raw_status,
             reason=hindrance.message if hindrance else failure_of(workload) if status == "failed" else None,
             namespace=members[0].namespace,
             owner=owner,
@@ -81,12 +83,12 @@ class JobBuilder:
             replicas=self._replicas(ranks, earlier),
             demand=demand,
             hindrance=hindrance,
-            exit_code=telling.exit_code if telling and ended else None,
-            created_at=(head or _oldest(pods + batch_jobs)).created_at,
+            exit_code=representative.exit_code if representative and ended else None,
+            created_at=(root_object or _oldest(pods + batch_jobs)).created_at,
             started_at=min(starts) if starts else None,
             finished_at=end_of(workload) if ended else None,
-            lease_expires_at=batch_head.expires_at if batch_head else None,
-            enforces_own_lease=batch_head is not None,
+            lease_expires_at=root_job.expires_at if root_job else None,
+            enforces_own_lease=root_job is not None,
             launch_id=launch_id or None,
             actions=_actions(
                 logs=bool(pods) or active,
@@ -134,7 +136,7 @@ class JobBuilder:
         if None in claimed:
             return requested or None
         # A request that DRA serves shows both as a request and as a claim.
-        return _tidy(max(requested, sum(filter(None, claimed))))
+        return _rounded(max(requested, sum(filter(None, claimed))))
 
     def _claimed_cards(self, pod: Pod, name: str, machine: Machine | None) -> float | None:
         claim = self._devices.claim(pod.namespace, name)
@@ -155,7 +157,7 @@ class JobBuilder:
             count * _in_cards(job.accelerators, {}) if job.accelerators or not job.has_claims else None
             for job, count in missing
         ]
-        return None if None in asked else _tidy(sum(filter(None, asked)))
+        return None if None in asked else _rounded(sum(filter(None, asked)))
 
     def _gpu_model(self, workload: Workload, demand: Demand | None) -> str | None:
         for pod in workload.pods:
@@ -186,25 +188,25 @@ class JobBuilder:
     ) -> Hindrance | None:
         for job, _ in missing:
             if job.suspension:
-                return self._kueue_verdict(workload, job) or job.suspension
-            if refusal := self._remarks.latest(job.uid, from_kueue=False):
+                return self._kueue_reason(workload, job) or job.suspension
+            if refusal := self._reasons.latest(job.uid, from_kueue=False):
                 return refusal
         for pod in live:
             if pod.hindrance:
                 gated = pod.hindrance.kind == "admission"
-                return (self._kueue_verdict(workload, pod) if gated else None) or _plainly(pod.hindrance)
+                return (self._kueue_reason(workload, pod) if gated else None) or _summarised(pod.hindrance)
         return None
 
-    def _kueue_verdict(self, workload: Workload, member: Member) -> Hindrance | None:
-        verdicts = (self._remarks.latest(uid, from_kueue=True) for uid in (member.uid, *workload.top.chain))
+    def _kueue_reason(self, workload: Workload, member: Member) -> Hindrance | None:
+        verdicts = (self._reasons.latest(uid, from_kueue=True) for uid in (member.uid, *workload.root.chain))
         return next(filter(None, verdicts), None)
 
 
-def _plainly(hindrance: Hindrance) -> Hindrance:
+def _summarised(hindrance: Hindrance) -> Hindrance:
     """The pod keeps the scheduler's own words, for the details."""
     if hindrance.kind != "placement":
         return hindrance
-    return msgspec.structs.replace(hindrance, message=in_plain_words(hindrance.message))
+    return msgspec.structs.replace(hindrance, message=summarise_scheduler_message(hindrance.message))
 
 
 def _oldest(members: Sequence[Member]) -> Member:
@@ -212,14 +214,14 @@ def _oldest(members: Sequence[Member]) -> Member:
 
 
 def _in_cards(accelerators: Sequence[tuple[str, int]], units: Mapping[str, Unit]) -> float:
-    return _tidy(
+    return _rounded(
         sum(
             count * (units.get(name) or nominal_unit(name) or Unit()).fraction for name, count in accelerators
         )
     )
 
 
-def _tidy(cards: float) -> float:
+def _rounded(cards: float) -> float:
     rounded = round(cards, 3)
     return int(rounded) if rounded == int(rounded) else rounded
 

@@ -45,7 +45,7 @@ def test_any_list_decodes_as_it_would_whole(items, layout, items_first, chunk_by
     decoder, batches = decode(reply, chunk_bytes)
     numbers = [item["number"] for item in items]
     assert [item.number for batch in batches for item in batch] == [n for n in numbers if n != "odd"]
-    assert len(decoder.odd) == numbers.count("odd")
+    assert len(decoder.undecodable) == numbers.count("odd")
     assert (decoder.metadata.resource_version, decoder.metadata.next_page) == ("7", "next")
 
 

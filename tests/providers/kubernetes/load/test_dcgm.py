@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.providers.kubernetes.load.dcgm import METRICS, Measurement
-from gpufleet.providers.kubernetes.load.exposition import Sample, parse_samples
+from gpufleet.providers.kubernetes.load.dcgm import METRICS, Measurement, Sample
+from gpufleet.providers.kubernetes.load.exporters import parse_samples
 from tests.support.manifests import GPU, H100, Mapped, node, pod
 
 
@@ -14,7 +14,7 @@ def line(metric, gpu, value, holder="", more=""):
 
 def measure(mapped, *lines, cards_will_move=True):
     measurement = Measurement(mapped.node, parse_samples("\n".join(lines), METRICS))
-    mapped.state.learn({"n": measurement.sighting()})
+    mapped.state.set_assignments({"n": measurement.assignment()})
     return {reading.index: reading for reading in measurement.readings(cards_will_move=cards_will_move)}
 
 
@@ -36,7 +36,7 @@ def test_a_card_that_still_shows_another_job_gets_no_reading():
     assert list(measure(two_jobs(), *SWAPPED, cards_will_move=False)) == [1]
 
 
-def test_an_outdated_sighting_of_two_pods_on_one_card_frees_no_card():
+def test_an_outdated_assignment_of_two_pods_on_one_card_frees_no_card():
     mapped = two_jobs()
     readings = measure(mapped, line("DEV_GPU_UTIL", 0, 90, "a"), line("DEV_GPU_UTIL", 0, 5, "b"))
     assert (mapped.node.counts, readings) == ((3, 2, 1, 0, 0), {})

@@ -81,7 +81,7 @@ def test_prometheus_series_are_tied_to_their_node_and_pod(prometheus):
     nodes = [Mapped(node(resources={GPU: "2"}), pod("a")).node]
     (answer,) = query_prometheus(f"http://{prometheus}/", nodes, soon())
     measurement = Measurement(*answer)
-    assert measurement.sighting().cards_of == {("ml", "a"): (1,)}
+    assert measurement.assignment().cards_of == {("ml", "a"): (1,)}
     assert [(one.index, one.load) for one in measurement.readings(cards_will_move=True)] == [(1, 77)]
 
 

@@ -10,7 +10,7 @@ KUEUE = {"kueue.x-k8s.io/queue-name": "research"}
 
 
 def chain(*links):
-    """Owners from the top down, each as `apiVersion Kind name`, and a pod under the last."""
+    """Owners from the root down, each as `apiVersion Kind name`, and a pod under the last."""
     made = []
     for link in links:
         version, kind, name = link.split()
@@ -82,10 +82,12 @@ def test_owner_references_that_loop_still_give_a_job():
 def test_skypilot_pods_form_one_job_with_the_head_first():
     labels = {"skypilot-cluster-name": "dev-2ea4", "skypilot-user": "fictional"}
     typed = {"annotations": {"skypilot-cluster-name": "dev"}}
-    pods = [pod(role, labels=labels | {"ray-node-type": role}, meta=typed) for role in ("worker", "head")]
+    pods = [
+        pod(role, labels=labels | {"ray-node-type": role}, meta=typed) for role in ("worker", "root_object")
+    ]
     job = Mapped(*pods).job
     assert (job.kind, job.name, job.owner) == ("SkyPilot", "dev", "fictional")
-    assert [replica.name for replica in job.replicas] == ["head", "worker"]
+    assert [replica.name for replica in job.replicas] == ["root_object", "worker"]
 
 
 def test_a_job_name_label_groups_only_the_pods_that_a_job_once_made():
@@ -98,8 +100,8 @@ def test_a_job_name_label_groups_only_the_pods_that_a_job_once_made():
 
 def test_a_later_copy_of_a_pod_does_not_hide_the_controller_from_a_teardown():
     labels, owner = {"ray.io/cluster": "tune"}, thing("ray.io/v1", "RayCluster", "tune")
-    job = Mapped(owner, pod("head", labels=labels, owner=owner), pod("copy", labels=labels)).job
-    assert job.handle.top.reference.uid == owner["metadata"]["uid"]
+    job = Mapped(owner, pod("root_object", labels=labels, owner=owner), pod("copy", labels=labels)).job
+    assert job.handle.root.reference.uid == owner["metadata"]["uid"]
 
 
 @pytest.mark.parametrize(

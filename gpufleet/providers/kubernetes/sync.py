@@ -9,9 +9,9 @@ import msgspec
 
 from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.api.client import Client
-from gpufleet.providers.kubernetes.feeds import Feed, Feeds, Mode
+from gpufleet.providers.kubernetes.informers import Informer, Informers, Mode
 from gpufleet.providers.kubernetes.kinds import Collection
-from gpufleet.providers.kubernetes.load.sightings import Sightings
+from gpufleet.providers.kubernetes.load.reader import AssignmentStore
 from gpufleet.providers.kubernetes.nodes.index import Gaps
 from gpufleet.providers.kubernetes.state import ClusterState
 from gpufleet.sdk import Deadline, Inventory, Job, Node, ProviderError, TimedOut
@@ -19,7 +19,7 @@ from gpufleet.sdk.text import counted
 
 COALESCE_SECONDS = 0.3  # A burst of changes gives one inventory.
 LOADING_STEP_SECONDS = 0.1
-REMARK_SECONDS = 3  # How long finished rows wait for the reasons of queued jobs.
+PENDING_REASON_SECONDS = 3  # How long finished rows wait for the reasons of queued jobs.
 _MORE_ACCESS = "Ask for permission to list them; `gpufleet doctor` shows what you have."
 
 
@@ -28,7 +28,7 @@ def own_namespaces(settings: KubernetesSettings, client: Client) -> list[str]:
     return list(dict.fromkeys([settings.namespace or client.access.namespace, *settings.namespaces]))
 
 
-class Survey:
+class ClusterSync:
     """Its threads run until `deadline` ends."""
 
     def __init__(
@@ -37,69 +37,71 @@ class Survey:
         settings: KubernetesSettings,
         client: Client,
         mode: Mode,
-        sightings: Sightings,
+        assignments: AssignmentStore,
         deadline: Deadline,
     ) -> None:
         self._server = client.access.server
-        self._sightings = sightings
+        self._assignments = assignments
         self._deadline = deadline
         self._state = ClusterState(provider, settings)
-        self._feeds = Feeds(client, own_namespaces(settings, client), mode, self._state.apply, deadline)
+        self._informers = Informers(
+            client, own_namespaces(settings, client), mode, self._state.apply, deadline
+        )
 
     def complete(self) -> Inventory:
         """Records are built while the lists still download."""
-        feeds, remarks_due = self._feeds, math.inf
-        with self._deadline.on_cancel(feeds.settled.set):
+        informers, reasons_due = self._informers, math.inf
+        with self._deadline.on_cancel(informers.settled.set):
             while True:
-                with feeds.lock:
+                with informers.lock:
                     self._advance()
-                    if not feeds.rows_are_loading:
-                        patience = self._deadline.remaining(2 * REMARK_SECONDS) / 2
-                        remarks_due = min(remarks_due, time.monotonic() + patience)
-                        if not feeds.loading or time.monotonic() >= remarks_due:
+                    if not informers.rows_are_loading:
+                        timeout = self._deadline.remaining(2 * PENDING_REASON_SECONDS) / 2
+                        reasons_due = min(reasons_due, time.monotonic() + timeout)
+                        if not informers.loading or time.monotonic() >= reasons_due:
                             return self._inventory(loading=False)
-                feeds.settled.wait(self._deadline.remaining(LOADING_STEP_SECONDS))
+                informers.settled.wait(self._deadline.remaining(LOADING_STEP_SECONDS))
 
-    def resighted(self) -> Inventory:
-        """The complete inventory again, with the sightings that have come since."""
-        with self._feeds.lock:
-            self._state.learn(self._sightings.all())
+    def reassigned(self) -> Inventory:
+        """The complete inventory again, with the assignments that have come since."""
+        with self._informers.lock:
+            self._state.set_assignments(self._assignments.all())
             return self._inventory(loading=False)
 
-    def changes(self, *, heartbeat: float, patience: float) -> Iterator[Inventory]:
-        """`patience` is how long the first listing may go without any progress."""
-        feeds, loading = self._feeds, True
+    def changes(self, *, heartbeat: float, timeout: float) -> Iterator[Inventory]:
+        """`timeout` is how long the first listing may go without any progress."""
+        informers, loading = self._informers, True
         with (
-            self._deadline.on_cancel(feeds.changed.set),
-            self._sightings.subscribe(feeds.changed.set) as news,
+            self._deadline.on_cancel(informers.changed.set),
+            self._assignments.subscribe(informers.changed.set) as news,
         ):
             while True:
                 began = time.monotonic()
-                with feeds.lock:
-                    feeds.changed.clear()
+                with informers.lock:
+                    informers.changed.clear()
                     self._advance()
-                    self._state.learn(news())
-                    loading = loading and feeds.rows_are_loading
+                    self._state.set_assignments(news())
+                    loading = loading and informers.rows_are_loading
                     inventory = self._inventory(loading=loading)
                 if inventory.nodes or inventory.jobs or not loading:
                     yield inventory
                     self._deadline.wait(began + COALESCE_SECONDS - time.monotonic())
-                heard = feeds.changed.wait(self._deadline.remaining(patience if loading else heartbeat))
+                heard = informers.changed.wait(self._deadline.remaining(timeout if loading else heartbeat))
                 if loading and not heard and not self._deadline.ended:
-                    raise TimedOut(f"Timed out after {patience:g}s waiting for {self._server}")
+                    raise TimedOut(f"Timed out after {timeout:g}s waiting for {self._server}")
 
     @property
     def _pods_are_in(self) -> bool:
-        pods = self._feeds.get(kinds.PODS)
-        return pods is not None and not any(feed.loading for feed in (pods, *pods.parts))
+        pods = self._informers.get(kinds.PODS)
+        return pods is not None and not any(informer.loading for informer in (pods, *pods.parts))
 
     def _advance(self) -> None:
         """Raise if the copy cannot be trusted, and start reading whatever has become relevant."""
-        if self._feeds.failure and not self._deadline.cancelled:
-            raise self._feeds.failure
+        if self._informers.failure and not self._deadline.cancelled:
+            raise self._informers.failure
         self._deadline.check(self._server)
         for collection in self._state.wanted(pods_are_in=self._pods_are_in):
-            self._feeds.want(collection)
+            self._informers.want(collection)
 
     def _inventory(self, *, loading: bool) -> Inventory:
         nodes_hidden = self._refused(kinds.NODES) is not None
@@ -127,15 +129,15 @@ class Survey:
             loading=loading,
         )
 
-    def _refused(self, collection: Collection) -> Feed | None:
-        feed = self._feeds.get(collection)
-        return feed if feed and feed.refusal else None
+    def _refused(self, collection: Collection) -> Informer | None:
+        informer = self._informers.get(collection)
+        return informer if informer and informer.refusal else None
 
     def _gap(self, collection: Collection) -> str | None:
-        feed = self._feeds.get(collection)
-        if feed is None or not (feed.loading or feed.refusal or feed.skipped):
+        informer = self._informers.get(collection)
+        if informer is None or not (informer.loading or informer.refusal or informer.skipped):
             return None
-        state = "are still being listed" if feed.loading else "cannot all be read"
+        state = "are still being listed" if informer.loading else "cannot all be read"
         return f"{collection.kind}s {state}, so what is free is unknown"
 
     def _partial(self, nodes: Sequence[Node]) -> str | None:
@@ -145,10 +147,10 @@ class Survey:
         if self._refused(kinds.SLICES) and _may_rely_on_dra(nodes):
             relevant.append(kinds.SLICES)
         refused = list(filter(None, map(self._refused, relevant)))
-        findings = [_refusal_text(feed) for feed in refused] + [
-            f"{counted(feed.skipped, feed.collection.kind)} could not be understood"
-            for feed in self._feeds.all()
-            if feed.skipped and feed.collection in relevant
+        findings = [_refusal_text(informer) for informer in refused] + [
+            f"{counted(informer.skipped, informer.collection.kind)} could not be understood"
+            for informer in self._informers.all()
+            if informer.skipped and informer.collection in relevant
         ]
         if not findings:
             return None
@@ -168,17 +170,17 @@ def _may_rely_on_dra(nodes: Sequence[Node]) -> bool:
     return bool(nodes) and (not with_gpus or any(node.handle.hardware.unadvertised for node in with_gpus))
 
 
-def _is_forbidden(feed: Feed) -> bool:
-    return feed.refusal is not None and feed.refusal.status == HTTPStatus.FORBIDDEN
+def _is_forbidden(informer: Informer) -> bool:
+    return informer.refusal is not None and informer.refusal.status == HTTPStatus.FORBIDDEN
 
 
-def _refusal_text(feed: Feed) -> str:
-    what = f"{feed.collection.kind}s"
-    if readable := [part for part in feed.parts if not part.refusal]:
+def _refusal_text(informer: Informer) -> str:
+    what = f"{informer.collection.kind}s"
+    if readable := [part for part in informer.parts if not part.refusal]:
         return f"{what} can be listed only in {_names(readable)}"
-    cause = f" ({feed.refusal.cause})" if feed.refusal and not _is_forbidden(feed) else ""
+    cause = f" ({informer.refusal.cause})" if informer.refusal and not _is_forbidden(informer) else ""
     return f"{what} cannot be listed{cause}"
 
 
-def _names(parts: Sequence[Feed]) -> str:
+def _names(parts: Sequence[Informer]) -> str:
     return ", ".join(part.namespace or "" for part in parts)

@@ -4,7 +4,7 @@ import pytest
 from gpufleet.errors import Rejected
 from gpufleet.model import RegistryLogin, Slice
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
-from gpufleet.providers.kubernetes.launch.planning import DEFAULT_IMAGE
+from gpufleet.providers.kubernetes.launch.plan import DEFAULT_IMAGE
 from gpufleet.secret import Secret
 from tests.support.kubernetes_plans import (
     GKE,

@@ -1,12 +1,11 @@
-"""Which of a cluster's nodes could run one rank of a task."""
+"""Filters a cluster's nodes down to those that could run one rank of a task."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
-from gpufleet.providers.kubernetes.quantities import GIB
-from gpufleet.providers.kubernetes.resources import nominal_unit
+from gpufleet.providers.kubernetes.resources import GIB, nominal_unit
 from gpufleet.sdk import Node, Rejected, Task
 from gpufleet.sdk.catalog import matches, spec
 from gpufleet.sdk.text import counted
@@ -20,7 +19,7 @@ PLACE_KEYS = tuple(
 )
 
 
-def suitable_nodes(task: Task, model: str | None, nodes: Sequence[Node]) -> list[Node]:
+def filter_nodes(task: Task, model: str | None, nodes: Sequence[Node]) -> list[Node]:
     """Whether free or not. All of them offer their GPUs in the same way, since a pod can ask in only one."""
     suitable = list(nodes)
     asked: list[str] = []

@@ -1,10 +1,11 @@
-"""A command running in a container: Kubernetes' channels over a WebSocket, on a `Client`'s own connection."""
+"""Runs a command in a container: Kubernetes' exec channels over a WebSocket, on a `Client`'s connection."""
 
 import base64
 import secrets
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
 from http import HTTPStatus
 
@@ -13,17 +14,24 @@ from wsproto import ConnectionType, events
 from wsproto.connection import Connection
 
 from gpufleet.providers.kubernetes.api.client import Client, Request
-from gpufleet.providers.kubernetes.api.failures import ApiError, Dropped
+from gpufleet.providers.kubernetes.api.errors import ApiError, Dropped
 from gpufleet.providers.kubernetes.api.link import Reply
+from gpufleet.providers.kubernetes.live_pod import pod_path
 from gpufleet.sdk import Cancelled, Deadline, ProviderError, TimedOut
 from gpufleet.sdk.threads import spawn
 
-CLOSABLE = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
-UNCLOSABLE = "v4.channel.k8s.io"
+PROTOCOL_V5 = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
+PROTOCOL_V4 = "v4.channel.k8s.io"
 FRAME_BYTES = 32 << 10
 MAX_STATUS_BYTES = 1 << 20
 SENDER_EXIT_SECONDS = 2
 WEBSOCKET_FIX = "Check that any proxy in front of the cluster passes WebSockets."
+MAX_OUTPUT_BYTES = 1 << 20
+SHOWN_OUTPUT_BYTES = 500
+# The API server also reports success when its own connection to the node breaks, so the pod must confirm it.
+SUCCEEDED = "gpufleet-command-succeeded"
+# Input that is left unread can break or stall that connection, so it is drained.
+RUN_ARGUMENTS = f'"$@" && printf {SUCCEEDED}; code=$?; cat >/dev/null; exit $code'
 
 
 class Channel(IntEnum):
@@ -54,7 +62,7 @@ class ExecSession:
     """One thread may send while another is in `wait`."""
 
     def __init__(self, reply: Reply, silence: float) -> None:
-        self.can_close_input = reply.headers.get("sec-websocket-protocol") == CLOSABLE
+        self.can_close_input = reply.headers.get("sec-websocket-protocol") == PROTOCOL_V5
         self._link = reply.link
         self._stream = reply.upgrade(silence)
         self._frames = Connection(ConnectionType.CLIENT)
@@ -147,8 +155,8 @@ def open_exec(
 
 
 @contextmanager
-def sending_beside(send: Callable[[], None], life: Deadline) -> Iterator[None]:
-    """Runs `send` beside the block, and ends `life` with it. If the input fails, so does the block."""
+def sending_in_background(send: Callable[[], None], running: Deadline) -> Iterator[None]:
+    """Runs `send` beside the block, and ends `running` with it. If the input fails, so does the block."""
     failures: list[Exception] = []
 
     def run() -> None:
@@ -158,7 +166,7 @@ def sending_beside(send: Callable[[], None], life: Deadline) -> Iterator[None]:
             pass  # The command may have ended early. The reading side knows what happened.
         except Exception as error:
             failures.append(error)
-            life.cancel()
+            running.cancel()
 
     sender = spawn(run, "exec input")
     try:
@@ -168,7 +176,7 @@ def sending_beside(send: Callable[[], None], life: Deadline) -> Iterator[None]:
             raise failures[0] from None
         raise
     finally:
-        life.cancel()
+        running.cancel()
         sender.join(SENDER_EXIT_SECONDS)  # It must not take a key that is meant for what comes next.
 
 
@@ -188,3 +196,66 @@ def _exit_code(status: bytes) -> int:
     raise ProviderError(
         f"Cannot run the command in the pod: {outcome.message}", "Check that its image has `sh`."
     )
+
+
+def run_in_pod(
+    client: Client,
+    namespace: str,
+    pod: str,
+    container: str,
+    argv: Sequence[str],
+    stdin: Iterable[bytes],
+    deadline: Deadline,
+) -> tuple[int, bytes]:
+    """The exit code, and the last MAX_OUTPUT_BYTES of standard output and error together. It needs sh."""
+    path = pod_path(namespace, pod)
+    output = bytearray()
+
+    def keep(_: Channel, content: bytes) -> None:
+        output.extend(content)
+        del output[: -MAX_OUTPUT_BYTES - len(SUCCEEDED)]
+
+    def start(script: str, protocol: str) -> ExecSession:
+        command = ["sh", "-c", script, "sh", *argv]
+        return stack.enter_context(open_exec(client, path, container, command, running, protocols=[protocol]))
+
+    with deadline.within() as running, ExitStack() as stack:
+        try:
+            session = start(RUN_ARGUMENTS, PROTOCOL_V5)
+        except ApiError as error:
+            if not _is_unknown_protocol(error):
+                raise
+            size, stdin = stack.enter_context(_measured(stdin))
+            session = start(f"head -c {size} | ({RUN_ARGUMENTS})", PROTOCOL_V4)  # `head` ends the input.
+        with sending_in_background(lambda: _upload(session, stdin, running), running):
+            code = session.wait(keep)
+    before, confirmed, after = bytes(output).rpartition(SUCCEEDED.encode())
+    if code == 0 and not confirmed:
+        said = after[-SHOWN_OUTPUT_BYTES:].decode(errors="replace").strip()
+        raise Dropped(f"The cluster lost the command's exit code. Its last output: {said or 'none'}")
+    return code, (before + after)[-MAX_OUTPUT_BYTES:]
+
+
+def _is_unknown_protocol(error: ApiError) -> bool:
+    """An older cluster refuses the handshake itself, and so not in Kubernetes' own words."""
+    return error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN) and error.reason != "Forbidden"
+
+
+@contextmanager
+def _measured(chunks: Iterable[bytes]) -> Iterator[tuple[int, Iterable[bytes]]]:
+    with ExitStack() as stack:
+        try:
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            size = sum(map(spool.write, chunks))
+            spool.seek(0)
+        except OSError as error:
+            raise ProviderError(f"Cannot prepare the upload: {error}", "Make room in TMPDIR.") from None
+        yield size, iter(lambda: spool.read(FRAME_BYTES), b"")
+
+
+def _upload(session: ExecSession, chunks: Iterable[bytes], running: Deadline) -> None:
+    for chunk in chunks:
+        running.check()
+        session.write(chunk)
+    if session.can_close_input:
+        session.close_input()

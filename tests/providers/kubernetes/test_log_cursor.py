@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.providers.kubernetes.api.log_cursor import LogCursor
+from gpufleet.providers.kubernetes.logs import LogCursor
 
 TEXTS = st.sampled_from(
     [b"", b"same", b"\r1/3\r2/3", b"2026-01-01T00:00:00.000000000Z own stamp", b"\xff\xc3"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpufleet.providers.kubernetes.conventions import job_key
-from gpufleet.providers.kubernetes.objects.common import Reference
+from gpufleet.providers.kubernetes.objects import Reference
 from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_CLUSTER, Member, Pod
 
 SKYPILOT = "SkyPilot"
@@ -41,7 +41,7 @@ _SCHEDULE_WORDS = ("Cron", "Scheduled", "ScaledJob")
 _DEEPEST = 12  # Owner references can form a loop.
 
 
-class Top(NamedTuple):
+class RootOwner(NamedTuple):
     """A workload's identity."""
 
     key: str
@@ -52,10 +52,10 @@ class Top(NamedTuple):
     unread: Reference | None = None  # the owner at which the way up was lost
 
 
-def find_top(member: Member, lookup: Callable[[str], Member | None]) -> Top:
+def find_root_owner(member: Member, lookup: Callable[[str], Member | None]) -> RootOwner:
     reached = None if isinstance(member, Pod) else Reference("batch/v1", "Job", member.name, member.uid)
     above, chain, unread = member.controller, list[str](), None
-    while above and _may_be_top(above, reached) and len(chain) < _DEEPEST:
+    while above and _may_be_root(above, reached) and len(chain) < _DEEPEST:
         chain.append(above.uid)
         owner = lookup(above.uid)
         if owner is None:
@@ -66,14 +66,14 @@ def find_top(member: Member, lookup: Callable[[str], Member | None]) -> Top:
         reached, above = above, owner.controller
     if reached is None:
         assert isinstance(member, Pod)
-        return _ownerless_top(member)
+        return _root_from_labels(member)
     kind = "VolcanoJob" if (reached.group, reached.kind) == ("batch.volcano.sh", "Job") else reached.kind
-    return Top(
+    return RootOwner(
         job_key(member.namespace, kind, reached.name), kind, reached.name, reached, tuple(chain), unread
     )
 
 
-def _may_be_top(owner: Reference, below: Reference | None) -> bool:
+def _may_be_root(owner: Reference, below: Reference | None) -> bool:
     """Deleting a schedule, a Node or whatever installed a DaemonSet would end far more than one workload."""
     if (below and below.kind == "DaemonSet") or any(word in owner.kind for word in _SCHEDULE_WORDS):
         return False
@@ -93,11 +93,11 @@ def _inferred_owner(member: Member, unread: Reference) -> Reference | None:
     return None
 
 
-def _ownerless_top(pod: Pod) -> Top:
+def _root_from_labels(pod: Pod) -> RootOwner:
     if not WORKLOAD_LABELS.keys().isdisjoint(pod.labels):
         for label, kind in WORKLOAD_LABELS.items():
             # People write `job-name` on unrelated pods. A Job also leaves its UID on those that it made.
             if (name := pod.labels.get(label)) and (label != "job-name" or "controller-uid" in pod.labels):
                 shown = pod.annotation(SKYPILOT_CLUSTER) or name
-                return Top(job_key(pod.namespace, kind, name), kind, shown, None)
-    return Top(job_key(pod.namespace, "Pod", pod.name), "Pod", pod.name, None)
+                return RootOwner(job_key(pod.namespace, kind, name), kind, shown, None)
+    return RootOwner(job_key(pod.namespace, "Pod", pod.name), "Pod", pod.name, None)

@@ -1,13 +1,19 @@
-"""How a pod asks for its GPUs and its nodes."""
+"""The GPU resource, and the nodeSelector or affinity, with which a pod asks for the chosen nodes."""
 
+import re
+import tomllib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
+from gpufleet.providers.kubernetes.launch.manifests import is_label_value
 from gpufleet.providers.kubernetes.launch.merge import Json
-from gpufleet.providers.kubernetes.launch.spellings import likely_labels
-from gpufleet.providers.kubernetes.launch.suitability import (
+from gpufleet.providers.kubernetes.launch.node_filter import (
     PLACE_KEYS,
     Label,
     describe_gpus,
@@ -15,7 +21,7 @@ from gpufleet.providers.kubernetes.launch.suitability import (
     hands_out_slices,
     label_with,
 )
-from gpufleet.sdk import Node, Rejected, Task
+from gpufleet.sdk import Node, Rejected, Task, canonical_name
 from gpufleet.sdk.catalog import known_names, matches, spec
 
 _VENDOR_RESOURCES = {
@@ -27,7 +33,7 @@ _VENDOR_RESOURCES = {
 }
 
 
-class Selection(NamedTuple):
+class NodeSelection(NamedTuple):
     resource: str | None  # the extended resource to ask for
     device_class: str | None  # or the DRA class
     terms: Sequence[Json]  # a node must meet one of these, if there are any
@@ -45,7 +51,7 @@ class Selection(NamedTuple):
         return {"affinity": {"nodeAffinity": required}}
 
 
-def select_nodes(task: Task, chosen: Sequence[Node], nodes: Sequence[Node]) -> Selection:
+def select_nodes(task: Task, chosen: Sequence[Node], nodes: Sequence[Node]) -> NodeSelection:
     """Select `chosen` out of `nodes` by the labels that they carry, so that new nodes like them count too."""
     handle = handle_of(chosen[0]) if task.gpus else NodeHandle()
     rivals = _rivals(chosen, nodes) if task.gpus else []
@@ -63,19 +69,19 @@ def select_nodes(task: Task, chosen: Sequence[Node], nodes: Sequence[Node]) -> S
         for (others, key), values in groups.items()
     ]
     # An empty term stands for a node that needs no selecting.
-    return Selection(handle.resource, handle.device_class, [*terms, *by_name] if all(terms) else [])
+    return NodeSelection(handle.resource, handle.device_class, [*terms, *by_name] if all(terms) else [])
 
 
-def select_unseen(task: Task, model: str | None) -> Selection:
+def select_by_known_labels(task: Task, model: str | None) -> NodeSelection:
     """For a user who may not list nodes: select on every known way to write the model."""
     others = {INSTANCE_TYPE_KEYS[0]: [task.instance_type]} if task.instance_type else {}
     resource = _usual_resource(model, task.gpu_vendor) if task.gpus else None
     if not (task.gpus and (model or task.gpu_memory_gib)):
-        return Selection(resource, None, [_term(others)] if others else [])
-    labels = likely_labels(_models_with_memory(model, task.gpu_memory_gib))
+        return NodeSelection(resource, None, [_term(others)] if others else [])
+    labels = _likely_labels(_models_with_memory(model, task.gpu_memory_gib))
     if not labels:
         raise Rejected(f"No node label is known for {describe_gpus(task, model)}", "Check the GPU's name.")
-    return Selection(resource, None, [_term({key: values, **others}) for key, values in labels.items()])
+    return NodeSelection(resource, None, [_term({key: values, **others}) for key, values in labels.items()])
 
 
 def _usual_resource(model: str | None, wanted_vendor: str | None) -> str:
@@ -122,3 +128,28 @@ def _term(labels: Mapping[str, list[str]], rivals: Sequence[Node] = ()) -> Json:
 
 def _named(operator: str, node: Node) -> Json:
     return {"key": "metadata.name", "operator": operator, "values": [node.name]}
+
+
+class _Scheme(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    patterns: tuple[str, ...] = ()
+    values: tuple[str, ...] = ()
+
+
+def _likely_labels(models: Sequence[str]) -> dict[str, list[str]]:
+    """By label key, the values that a node with one of these models is likely to carry."""
+    names = [re.sub(r"^NVIDIA\W+", "", canonical_name(model)).replace(" ", "-") for model in models]
+    labels = {}
+    for key, scheme in _schemes().items():
+        built = (
+            pattern.format(name=name, lower=name.lower()) for name in names for pattern in scheme.patterns
+        )
+        listed = (value for value in scheme.values if any(matches(model, value) for model in models))
+        if values := sorted(filter(is_label_value, {*built, *listed})):
+            labels[key] = values
+    return labels
+
+
+@cache
+def _schemes() -> Mapping[str, _Scheme]:
+    document = tomllib.loads(Path(__file__).with_name("gpu_labels.toml").read_text(encoding="utf-8"))
+    return msgspec.convert(document, dict[str, _Scheme])

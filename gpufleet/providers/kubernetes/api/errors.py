@@ -46,7 +46,7 @@ class ApiError(ProviderError):
         super().__init__(f"{self.message} (HTTP {status})", fix)
 
 
-def refusal(code: int, body: bytes, host: str) -> ApiError:
+def read_error(code: int, body: bytes, host: str) -> ApiError:
     try:
         status = msgspec.json.decode(body, type=Status)
     except (ValueError, RecursionError):
@@ -62,5 +62,5 @@ def refusal(code: int, body: bytes, host: str) -> ApiError:
     return ApiError(code, "", f"{host} answered: {text[:200] or 'an error with no message'}")
 
 
-def nonsense(path: str, problem: object) -> ProviderError:
+def malformed_reply(path: str, problem: object) -> ProviderError:
     return ProviderError(f"The reply to {path} is not what Kubernetes sends ({problem})", ADDRESS_FIX)

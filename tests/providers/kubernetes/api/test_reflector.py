@@ -10,14 +10,14 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError
-from gpufleet.providers.kubernetes.api import listing, mirror
-from gpufleet.providers.kubernetes.api.mirror import Mirror, Pace
+from gpufleet.providers.kubernetes.api import listing, reflector
+from gpufleet.providers.kubernetes.api.reflector import Intervals, Reflector
 from tests.lab.cluster import rule
 from tests.lab.logins import issue, plugin_user
 from tests.support.waiting import wait_for
 
-QUICK = Pace(watch=1, grace=60, poll=0.1, rewatch=0.05)
-LONG_WATCHES = Pace(watch=600, poll=0.1, rewatch=0.05)
+QUICK = Intervals(watch=1, grace=60, poll=0.1, rewatch=0.05)
+LONG_WATCHES = Intervals(watch=600, poll=0.1, rewatch=0.05)
 LISTING = "limit="
 WATCH = "watch=true"
 
@@ -64,10 +64,10 @@ class Collection:
 
 
 class Copy:
-    """Uses a mirror as a provider does: after an error it starts again from nothing."""
+    """Uses a reflector as a provider does: after an error it starts again from nothing."""
 
     def __init__(self, source, collection):
-        self.mirror, self._collection = source, collection
+        self.reflector, self._collection = source, collection
         self.versions, self.changes, self.errors, self.synced = {}, [], [], False
         self.deadline = Deadline()
         self.thread = threading.Thread(target=self._run, daemon=True)
@@ -77,7 +77,7 @@ class Copy:
         while self.deadline.wait(0.05):
             self.versions = {}
             try:
-                for change in self.mirror.follow(self.deadline):
+                for change in self.reflector.follow(self.deadline):
                     self.changes.append(change)
                     self.versions |= {
                         item.metadata.uid: item.metadata.resource_version for item in change.updated
@@ -109,8 +109,12 @@ def collection(cluster, namespace):
 def follow(collection, faulty_proxy, client_for):
     copies = []
 
-    def start(pace=QUICK, kubeconfig=faulty_proxy.kubeconfig):
-        copies.append(Copy(Mirror(client_for(kubeconfig), collection.path, ConfigMap, pace=pace), collection))
+    def start(intervals=QUICK, kubeconfig=faulty_proxy.kubeconfig):
+        copies.append(
+            Copy(
+                Reflector(client_for(kubeconfig), collection.path, ConfigMap, intervals=intervals), collection
+            )
+        )
         copies[-1].catches_up()
         return copies[-1]
 
@@ -122,7 +126,7 @@ def follow(collection, faulty_proxy, client_for):
 
 @pytest.fixture
 def source(collection, faulty_proxy, client_for):
-    return Mirror(client_for(faulty_proxy.kubeconfig), collection.path, ConfigMap)
+    return Reflector(client_for(faulty_proxy.kubeconfig), collection.path, ConfigMap)
 
 
 def listed(source, **options):
@@ -138,7 +142,7 @@ def test_a_large_listing_comes_in_batches_from_the_cache(collection, source, fau
 
 
 def test_a_consistent_listing_follows_pages(collection, source, monkeypatch):
-    monkeypatch.setattr(mirror, "PAGE_ITEMS", 2)
+    monkeypatch.setattr(reflector, "PAGE_ITEMS", 2)
     assert listed(source, consistent=True) == [collection.names[:2], collection.names[2:]]
 
 
@@ -149,20 +153,20 @@ def test_changes_arrive_by_watching_and_heartbeats_between_them(collection, foll
     copy.catches_up()
     seen = len(copy.changes)
     wait_for(lambda: len(copy.changes) >= seen + 2, "heartbeats")
-    assert all(change == mirror.Change() for change in copy.changes[seen:])
+    assert all(change == reflector.Delta() for change in copy.changes[seen:])
     assert (faulty_proxy.count(LISTING), copy.errors) == (1, [])
 
 
 def test_an_odd_item_is_left_out_and_counted(collection, follow):
     collection.add(odd="listed")
     copy = follow()
-    wait_for(lambda: copy.mirror.skipped == 1, "the odd item")
+    wait_for(lambda: copy.reflector.skipped == 1, "the odd item")
     collection.set("item-0", odd="watched")
     copy.catches_up()
-    assert (len(copy.versions), copy.mirror.skipped) == (2, 2)
+    assert (len(copy.versions), copy.reflector.skipped) == (2, 2)
     collection.set("item-0", odd=None)
     collection.api.delete(f"{collection.path}/item-3")
-    wait_for(lambda: copy.mirror.skipped == 0, "the odd items to go")
+    wait_for(lambda: copy.reflector.skipped == 0, "the odd items to go")
     copy.catches_up()
 
 
@@ -230,7 +234,7 @@ def test_the_api_server_restarting(cluster, collection, follow):
 
 
 def test_a_connection_going_silent(collection, follow, faulty_proxy):
-    copy = follow(Pace(watch=1, grace=1))
+    copy = follow(Intervals(watch=1, grace=1))
     faulty_proxy.go_silent()
     collection.churn()
     copy.fails_with("has been silent")

@@ -1,1 +1,0 @@
-"""API objects, with only the fields that are used: the decoder skips the rest without building it."""

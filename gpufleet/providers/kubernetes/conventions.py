@@ -13,6 +13,12 @@ COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 KUEUE_PREFIX = "kueue.x-k8s.io/"
 KUEUE_QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
 KUEUE_PRIORITY_LABEL = f"{KUEUE_PREFIX}priority-class"
+QUEUE_LABELS = (
+    KUEUE_QUEUE_LABEL,
+    "volcano.sh/queue-name",
+    "kai.scheduler/queue",
+    "yunikorn.apache.org/queue",
+)
 INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
 CLAIMED_CARDS = "claims"  # stands for a resource's name where cards are asked for through DRA

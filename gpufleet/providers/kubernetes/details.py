@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.reflector import Reflector
-from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.nodes.labels import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
@@ -67,7 +66,7 @@ def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
     yield "Scheduler", next(verdicts, None)
     yield "API", root.reference.api_version if root.reference else None
     yield "Started by", f"{manager.kind} {manager.name}" if manager else None
-    yield "Queue", job.labels.get(KUEUE_QUEUE_LABEL)
+    yield "Queue", job.queue
     requests = {pod.accelerators for pod in pods} | {batch.accelerators for batch in batch_jobs}
     yield (
         "Each pod asks for",

@@ -1,4 +1,4 @@
-"""Ending a workload, now or when its lease expires, and representative when its GPUs are free again."""
+"""Ending a workload, now or when its lease expires, and telling when its GPUs are free again."""
 
 import math
 from collections.abc import Iterator

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 import msgspec
 
-from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
+from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL, QUEUE_LABELS
 from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.record import Machine
 from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
@@ -75,6 +75,7 @@ class JobBuilder:
             raw_status=(root_job or representative or batch_jobs[0]).raw_status,
             reason=hindrance.message if hindrance else failure_of(workload) if status == "failed" else None,
             namespace=members[0].namespace,
+            queue=_queue(members),
             owner=owner,
             labels=members[0].labels or members[-1].labels,
             gpus=self._gpus(workload, live, missing) if may_use_gpus else 0,
@@ -207,6 +208,14 @@ def _summarised(hindrance: Hindrance) -> Hindrance:
     if hindrance.kind != "placement":
         return hindrance
     return msgspec.structs.replace(hindrance, message=summarise_scheduler_message(hindrance.message))
+
+
+def _queue(members: Sequence[Member]) -> str | None:
+    for member in members:
+        for key in QUEUE_LABELS:
+            if queue := member.labels.get(key):
+                return queue
+    return None
 
 
 def _oldest(members: Sequence[Member]) -> Member:

@@ -50,7 +50,7 @@ class Workload(NamedTuple):
     """`Job.handle`: the objects behind a record."""
 
     root: RootOwner
-    root_object: Member | None  # the root object, if it has been read
+    root_object: Member | None  # the object that `root` names, if it has been read
     pods: tuple[Pod, ...]  # in order of rank, once the record is built
     batch_jobs: tuple[BatchJob, ...]
 

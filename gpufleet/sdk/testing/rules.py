@@ -9,15 +9,16 @@ from typing import Any
 import msgspec
 
 from gpufleet.catalogs.gpus import canonical_name
-from gpufleet.model import Action, Gpu, Inventory, Job, Node, Offer, Reading, Target
+from gpufleet.model import Changes, Gpu, Inventory, Job, Node, Offer, Pool, Reading, Target
 from gpufleet.model.record import Record
 from gpufleet.sdk import protocols
+from gpufleet.sdk.actions import ActionSpec
 from gpufleet.sdk.protocols import Provider
 
 _OPAQUE_FIELDS = ("handle", "constraints")
 _SIGNED_FIELDS = ("balance", "exit_code")
 _ROUNDING = 0.01  # of the shares of one card
-_PROTOCOLS: dict[Action, type] = {
+_PROTOCOLS: dict[str, type] = {
     "logs": protocols.TailsLogs,
     "shell": protocols.OpensShell,
     "terminate": protocols.Terminates,
@@ -34,18 +35,35 @@ def ids_of(inventory: Inventory) -> set[str]:
     return {row.id for row in rows_of(inventory)}
 
 
-def check_inventory(provider: Provider[Any], inventory: Inventory) -> None:
+def apply_changes(inventory: Inventory, changes: Changes) -> Inventory:
+    updated = {row.id: row for row in changes.updated}
+    for removed in changes.removed:
+        assert "/node/" in removed or "/job/" in removed, f"Changes.removed holds ids, not {removed!r}"
+        assert removed not in updated, f"{removed} is both updated and removed"
+    merged = {row.id: row for row in rows_of(inventory)} | updated
+    rows = [row for row in merged.values() if row.id not in changes.removed]
+    return msgspec.structs.replace(
+        inventory,
+        nodes=[row for row in rows if isinstance(row, Node)],
+        jobs=[row for row in rows if not isinstance(row, Node)],
+        pools=inventory.pools if changes.pools is None else changes.pools,
+        quotas=inventory.quotas if changes.quotas is None else changes.quotas,
+    )
+
+
+def check_inventory(provider: Provider[Any], inventory: Inventory, actions: Sequence[ActionSpec]) -> None:
     check_shape(inventory, Inventory)
     check_ids(provider, inventory)
     check_references(inventory)
     check_counts(inventory)
     check_models(inventory)
     check_unknowns(inventory)
-    check_actions(provider, inventory)
+    check_pools(provider, inventory)
+    check_actions(provider, inventory, actions)
 
 
 def check_shape(record: object, kind: type[Record]) -> None:
-    """Building a record checks no types, so a slip would first show on someone's screen."""
+    """Building a record checks no types, so they are checked here."""
     assert isinstance(record, kind), f"{record!r} is no {kind.__name__}"
     for field in msgspec.structs.fields(record):
         if field.name not in _OPAQUE_FIELDS:
@@ -122,28 +140,55 @@ def check_measurements(card: Gpu | Reading, node_id: str) -> None:
     assert (card.memory_used_gib or 0) <= (card.memory_gib or math.inf), f"{where} uses more than its memory"
 
 
-def check_actions(provider: Provider[Any], inventory: Inventory) -> None:
+def check_pools(provider: Provider[Any], inventory: Inventory) -> None:
+    _check_unique("pool name", names := [pool.name for pool in inventory.pools])
+    for pool in inventory.pools:
+        assert not pool.rents or isinstance(provider, protocols.Sells), f"the pool {pool.name} needs `offers`"
+        assert pool.max_nodes is None or pool.max_nodes >= 1, f"the pool {pool.name} allows no node"
+    for node in inventory.nodes:
+        assert set(node.pools) <= set(names), f"{node.id} is in {node.pools}, which are not all listed pools"
+
+
+def check_actions(provider: Provider[Any], inventory: Inventory, actions: Sequence[ActionSpec]) -> None:
+    _check_unique("action name", [*_PROTOCOLS, *(action.name for action in actions)])
+    declared = {action.name: action.rows for action in actions}
     for row in rows_of(inventory):
-        for action in row.actions:
-            assert isinstance(provider, _PROTOCOLS[action]), (
-                f"{row.id} offers {action}, which needs all of {_PROTOCOLS[action].__name__}"
-            )
+        for name in row.actions:
+            if protocol := _PROTOCOLS.get(name):
+                assert isinstance(provider, protocol), (
+                    f"{row.id} offers {name}, which needs all of {protocol.__name__}"
+                )
+            else:
+                assert name in declared, (
+                    f"{row.id} offers {name}, which is not in the suite's `plugin_actions`"
+                )
+                kind = "node" if isinstance(row, Node) else "job"
+                assert declared[name] in (kind, "any"), f"{row.id} offers {name}, which is not for a {kind}"
         if not (isinstance(row, Node) and row.rented):
             barred = {"stop", "start"} if isinstance(row, Job) else {"stop", "start", "terminate"}
             assert barred.isdisjoint(row.actions), f"{row.id} offers what is only for rented machines"
 
 
-def check_offers(provider: Provider[Any], offers: Sequence[Offer]) -> None:
+def check_offers(provider: Provider[Any], offers: Sequence[Offer], pools: Sequence[Pool]) -> None:
+    rented = [pool.name for pool in pools if pool.rents]
     for offer in offers:
         check_shape(offer, Offer)
         _check_model(offer.gpu_model)
         assert offer.provider == provider.name, f"{offer.id} must have provider={provider.name!r}"
+        assert offer.pool in (None, *rented), (
+            f"{offer.id} is in {offer.pool}, which is no rented or spot pool"
+        )
         assert offer.source == "live", f"{offer.id} is not live"
         assert not offer.owned, f"{offer.id} has the tier of the user's own nodes"
         assert 0 not in (offer.price_per_hour, offer.gpu_memory_gib), (
             f"{offer.id} has a zero: unknown is None"
         )
     _check_unique("offer", (offer.id for offer in offers))
+
+
+def check_notes(notes: object) -> None:
+    is_list = isinstance(notes, list | tuple) and all(isinstance(note, str) for note in notes)
+    assert is_list, f"notes are a list of sentences, not {notes!r}"
 
 
 def _check_field(name: str, value: object, field: msgspec.structs.FieldInfo) -> None:

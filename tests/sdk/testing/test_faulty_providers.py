@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from gpufleet.providers import api
 from gpufleet.providers.api import Gpu, Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, cards
 from gpufleet.providers.contract import LaunchContract, ProviderContract
+from gpufleet.sdk import ActionSpec, Changes, Pool
 from gpufleet.sdk import testing as contract
 
 
 class Acme(api.Provider):
-    """Its `settings` stand for the vendor's side: launch ids by machine."""
+    """Written for the first release. Its `settings` stand for the vendor's side: launch ids by machine."""
 
     queues = False
 
@@ -67,8 +68,50 @@ class Acme(api.Provider):
         return []
 
 
-def with_node(**changes):
-    return {"node": lambda self, key: replace(Acme.node(self, key), **changes)}
+REBOOT = ActionSpec(name="reboot", help="reboot it", run=print, rows="node", notes=lambda *_: ["Jobs end."])
+POOLS = [
+    Pool(name="cheap", payment="spot"),
+    Pool(name="main", payment="rented", max_nodes=2),
+    Pool(name="own"),
+]
+
+
+class Modern(Acme):
+    """It has pools, rents two machines at once, yields `Changes`, and has an action of its own."""
+
+    refresh_seconds = 0.01
+    pools = POOLS
+
+    def inventory(self, deadline):
+        return replace(super().inventory(deadline), pools=self.pools)
+
+    def node(self, key):
+        return replace(super().node(key), pools=("main",), actions=frozenset({"terminate", "reboot"}))
+
+    def watch(self, deadline):
+        yield (old := self.inventory(deadline))
+        while deadline.wait(0.01):
+            new = self.inventory(deadline)
+            before, now = ({row.id: row for row in (*one.nodes, *one.jobs)} for one in (old, new))
+            yield self.changes([now[id] for id in now.keys() - before], list(before.keys() - now))
+            old = new
+
+    def changes(self, updated, removed):
+        return Changes(updated=updated, removed=removed)
+
+    def offers(self, deadline, gpus=None):
+        [offer] = super().offers(deadline)
+        return [replace(offer, pool="cheap", tier="spot", price_per_hour=1), replace(offer, pool="main")]
+
+    def submit(self, plan, deadline):
+        self.settings.update({"new": plan.launch_id, "new-1": plan.launch_id})
+        return Launched(
+            kind="node", key="new", name="a", siblings=(Launched(kind="node", key="new-1", name="b"),)
+        )
+
+
+def with_node(base=Acme, **changes):
+    return {"node": lambda self, key: replace(base.node(self, key), **changes)}
 
 
 def with_job(**changes):
@@ -96,20 +139,54 @@ def ending_everything(self, target, deadline):
     return []
 
 
-def run_contract(folders, machines, **faults):
+@pytest.fixture(autouse=True)
+def short_watch(monkeypatch):
+    monkeypatch.setattr("gpufleet.sdk.testing.provider_contract._CHANGES_SECONDS", 0.05)
+
+
+def run_contract(folders, machines, base=Acme, suite_settings=(), **faults):
     suite = LaunchContract()
-    suite.poll_seconds = 0.01
+    vars(suite).update({"poll_seconds": 0.01, "plugin_actions": [REBOOT] if base is Modern else []})
+    vars(suite).update(suite_settings)
     if endless_watch in faults.values():
         suite.grace_seconds = 1
-    provider = type("Faulty", (Acme,), faults)("acme", machines, folders)
+    provider = type("Faulty", (base,), faults)("acme", machines, folders)
     for name in (*vars(ProviderContract), *vars(LaunchContract)):
         if name.startswith("test_") and "hung" not in name:
             getattr(suite, name)(provider, provider.inventory(api.Deadline()))
 
 
-def test_a_sound_provider_passes_and_keeps_only_what_it_had(folders):
-    run_contract(folders, machines := {"old": None})
+@pytest.mark.parametrize("base", [Acme, Modern])
+def test_a_sound_provider_passes_and_keeps_only_what_it_had(folders, base):
+    run_contract(folders, machines := {"old": None}, base)
     assert machines == {"old": None}
+
+
+def test_a_watch_of_whole_inventories_need_not_show_the_launch(folders):
+    def watch(self, deadline):
+        yield self.inventory(deadline)
+        deadline.wait(600)
+
+    run_contract(
+        folders, machines := {"old": None}, Acme, {"grace_seconds": 1}, watch=watch, refresh_seconds=0
+    )
+    assert machines == {"old": None}
+
+
+@pytest.mark.parametrize(
+    ("base", "asked", "pool", "tier"),
+    [
+        (Acme, None, None, "on-demand"),
+        (Modern, None, "main", "on-demand"),
+        (Modern, "cheap", "cheap", "spot"),
+        (Modern, "own", "own", "owned"),
+    ],
+)
+def test_the_task_is_planned_on_the_pool_that_is_named_or_else_not_on_spot(folders, base, asked, pool, tier):
+    suite, provider = LaunchContract(), base("acme", {"old": None}, folders)
+    suite.pool_name = asked
+    offer = suite.offer(provider, provider.inventory(api.Deadline()))
+    assert (offer.pool, offer.tier) == (pool, tier)
 
 
 NUMBERS = itertools.count()
@@ -149,11 +226,67 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("complaint", FAULTS)
-def test_a_fault_is_caught_and_leaves_nothing_rented(folders, complaint):
-    with pytest.raises(AssertionError, match=complaint):
-        run_contract(folders, machines := {"old": None}, **FAULTS[complaint])
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_fault_is_caught_and_leaves_nothing_rented(folders, message):
+    with pytest.raises(AssertionError, match=message):
+        run_contract(folders, machines := {"old": None}, **FAULTS[message])
     assert "new" not in machines
+
+
+def with_suite(**settings):
+    return {"suite_settings": settings}
+
+
+def sibling_without_launch_id(self, key):
+    return replace(Modern.node(self, key), launch_id=None if key == "new-1" else self.settings.get(key))
+
+
+def losing(field):
+    return {
+        "changes": lambda self, *rows: (
+            Changes() if getattr(Modern.changes(self, *rows), field) else Modern.changes(self, *rows)
+        ),
+        **with_suite(call_seconds=2, grace_seconds=1),
+    }
+
+
+MODERN_FAULTS = {
+    "same pool name": {"pools": POOLS * 2},
+    "allows no node": {"pools": [*POOLS, Pool(name="none", max_nodes=0)]},
+    "needs `offers`": {"offers": None},
+    "not all listed pools": with_node(Modern, pools=("gone",)),
+    "no rented or spot pool": {"offers": lambda self, *_: [replace(Acme.offers(self, None)[0], pool="own")]},
+    "no pool named 'gone'": with_suite(pool_name="gone"),
+    "not in the suite's `plugin_actions`": with_suite(plugin_actions=[]),
+    "not for a job": with_job(actions=frozenset({"reboot"})),
+    "same action name": with_suite(plugin_actions=[REBOOT, REBOOT._replace(name="stop")]),
+    "list of sentences": with_suite(plugin_actions=[REBOOT._replace(notes=lambda *_: "Jobs end.")]),
+    "whole Inventory before any Changes": {"watch": lambda *_: iter([Changes()])},
+    "holds ids, not 'old'": {"changes": lambda *_: Changes(removed=["old"])},
+    "both updated and removed": {
+        "changes": lambda self, *_: Changes(updated=[self.job("old")], removed=[self.job("old").id])
+    },
+    "no listed node's id": {"changes": lambda self, *_: Changes(removed=[self.node("old").id])},
+    "watch never added": losing("updated"),
+    "watch never removed": losing("removed"),
+    "must come back on acme/node/new-1": {"node": sibling_without_launch_id},
+    "`siblings` are wrong": {"submit": lambda *call: replace(Modern.submit(*call), siblings=())},
+}
+
+
+@pytest.mark.parametrize("message", MODERN_FAULTS)
+def test_a_fault_in_pools_actions_changes_or_siblings_is_caught_and_leaves_nothing_rented(folders, message):
+    with pytest.raises(AssertionError, match=message):
+        run_contract(folders, machines := {"old": None}, Modern, **MODERN_FAULTS[message])
+    assert machines == {"old": None}
+
+
+def test_a_sibling_that_outlives_its_teardown_is_caught(folders):
+    def terminate(self, target, deadline):
+        return [] if target.key == "new-1" else Modern.terminate(self, target, deadline)
+
+    with pytest.raises(AssertionError, match=r"gave up waiting for .*new-1.* to go"):
+        run_contract(folders, {"old": None}, Modern, {"launch_seconds": 0.2}, terminate=terminate)
 
 
 def test_a_teardown_that_cannot_be_repeated_is_caught(folders):

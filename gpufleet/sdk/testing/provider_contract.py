@@ -1,9 +1,9 @@
-"""The tests that change nothing at the source."""
+"""The contract tests that only read."""
 
 import math
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,11 +13,12 @@ import pytest
 
 from gpufleet.catalogs.gpus import matches
 from gpufleet.deadline import Deadline
-from gpufleet.model import OWNED_TIER, Check, Details, Inventory, Offer, Plan, Reading, Task
+from gpufleet.model import OWNED_TIER, Check, Details, Inventory, Offer, Plan, Pool, Reading, Task
 from gpufleet.sdk import protocols
+from gpufleet.sdk.actions import BUILT_IN, ActionSpec
 from gpufleet.sdk.protocols import Provider
 from gpufleet.sdk.testing import rules
-from gpufleet.sdk.testing.calls import no_requests, result_of, result_or_none
+from gpufleet.sdk.testing.calls import Watch, no_requests, result_of, result_or_none
 from gpufleet.secret import MASK, Secret, redact
 from gpufleet.threads import begin
 
@@ -26,12 +27,15 @@ T = TypeVar("T")
 # The first process of a container ignores SIGTERM, unless it has a trap.
 _UNTIL_ENDED = "trap exit TERM; echo started; sleep 600 & wait"
 _SHORT_SECONDS = 0.3
+_CHANGES_SECONDS = 1  # how long a watch is read after its first inventory
 _ROWS_DESCRIBED = 5  # of each kind
 
 
 class ProviderContract:
     # What is planned. Replace it if the provider would reject it, as for having no image.
     task = Task(name="gpufleet-contract", gpus=1, command=("sh", "-c", _UNTIL_ENDED))
+    pool_name: str | None = None  # where it is planned; None is the first pool that is not spot
+    plugin_actions: Sequence[ActionSpec] = ()  # the plugin's own: `plugin.actions`
     call_seconds: float = 120  # for one call to a healthy source
     grace_seconds: float = 10  # for a call to end after its deadline has
 
@@ -52,7 +56,7 @@ class ProviderContract:
             yield inventory
 
     def test_records_keep_the_rules(self, provider: Provider[Any], inventory: Inventory) -> None:
-        rules.check_inventory(provider, inventory)
+        rules.check_inventory(provider, inventory, self.plugin_actions)
         assert not inventory.loading, "only `watch` may yield an inventory that is still loading"
 
     def test_ids_are_the_same_on_other_threads_and_in_a_later_run(
@@ -101,17 +105,14 @@ class ProviderContract:
     def test_a_watch_agrees_with_a_listing_and_ends_when_cancelled(
         self, provider: Provider[Any], inventory: Inventory
     ) -> None:
-        deadline = Deadline()
-        changes = require(provider, protocols.Watches).watch(deadline)
-        try:
-            whole = self.call(lambda _: next((one for one in changes if not one.loading), None))
-            assert whole, "the watch ended before it was cancelled"
-            rules.check_inventory(provider, whole)
-            assert whole.partial or rules.ids_of(whole) == rules.ids_of(inventory), "the watch disagrees"
-            rest = begin(lambda: sum(1 for _ in changes))
-        finally:
-            deadline.cancel()
-        result_or_none(rest, self.grace_seconds, "a cancelled watch")
+        with self._watching(require(provider, protocols.Watches)) as watch:
+            watch.wait_until(lambda: watch.first, self.call_seconds)
+            watch.wait_until(lambda: watch.yields_changes, _CHANGES_SECONDS)
+        assert watch.first, f"the watch never finished loading: {watch.outcome.exception()}"
+        rules.check_inventory(provider, watch.first, self.plugin_actions)
+        assert watch.first.partial or rules.ids_of(watch.first) == rules.ids_of(inventory), (
+            "the watch disagrees"
+        )
 
     def test_readings_are_of_the_cards_that_were_asked_for(
         self, provider: Provider[Any], inventory: Inventory
@@ -128,12 +129,14 @@ class ProviderContract:
     def test_offers_keep_the_rules(self, provider: Provider[Any], inventory: Inventory) -> None:
         offers = self.call(require(provider, protocols.Sells).offers)
         assert offers, "there are no offers: list sold-out machines too"
-        rules.check_offers(provider, offers)
+        rules.check_offers(provider, offers, inventory.pools)
 
     def test_a_plan_changes_nothing_and_shows_no_secret(
         self, provider: Provider[Any], inventory: Inventory
     ) -> None:
         launcher = require(provider, protocols.Launches)
+        if not (inventory.pools or hasattr(provider, "queues")):
+            pytest.skip("the provider lists no pool to launch into")
         value, launch_id = secrets.token_hex(16), secrets.token_hex(6)
         task = msgspec.structs.replace(self.task, secrets={"CONTRACT_TOKEN": Secret(value)})
         offer, files = self.offer(provider, inventory), _files_of(provider)
@@ -149,13 +152,11 @@ class ProviderContract:
     def test_notes_details_and_checks_are_well_formed_and_change_nothing(
         self, provider: Provider[Any], inventory: Inventory
     ) -> None:
-        with no_requests("`teardown_notes` and `stop_notes`"):
-            for row in rules.rows_of(inventory):
-                if "terminate" in row.actions and isinstance(provider, protocols.Terminates):
-                    check_notes(provider.teardown_notes(row))
-            for node in inventory.nodes:
-                if "stop" in node.actions and isinstance(provider, protocols.StopsAndStarts):
-                    check_notes(provider.stop_notes(node))
+        with no_requests("the notes of an action, such as `teardown_notes`,"):
+            for action in (*BUILT_IN, *self.plugin_actions):
+                for row in rules.rows_of(inventory):
+                    if action.name in row.actions:
+                        rules.check_notes(action.notes(provider, row))
         if isinstance(provider, protocols.Describes):
             some = Inventory(nodes=inventory.nodes[:_ROWS_DESCRIBED], jobs=inventory.jobs[:_ROWS_DESCRIBED])
             for row in rules.rows_of(some):
@@ -171,20 +172,46 @@ class ProviderContract:
         return result_of(begin(partial(method, Deadline(seconds))), seconds + self.grace_seconds, f"{method}")
 
     def offer(self, provider: Provider[Any], inventory: Inventory) -> Offer:
-        """The cheapest machine that fits `task`, or else the provider's own nodes."""
+        """What `task` is planned on: the pool's cheapest machine that fits, or its own nodes."""
         gpus, wanted = math.ceil(self.task.gpus), self.task.gpu_model
-        if not isinstance(provider, protocols.Sells):
-            nodes = [node for node in inventory.nodes if matches(wanted, node.gpu_model)]
+        pool = self._pool(provider, inventory)
+        name = pool.name if inventory.pools else None
+        if not pool.rents:
+            nodes = [node for node in inventory.nodes if not node.pools or name in node.pools]
+            nodes = [node for node in nodes if matches(wanted, node.gpu_model)]
             model = max(nodes, key=lambda node: node.counts.free).gpu_model if nodes else wanted
-            return Offer(provider=provider.name, key=model or "", gpu_model=model, gpus=gpus, tier=OWNED_TIER)
-        fitting = [
+            return Offer(
+                provider=provider.name,
+                key=model or "",
+                gpu_model=model,
+                gpus=gpus,
+                tier=OWNED_TIER,
+                pool=name,
+            )
+        priced = [
             offer
-            for offer in self.call(partial(provider.offers, gpus=gpus))
+            for offer in self.call(partial(require(provider, protocols.Sells).offers, gpus=gpus))
             if offer.gpus >= gpus and matches(wanted, offer.gpu_model) and offer.available is not False
+            if offer.pool in (None, name) and (offer.tier == "spot") == (pool.payment == "spot")
+            if offer.price_per_hour
         ]
-        priced = [offer for offer in fitting if offer.price_per_hour and offer.tier != "spot"]
         assert priced, "no offer with a price is in stock for `task`"
-        return min(priced, key=lambda offer: offer.price_per_hour or 0)
+        return msgspec.structs.replace(min(priced, key=lambda offer: offer.price_per_hour or 0), pool=name)
+
+    def _pool(self, provider: Provider[Any], inventory: Inventory) -> Pool:
+        implied = Pool(payment="rented" if isinstance(provider, protocols.Sells) else "owned")
+        pools = [pool for pool in inventory.pools or [implied] if self.pool_name in (None, pool.name)]
+        assert pools, f"the provider lists no pool named {self.pool_name!r}"
+        return min(pools, key=lambda pool: pool.payment == "spot")
+
+    @contextmanager
+    def _watching(self, provider: Any) -> Iterator[Watch]:
+        watch = Watch(provider, lambda listing: rules.check_inventory(provider, listing, self.plugin_actions))
+        try:
+            yield watch
+        finally:
+            watch.deadline.cancel()
+        result_or_none(watch.outcome, self.grace_seconds, "a cancelled watch")
 
 
 def require(provider: Any, protocol: Callable[..., T]) -> T:
@@ -192,11 +219,6 @@ def require(provider: Any, protocol: Callable[..., T]) -> T:
     if not isinstance(provider, protocol):  # type: ignore[arg-type]
         pytest.skip(f"the provider does not implement {protocol.__name__}")
     return provider  # type: ignore[no-any-return]
-
-
-def check_notes(notes: object) -> None:
-    is_list = isinstance(notes, list | tuple) and all(isinstance(note, str) for note in notes)
-    assert is_list, f"notes are a list of sentences, not {notes!r}"
 
 
 def _restarted(provider: Provider[Any]) -> Provider[Any]:

@@ -14,7 +14,7 @@ from gpufleet.sdk.files import read_text
 from gpufleet.sdk.ssh import is_host_name
 
 LOCALHOST = "localhost"
-MOST_HOSTS = 5000
+MAX_HOSTS = 5000
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 _SPAN = re.compile(r" *([0-9]{1,9})(?:-([0-9]{1,9}))? *")
 _HOST_OR_INCLUDE = re.compile(r"^[ \t]*(host|include)[ \t=]+(.*)$", re.I | re.M)
@@ -36,8 +36,8 @@ def expand_ranges(entries: Sequence[str]) -> list[str]:
                     'Write gpu-01, user@gpu-01, "gpu-[01-16]" or "gpu-*"; ports belong in the SSH config.',
                 )
             expanded.append(name)
-            if len(expanded) > MOST_HOSTS:
-                raise UsageError(f"hosts: {entry!r} makes more than {MOST_HOSTS} hosts", "Check its range.")
+            if len(expanded) > MAX_HOSTS:
+                raise UsageError(f"hosts: {entry!r} makes more than {MAX_HOSTS} hosts", "Check its range.")
     return expanded
 
 

@@ -1,10 +1,9 @@
-"""Planning a launch, and finding the host that takes it."""
+"""Planning a launch, and choosing its host and cards."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 from gpufleet.providers.ssh import SshSettings
-from gpufleet.providers.ssh.picking import free_cards, pick_cards
 from gpufleet.providers.ssh.polling import HostPoller
 from gpufleet.providers.ssh.rows import first_few
 from gpufleet.sdk import (
@@ -19,16 +18,18 @@ from gpufleet.sdk import (
     Uncertain,
     job_environment,
 )
+from gpufleet.sdk.catalog import matches
 from gpufleet.sdk.ssh.connection import Connection, ScriptFailed
 from gpufleet.sdk.ssh.jobs import JobSpec, check_task, has_job, start_job
 from gpufleet.sdk.ssh.probe import Card, HostInfo
 from gpufleet.sdk.text import counted
 
-_SURVEY_SECONDS = 30
+_REFRESH_SECONDS = 30
+_USABLE_MEMORY_SHARE = 0.9  # A card sold as 48 GB reports 45 GiB.
 
 
 class _NameTaken(Rejected):
-    """No other host would do either."""
+    """Applies to the whole provider, so no other host is tried."""
 
 
 def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_id: str) -> Plan:
@@ -48,47 +49,97 @@ def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_
     return Plan(task=task, offer=offer, launch_id=launch_id, request=request, warnings=warnings, handle=spec)
 
 
-def place(
+def start_on_a_host(
     plan: Plan,
     names: Sequence[str],
     poller: HostPoller,
     connect: Callable[[str], Connection],
     deadline: Deadline,
 ) -> str:
-    """Start the job, and return its host. Hosts are tried by their last reports, the rest by fresh ones."""
+    """Start the job, and return its host. Hosts that fit at their last probe are tried first."""
 
-    def pick(report: HostInfo) -> Sequence[Card]:
-        if _runs_a_namesake(report, plan):
+    def choose(info: HostInfo) -> Sequence[Card]:
+        if _name_in_use(info, plan):
             raise _NameTaken(
                 f"A job named {plan.task.name} is already running on {plan.offer.provider}",
                 f"Choose another name with --name, or end it with `gpufleet down {plan.task.name}`.",
             )
-        return pick_cards(report, plan.task, plan.offer.gpu_model)
+        return _choose_cards(info, plan.task, plan.offer.gpu_model)
 
-    def survey(hosts: Sequence[str]) -> None:
-        with deadline.within(_SURVEY_SECONDS) as step:
-            poller.survey(hosts, step)
+    def refresh(hosts: Sequence[str]) -> None:
+        with deadline.within(_REFRESH_SECONDS) as step:
+            poller.refresh(hosts, step)
 
-    # A namesake may have ended since its host was last heard from.
-    survey([name for name in names if _runs_a_namesake(poller.state(name).report, plan)])
+    # A job of that name may have ended since its host was last probed.
+    refresh([name for name in names if _name_in_use(poller.state(name).info, plan)])
     refusals: dict[str, ProviderError] = {}
-    for afresh in (False, True):
-        if afresh:
-            survey(names)
-        fitting, lacking = _sort_out({name: poller.state(name).report for name in names}, pick)
+    for probe_again in (False, True):
+        if probe_again:
+            refresh(names)
+        fitting, lacking = _rank_hosts({name: poller.state(name).info for name in names}, choose)
         refusals |= lacking
         for name in fitting:
             try:
-                start_job(connect(name), plan.handle, pick, deadline)
+                start_job(connect(name), plan.handle, choose, deadline)
                 return name
             except (Uncertain, _NameTaken):
                 raise
             except ProviderError as error:
                 refusals[name] = error
             finally:
-                poller.ask([name])
+                poller.request([name])
         names = list(lacking)
     raise _refusal(plan, refusals)
+
+
+def _free_cards(info: HostInfo) -> list[Card]:
+    return [card for card in info.cards or () if info.state_of(card) == "free"]
+
+
+def _choose_cards(info: HostInfo, task: Task, model: str | None) -> Sequence[Card]:
+    """Free cards of one model. Raises `NoCapacity`, with a phrase that follows the host's name."""
+    if task.cpus and info.cpus is not None and info.cpus < task.cpus:
+        raise NoCapacity(f"has only {info.cpus:g} CPUs")
+    memory = info.memory_available_gib
+    if task.memory_gib and memory is not None and memory < task.memory_gib:
+        raise NoCapacity(f"has only {memory:g} GiB of memory available")
+    wanted = math.ceil(task.gpus)
+    if not wanted:
+        return ()
+    if info.fault:
+        raise NoCapacity(f"cannot use its cards: {info.fault}")
+    suitable = [card for card in info.cards or () if _suits(card, task, model)]
+    if not suitable:
+        raise NoCapacity("has no such cards")
+    by_model: dict[str | None, list[Card]] = {}
+    for card in _free_cards(info):
+        if card in suitable:
+            by_model.setdefault(card.model, []).append(card)
+    most = max(by_model.values(), key=len, default=[])
+    if len(most) < wanted:
+        raise NoCapacity(f"has {len(most)} of {len(suitable)} free")
+    return neighbours(most, wanted)
+
+
+def neighbours(free: Sequence[Card], wanted: int) -> Sequence[Card]:
+    """Cards with the closest indices, from the shortest free run that fits, to keep longer runs whole."""
+    indices = {card.index for card in free}
+
+    def run_around(index: int) -> int:
+        low = high = index
+        while low - 1 in indices:
+            low -= 1
+        while high + 1 in indices:
+            high += 1
+        return high - low
+
+    windows = [free[at : at + wanted] for at in range(len(free) - wanted + 1)]
+    return min(windows, key=lambda cards: (cards[-1].index - cards[0].index, run_around(cards[0].index)))
+
+
+def _suits(card: Card, task: Task, model: str | None) -> bool:
+    enough_memory = (card.memory_mib or 0) / 1024 >= (task.gpu_memory_gib or 0) * _USABLE_MEMORY_SHARE
+    return enough_memory and matches(model, card.model) and matches(task.gpu_model, card.model)
 
 
 def _ignored(task: Task) -> list[str]:
@@ -104,27 +155,27 @@ def _ignored(task: Task) -> list[str]:
     return [warning for warning, applies in ignored.items() if applies]
 
 
-def _runs_a_namesake(report: HostInfo | None, plan: Plan) -> bool:
+def _name_in_use(info: HostInfo | None, plan: Plan) -> bool:
     """Only the user's own jobs count: those of other logins are not theirs to end."""
-    return report is not None and any(
+    return info is not None and any(
         job.record.name == plan.task.name and job.launch_id != plan.launch_id
-        for job in report.jobs
+        for job in info.jobs
         if job.endable and job.status not in FINISHED
     )
 
 
-def _sort_out(
-    reports: Mapping[str, HostInfo | None], pick: Callable[[HostInfo], object]
+def _rank_hosts(
+    hosts: Mapping[str, HostInfo | None], choose: Callable[[HostInfo], object]
 ) -> tuple[list[str], dict[str, ProviderError]]:
     """The hosts that fit, fullest first so that empty ones stay whole, and what the others lack."""
     spare: dict[str, int] = {}
     lacking: dict[str, ProviderError] = {}
-    for name, report in reports.items():
+    for name, info in hosts.items():
         try:
-            if report is None:
+            if info is None:
                 raise NoCapacity("does not answer")
-            pick(report)
-            spare[name] = len(free_cards(report))
+            choose(info)
+            spare[name] = len(_free_cards(info))
         except NoCapacity as error:
             lacking[name] = error
     return sorted(spare, key=spare.__getitem__), lacking

@@ -1,24 +1,43 @@
-"""Probing many hosts at once, so that none waits for another."""
+"""Probing many hosts at once, so that none waits for another, and keeping their last answers on disk."""
 
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
+from typing import Literal, TypeVar
 
-from gpufleet.providers.ssh.memory import LastSeen, Memory
-from gpufleet.sdk import Cancelled, Deadline
+import msgspec
+
+from gpufleet.sdk import Cancelled, Deadline, write_private_file
 from gpufleet.sdk.ssh.probe import HostInfo
 from gpufleet.sdk.text import explain
 from gpufleet.sdk.threads import spawn
 
 PROBES_AT_ONCE = 16
-SHORTEST_TURN_SECONDS = 0.5
-RECHECK_SECONDS = 3.0  # how long a survey waits for a host that failed last time
+MIN_SLOT_SECONDS = 0.5
+RECHECK_SECONDS = 3.0  # how long a refresh waits for a host that failed last time
 _MARGIN_SECONDS = 0.5
 _TICK_SECONDS = 0.05
+HANG_LASTS_SECONDS = 600
+
+T = TypeVar("T")
+
+
+class LastSeen(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    at: datetime
+    info: HostInfo = msgspec.field(name="report")
+
+
+class _Hang(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    at: float  # Unix time
+    error: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +51,25 @@ class HostState:
     ended: float = 0
 
     @property
-    def report(self) -> HostInfo | None:
-        """What it has now, if its latest probe was answered."""
-        return self.seen.report if self.seen and self.began is not None and not self.error else None
+    def info(self) -> HostInfo | None:
+        """None unless its latest probe was answered."""
+        return self.seen.info if self.seen and self.began is not None and not self.error else None
 
-    def answers(self, asked_at: float) -> bool:
-        """A report must have been taken since then; silence need only have lasted until then."""
-        return self.began is not None and (self.ended if self.error else self.began) >= asked_at
+    def is_since(self, requested_at: float) -> bool:
+        """Whether it is a result for that request: a probe that began after it, or failed after it."""
+        return self.began is not None and (self.ended if self.error else self.began) >= requested_at
 
 
-class Turns:
-    """Bounds the probes at work. One that takes far longer than usual goes on, but stops counting."""
+class _ProbeLimiter:
+    """Limits concurrent probes. One that takes far longer than usual continues, but frees its slot."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._began: list[float] = []
-        self._usual_seconds = SHORTEST_TURN_SECONDS
+        self._usual_seconds = MIN_SLOT_SECONDS
 
     @contextmanager
-    def take(self, deadline: Deadline) -> Iterator[None]:
+    def slot(self, deadline: Deadline) -> Iterator[None]:
         with self._changed:
             while (wait := self._seconds_until_free()) > 0:
                 deadline.check()
@@ -67,82 +86,88 @@ class Turns:
     def _seconds_until_free(self) -> float:
         if len(self._began) < PROBES_AT_ONCE:
             return 0
-        turn = max(SHORTEST_TURN_SECONDS, 2 * self._usual_seconds)
-        return self._began[-PROBES_AT_ONCE] + turn - time.monotonic()
+        limit = max(MIN_SLOT_SECONDS, 2 * self._usual_seconds)
+        return self._began[-PROBES_AT_ONCE] + limit - time.monotonic()
 
 
 @dataclass
 class _Host:
     state: HostState
-    asked_at: float = 0
+    requested_at: float = 0
     busy: bool = False
-    started: bool = False  # it has had its turn
+    started: bool = False  # a probe of it has begun
 
 
 class HostPoller:
     """The latest state of each host. No two probes of one host overlap."""
 
-    def __init__(self, probe: Callable[[str, Deadline], HostInfo], memory: Memory) -> None:
+    def __init__(self, probe: Callable[[str, Deadline], HostInfo], folder: Path) -> None:
         self._probe = probe
-        self._memory = memory
+        self._folder = folder
         self._lock = threading.Lock()
         self._hosts: dict[str, _Host] = {}
-        self._turns = Turns()
-        self._life = Deadline()
+        self._limiter = _ProbeLimiter()
+        self._until_closed = Deadline()
 
     def state(self, name: str) -> HostState:
         return self._host(name).state
 
-    def was_asked(self, name: str) -> bool:
+    def was_probed(self, name: str) -> bool:
         return self._host(name).started
 
     def is_busy(self, name: str) -> bool:
         return self._host(name).busy
 
-    def ask(self, names: Sequence[str]) -> float:
-        """Have these hosts probed afresh, and return the time for `HostState.answers`."""
-        asked_at = time.monotonic()
+    def request(self, names: Sequence[str]) -> float:
+        """Have these hosts probed again, and return the time for `HostState.is_since`."""
+        requested_at = time.monotonic()
         for name in names:
             host = self._host(name)
             with self._lock:
-                host.asked_at, was_busy, host.busy = max(asked_at, host.asked_at), host.busy, True
+                host.requested_at, was_busy, host.busy = max(requested_at, host.requested_at), host.busy, True
             if not was_busy:
-                spawn(partial(self._work, name, host), f"poll {name}")
-        return asked_at
+                spawn(partial(self._serve, name, host), f"poll {name}")
+        return requested_at
 
-    def wait(self, names: Sequence[str], asked_at: float, deadline: Deadline) -> list[str]:
-        """Until all have answered or failed. Returns those that had not when time ran out."""
-        while names := [name for name in names if not self.state(name).answers(asked_at)]:
-            if deadline.cancelled or self._life.cancelled:
+    def wait(self, names: Sequence[str], requested_at: float, deadline: Deadline) -> list[str]:
+        """Wait until all have answered or failed. Returns those that had not when time ran out."""
+        while names := [name for name in names if not self.state(name).is_since(requested_at)]:
+            if deadline.cancelled or self._until_closed.cancelled:
                 raise Cancelled
             if deadline.ended:
                 break
             deadline.wait(_TICK_SECONDS)
         return list(names)
 
-    def survey(self, names: Sequence[str], deadline: Deadline, *, patient: bool = False) -> set[str]:
-        """Probe these hosts, and return those that are newly silent just before the deadline.
+    def refresh(self, names: Sequence[str], deadline: Deadline, *, wait_for_all: bool = False) -> set[str]:
+        """Probe these hosts, and return those that have not answered shortly before the deadline.
 
-        Unless it is `patient`, it soon stops waiting for those that failed last time.
+        Those that failed last time get only RECHECK_SECONDS, unless `wait_for_all` is set.
         """
-        failing = {name for name in names if self.state(name).error and not patient}
-        asked_at = self.ask(names)
+        failing = {name for name in names if self.state(name).error and not wait_for_all}
+        requested_at = self.request(names)
         seconds = deadline.remaining(3600)
         with deadline.within(seconds - min(_MARGIN_SECONDS, seconds / 4)) as in_time:
             with in_time.within(RECHECK_SECONDS) as briefly:
-                self.wait(list(failing), asked_at, briefly)
-            return set(self.wait([name for name in names if name not in failing], asked_at, in_time))
+                self.wait(list(failing), requested_at, briefly)
+            return set(self.wait([name for name in names if name not in failing], requested_at, in_time))
 
     def close(self) -> None:
-        self._life.cancel()
+        self._until_closed.cancel()
 
     def _host(self, name: str) -> _Host:
         if name not in self._hosts:
-            remembered = HostState(seen=self._memory.recall(name), error=self._memory.recall_hang(name))
-            self._hosts.setdefault(name, _Host(remembered))
+            hang = _read(self._path(name, "hang"), _Hang)
+            error = hang.error if hang and 0 <= time.time() - hang.at < HANG_LASTS_SECONDS else None
+            stored = HostState(seen=_read(self._path(name, "json"), LastSeen), error=error)
+            self._hosts.setdefault(name, _Host(stored))
         return self._hosts[name]
 
-    def _work(self, name: str, host: _Host) -> None:
+    def _path(self, name: str, suffix: str) -> Path:
+        """Each host has its own files, so that two gpufleet processes never overwrite each other's hosts."""
+        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.{suffix}"
+
+    def _serve(self, name: str, host: _Host) -> None:
         while True:
             try:
                 state = self._poll(name, host)
@@ -150,24 +175,38 @@ class HostPoller:
                 return
             with self._lock:
                 host.state = state
-                if state.answers(host.asked_at):
+                if state.is_since(host.requested_at):
                     host.busy = False
                     return
 
     def _poll(self, name: str, host: _Host) -> HostState:
         began = time.monotonic()
         try:
-            with self._turns.take(self._life):
+            with self._limiter.slot(self._until_closed):
                 began, host.started = time.monotonic(), True
-                seen = LastSeen(report=self._probe(name, self._life), at=datetime.now(UTC))
+                seen = LastSeen(info=self._probe(name, self._until_closed), at=datetime.now(UTC))
         except Cancelled:
             raise
         except Exception as error:  # Whatever one host causes must not end its polling, or cost the others.
             if time.monotonic() - began > RECHECK_SECONDS:
-                self._memory.remember_hang(name, explain(error))
+                _write(self._path(name, "hang"), _Hang(at=time.time(), error=explain(error)))
             failures = host.state.failures + 1
             return replace(
                 host.state, error=explain(error), failures=failures, began=began, ended=time.monotonic()
             )
-        self._memory.remember(name, seen)
+        _write(self._path(name, "json"), LastSeen(at=seen.at, info=seen.info.stale()))
+        with suppress(OSError):
+            self._path(name, "hang").unlink()
         return HostState(seen=seen, began=began, ended=time.monotonic())
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, ValueError):
+        return None
+
+
+def _write(path: Path, record: msgspec.Struct) -> None:
+    with suppress(OSError, UnicodeError):  # A full or read-only home is no reason to stop listing.
+        write_private_file(path, msgspec.json.encode(record))

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpufleet.providers.ssh import SshSettings, placing, rows
+from gpufleet.providers.ssh import SshSettings, launch, rows
 from gpufleet.providers.ssh.hosts import LOCALHOST, HostList, resolve
-from gpufleet.providers.ssh.memory import Memory
 from gpufleet.providers.ssh.polling import HostPoller, HostState
 from gpufleet.sdk import (
     Check,
@@ -34,7 +33,6 @@ from gpufleet.sdk import (
 )
 from gpufleet.sdk.ssh import jobs
 from gpufleet.sdk.ssh.connection import Connection, Connections, Route
-from gpufleet.sdk.ssh.jobs import upload_and_wait
 from gpufleet.sdk.ssh.probe import HostInfo, probe
 
 LONGEST_PAUSE_SECONDS = 120  # between tries at a failing host
@@ -49,7 +47,7 @@ class SshProvider(Provider[SshSettings]):
     def __init__(self, name: str, settings: SshSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
         self._connections = Connections()
-        self._poller = HostPoller(self._probe, Memory(folders.state / "hosts"))
+        self._poller = HostPoller(self._probe, folders.state / "hosts")
         self._rows: dict[str, tuple[HostState, rows.Rows]] = {}
 
     def account(self) -> str:
@@ -61,7 +59,7 @@ class SshProvider(Provider[SshSettings]):
         self._connections.close()
 
     def inventory(self, deadline: Deadline) -> Inventory:
-        return self._survey(deadline, patient=False)
+        return self._probe_all(deadline, wait_for_all=False)
 
     def watch(self, deadline: Deadline) -> Iterator[Inventory]:
         began = published_at = resolved_at = time.monotonic()
@@ -70,24 +68,24 @@ class SshProvider(Provider[SshSettings]):
             now = time.monotonic()
             if now - resolved_at >= self.refresh_seconds:
                 hosts, resolved_at = self._hosts(), now
-            self._poller.ask([name for name in hosts.names if self._is_due(name, now)])
+            self._poller.request([name for name in hosts.names if self._is_due(name, now)])
             states = [self._poller.state(name) for name in hosts.names]
             loading = now - began < _LOADING_SECONDS and any(state.began is None for state in states)
             if (states, loading) != shown or now - published_at >= self.refresh_seconds / 2:
                 shown, published_at = (states, loading), now
                 yield replace(self._inventory(hosts, [*map(self._rows_of, hosts.names)]), loading=loading)
-            # Many hosts answer all the time: once they are on screen, once a second is enough.
+            # In a large fleet some host has always just answered, so after loading, yield once a second.
             deadline.wait(_PUBLISH_SECONDS if any(state.began is None for state in states) else 1)
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        return placing.plan(self.name, self.settings, task, offer, launch_id)
+        return launch.plan(self.name, self.settings, task, offer, launch_id)
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         try:
             names = self._hosts().names
         except FleetError as error:
             raise Rejected(error.cause, error.fix) from error
-        name = placing.place(plan, names, self._poller, self._connection, deadline)
+        name = launch.start_on_a_host(plan, names, self._poller, self._connection, deadline)
         return Launched(kind="job", key=f"{name}/{plan.launch_id}", name=plan.task.name)
 
     def hand_over(
@@ -95,9 +93,9 @@ class SshProvider(Provider[SshSettings]):
     ) -> None:
         name = launched.key.rpartition("/")[0]
         try:
-            upload_and_wait(self._connection(name), plan.handle, bundle, progress, deadline)
+            jobs.upload_and_wait(self._connection(name), plan.handle, bundle, progress, deadline)
         finally:
-            self._poller.ask([name])
+            self._poller.request([name])
 
     def teardown_notes(self, target: Target) -> Sequence[str]:
         return jobs.teardown_notes(_job(target))
@@ -106,26 +104,24 @@ class SshProvider(Provider[SshSettings]):
         return jobs.end_job(self._connection(_host_of(target)), _job(target), deadline)
 
     def remains(self, target: Target, deadline: Deadline) -> str | None:
-        report = self._fresh_report(_host_of(target), deadline)
-        left = next((job for job in report.jobs if job.launch_id == target.launch_id), None)
+        info = self._fresh_info(_host_of(target), deadline)
+        left = next((job for job in info.jobs if job.launch_id == target.launch_id), None)
         return f"it is still {left.status}" if left else None
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
         yield from jobs.read_log(self._connection(_host_of(job)), job, options, deadline)
         if options.follow:
-            self._poller.ask([_host_of(job)])  # The job has ended, which a watch should not learn late.
+            self._poller.request([_host_of(job)])  # The job has ended: let the watch show that at once.
 
     def shell(self, target: Target, replica: Replica | None) -> int:
         return jobs.open_shell(self._connection(_host_of(target)), target)
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
-        report = self._fresh_report(_host_of(target), deadline)
-        return (
-            rows.details_of_host(report) if isinstance(target, Node) else rows.details_of_job(target, report)
-        )
+        info = self._fresh_info(_host_of(target), deadline)
+        return rows.details_of_host(info) if isinstance(target, Node) else rows.details_of_job(target, info)
 
     def checks(self, deadline: Deadline) -> Iterator[Check]:
-        nodes = self._survey(deadline, patient=True).nodes
+        nodes = self._probe_all(deadline, wait_for_all=True).nodes
         for pattern in self._hosts().unmatched:
             yield Check(outcome="warning", finding=_unmatched(pattern), fix="Correct it in `hosts`.")
         owners: dict[str, str] = {}
@@ -145,9 +141,9 @@ class SshProvider(Provider[SshSettings]):
     def _hosts(self) -> HostList:
         return resolve(self.settings.hosts, self.settings.ssh_config)
 
-    def _survey(self, deadline: Deadline, *, patient: bool) -> Inventory:
+    def _probe_all(self, deadline: Deadline, *, wait_for_all: bool) -> Inventory:
         hosts = self._hosts()
-        late = self._poller.survey(hosts.names, deadline, patient=patient)
+        late = self._poller.refresh(hosts.names, deadline, wait_for_all=wait_for_all)
         all_rows = [self._late_rows(name) if name in late else self._rows_of(name) for name in hosts.names]
         return self._inventory(hosts, all_rows)
 
@@ -155,19 +151,19 @@ class SshProvider(Provider[SshSettings]):
         return self._connections.to(Route(name, config=self.settings.ssh_config, local=name == LOCALHOST))
 
     def _probe(self, name: str, deadline: Deadline) -> HostInfo:
-        report = probe(self._connection(name), deadline)
+        info = probe(self._connection(name), deadline)
         seen = self._poller.state(name).seen
-        if report.cards is None and seen:  # A broken driver hides the cards; they are still there.
-            return replace(report, cards=seen.report.stale().cards)
-        return report
+        if info.cards is None and seen:  # A broken driver hides the cards; they are still there.
+            return replace(info, cards=seen.info.stale().cards)
+        return info
 
-    def _fresh_report(self, name: str, deadline: Deadline) -> HostInfo:
-        if self._poller.wait([name], self._poller.ask([name]), deadline):
+    def _fresh_info(self, name: str, deadline: Deadline) -> HostInfo:
+        if self._poller.wait([name], self._poller.request([name]), deadline):
             deadline.check(name)
         state = self._poller.state(name)
-        if state.report is None:
+        if state.info is None:
             raise ProviderError(state.error or f"{name} does not answer")
-        return state.report
+        return state.info
 
     def _is_due(self, name: str, now: float) -> bool:
         state = self._poller.state(name)
@@ -178,16 +174,18 @@ class SshProvider(Provider[SshSettings]):
         state, known = self._poller.state(name), self._rows.get(name)
         if known and known[0] is state:
             return known[1]
-        if state.report:
-            fresh = rows.answering_rows(self.name, name, state.report, self.settings.rates)
+        if state.info:
+            fresh = rows.reachable_rows(self.name, name, state.info, self.settings.rates)
         else:
-            fresh = rows.silent_rows(self.name, name, state.seen, state.error, self.settings.rates)
+            fresh = rows.unreachable_rows(self.name, name, state.seen, state.error, self.settings.rates)
         self._rows[name] = (state, known[1] if known and known[1] == fresh else fresh)
         return self._rows[name][1]
 
     def _late_rows(self, name: str) -> rows.Rows:
-        error = f"{name} did not answer in time" if self._poller.was_asked(name) else None
-        return rows.silent_rows(self.name, name, self._poller.state(name).seen, error, self.settings.rates)
+        error = f"{name} did not answer in time" if self._poller.was_probed(name) else None
+        return rows.unreachable_rows(
+            self.name, name, self._poller.state(name).seen, error, self.settings.rates
+        )
 
     def _inventory(self, hosts: HostList, all_rows: Sequence[rows.Rows]) -> Inventory:
         gaps = [*filter(None, (host.unread for host in all_rows)), *map(_unmatched, hosts.unmatched)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpufleet.providers.ssh.memory import LastSeen
+from gpufleet.providers.ssh.polling import LastSeen
 from gpufleet.sdk import CardState, Details, Fact, Job, Node, NodeStatus, Room
 from gpufleet.sdk.catalog import rate_for
 from gpufleet.sdk.ssh.probe import HostInfo, host_rows
@@ -21,25 +21,25 @@ class Rows(NamedTuple):
     unread: str | None = None  # why its jobs could not be read
 
 
-def answering_rows(provider: str, host: str, report: HostInfo, rates: Mapping[str, float]) -> Rows:
-    node, jobs, _ = _rows(provider, host, report, rates)
-    faults = [report.fault, *(f"GPU {card.index} {card.fault}" for card in report.cards or () if card.fault)]
+def reachable_rows(provider: str, host: str, info: HostInfo, rates: Mapping[str, float]) -> Rows:
+    node, jobs, _ = _rows(provider, host, info, rates)
+    faults = [info.fault, *(f"GPU {card.index} {card.fault}" for card in info.cards or () if card.fault)]
     fault = "; ".join(filter(None, faults)) or None
     node = replace(
         node,
         raw_status="degraded" if fault else "up",
         fault=fault,
-        reason="; ".join(filter(None, [fault, *_notes(report)])) or None,
-        room=Room(cpus=report.cpus, memory_gib=report.memory_available_gib),
+        reason="; ".join(filter(None, [fault, *_notes(info)])) or None,
+        room=Room(cpus=info.cpus, memory_gib=info.memory_available_gib),
     )
     return Rows(node, jobs)
 
 
-def silent_rows(
+def unreachable_rows(
     provider: str, host: str, seen: LastSeen | None, error: str | None, rates: Mapping[str, float]
 ) -> Rows:
     """A host that failed with `error`, or, without one, that has not been heard from yet."""
-    node, jobs, _ = _rows(provider, host, seen.report.stale() if seen else HostInfo(), rates)
+    node, jobs, _ = _rows(provider, host, seen.info.stale() if seen else HostInfo(), rates)
     status: NodeStatus = "down" if error else "unknown"
     state: CardState = "unavailable" if error else "unknown"
     last_seen = f"last seen {seen.at:%Y-%m-%d %H:%M} UTC" if seen else "never seen"
@@ -60,24 +60,24 @@ def first_few(reasons: Sequence[str]) -> str:
     return "; ".join([*(reason.removesuffix(".") for reason in reasons[:_REASONS_SHOWN]), *more])
 
 
-def details_of_host(report: HostInfo) -> Details:
-    booted = report.booted and datetime.fromtimestamp(report.booted, UTC)
+def details_of_host(info: HostInfo) -> Details:
+    booted = info.booted and datetime.fromtimestamp(info.booted, UTC)
     facts: dict[str, object] = {
-        "Driver": report.driver,
-        "CPUs": report.cpus and f"{report.cpus:g}",
-        "Memory available": report.memory_available_gib and f"{report.memory_available_gib:g} GiB",
+        "Driver": info.driver,
+        "CPUs": info.cpus and f"{info.cpus:g}",
+        "Memory available": info.memory_available_gib and f"{info.memory_available_gib:g} GiB",
         "Up since": booted and f"{booted:%Y-%m-%d %H:%M} UTC",
     }
-    for card in report.cards or ():
+    for card in info.cards or ():
         facts[f"GPU {card.index}"] = ", ".join(filter(None, (card.name, card.uuid, *card.slices, card.fault)))
     return _details(facts)
 
 
-def details_of_job(job: Job, report: HostInfo) -> Details:
-    hosted = next((hosted for hosted in report.jobs if hosted.launch_id == job.launch_id), None)
+def details_of_job(job: Job, info: HostInfo) -> Details:
+    hosted = next((hosted for hosted in info.jobs if hosted.launch_id == job.launch_id), None)
     processes = [
         process
-        for process in report.processes
+        for process in info.processes
         if (hosted.runs(process) if hosted else process.replica_name == job.replicas[0].name)
     ]
     facts: dict[str, object] = {}
@@ -88,7 +88,7 @@ def details_of_job(job: Job, report: HostInfo) -> Details:
             "Files": not hosted.runtime and f"~{hosted.login}/gpufleet-jobs/{hosted.launch_id}",
         }
     for process in processes:
-        indices = ",".join(str(card.index) for card in report.cards or () if card.uuid in process.cards)
+        indices = ",".join(str(card.index) for card in info.cards or () if card.uuid in process.cards)
         facts[f"Process {process.pid}"] = f"{process.name} of {process.user or '?'} on GPU {indices}"
     return _details(facts)
 
@@ -97,20 +97,20 @@ def _details(facts: Mapping[str, object]) -> Details:
     return Details(facts=[Fact(label=label, value=str(value)) for label, value in facts.items() if value])
 
 
-def _rows(provider: str, host: str, report: HostInfo, rates: Mapping[str, float]) -> Rows:
+def _rows(provider: str, host: str, info: HostInfo, rates: Mapping[str, float]) -> Rows:
     node = Node(provider=provider, key=host, name=host, address=host, actions=frozenset({"shell"}))
-    node, jobs = host_rows(report, node)
+    node, jobs = host_rows(info, node)
     prices = [rate_for(node.model_of(card), rates) for card in node.cards or ()]
     if prices and None not in prices:
         node = replace(node, cost_per_hour=round(sum(filter(None, prices), 0.0), 4), cost_source="rate")
     return Rows(node, jobs)
 
 
-def _notes(report: HostInfo) -> list[str]:
-    cards = report.cards or ()
+def _notes(info: HostInfo) -> list[str]:
+    cards = info.cards or ()
     kinds = {
         "split by MIG": [card for card in cards if card.mig],
         "in compute mode Prohibited": [card for card in cards if card.prohibited],
-        "unreadable": [card for card in cards if report.state_of(card) == "unknown"],
+        "unreadable": [card for card in cards if info.state_of(card) == "unknown"],
     }
     return [f"{counted(len(some), 'GPU')} {kind}" for kind, some in kinds.items() if some]

@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.model import RegistryLogin
-from gpufleet.providers.ssh.picking import neighbours
+from gpufleet.providers.ssh.launch import neighbours
 from gpufleet.sdk.ssh import job_spec
 from gpufleet.sdk.ssh.probe import Card
 from gpufleet.secret import Secret

@@ -1,20 +1,24 @@
-"""The settings that every cloud takes, and where its API key is found."""
+"""The settings that every cloud takes, and where its API key is found. It is quick to import."""
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from gpufleet.documents import read_text
 from gpufleet.errors import FleetError, ProviderError, UsageError
+from gpufleet.sdk.files import read_text
 from gpufleet.sdk.plugin import Settings
 from gpufleet.secret import Secret
 
+__all__ = ["CloudSettings", "KeyPlaces"]
+
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _KEY_LIKE = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{24}")
+_ASSIGNMENT = re.compile(r"(\w+)=(?!=)(.*)", re.DOTALL)
 _HEADER_VALUE = re.compile(r"[!-~]{1,4096}")
 
 
@@ -23,11 +27,12 @@ class CloudSettings(Settings, frozen=True, kw_only=True):
     api_key_file: Path | None = None
     base_url: str | None = None
     requests_per_second: float | None = None
+    ssh_key: Path | None = None
 
     def __post_init__(self) -> None:
         if self.api_key_env and self.api_key_file:
             raise UsageError("Both api_key_env and api_key_file are set", "Keep one.")
-        # Later errors name the place, so a key that was written in its stead must not get that far.
+        # Later errors print these settings, so a key that was pasted into one is refused here.
         if self.api_key_env is not None and not _names_a_variable(self.api_key_env):
             raise UsageError("api_key_env is not a variable's name", "Give the name, not the key itself.")
         if self.api_key_file and not _names_a_file(self.api_key_file):
@@ -73,7 +78,7 @@ class KeyPlaces:
 
     variables: tuple[str, ...]
     file: str
-    parse: Callable[[str], str | None] = str.strip  # the key in that file's text
+    parse: Callable[[str], str | None] | None = None  # finds the key in a format of the vendor's own
 
     def __str__(self) -> str:
         return " or ".join([*(f"${name}" for name in self.variables), self.file])
@@ -90,14 +95,15 @@ class KeyPlaces:
         if settings.api_key_env:
             key, places = _from_variable(settings.api_key_env), f"${settings.api_key_env}"
         elif settings.api_key_file:
-            key = _from_file(settings.api_key_file.expanduser(), self._bare_or_parsed)
+            key = self._from_file(settings.api_key_file.expanduser())
             places = str(settings.api_key_file)
         else:
             key, places = self._usual(), str(self)
         if key is None:
             raise ProviderError(
                 f"There is no API key in {places}",
-                "Put it there, or name its place with api_key_env or api_key_file in the config.",
+                f"Put it there, or name its place with api_key_env or api_key_file in the config. "
+                f"{self._forms}",
             )
         return key
 
@@ -106,24 +112,64 @@ class KeyPlaces:
             if key := _from_variable(name):
                 return key
         path = Path(self.file).expanduser()
-        return _from_file(path, self._bare_or_parsed) if os.path.lexists(path) else None
+        return self._from_file(path) if os.path.lexists(path) else None
 
-    def _bare_or_parsed(self, text: str) -> str | None:
-        is_bare = re.fullmatch(r"[\w.+/-]+=*", text.strip())
-        return text if is_bare else self.parse(text)
+    @property
+    def _forms(self) -> str:
+        return f"A file holds the key alone, or as {(*self.variables, 'api_key')[0]}=KEY."
+
+    def _from_file(self, path: Path) -> ApiKey | None:
+        try:
+            return _checked(self._key_in(read_text(path, "API key file")), str(path))
+        except UsageError as error:
+            raise ProviderError(error.cause, error.fix) from None
+        except ValueError:  # A parser's own message could quote the key.
+            raise ProviderError(f"{path} holds no API key that can be read", self._forms) from None
+
+    def _key_in(self, text: str) -> str | None:
+        """Another variable's value is never taken: that would send some other secret to the vendor."""
+        damage = None
+        try:
+            if self.parse and (key := self.parse(text)):
+                return key
+        except ValueError as error:
+            damage = error
+        # Which section of a vendor's own format counts is for its parser to say.
+        if not (self.parse and re.search(r"(?m)^\s*\[", text)):
+            key = _key_in_lines(text, self.variables)
+            if key is not None:
+                return key
+        if damage:
+            raise damage
+        return None
+
+
+def _key_in_lines(text: str, variables: tuple[str, ...]) -> str | None:
+    """The key in `NAME=value` lines, as in .env, shell and INI files, or the key on its own."""
+    words: list[str] = []
+    damaged = False
+    for line in text.splitlines():
+        line = re.sub(r";?(^|\s+)#.*|^\s*\[.*|;\s*$", "", line)  # comments, sections and a final semicolon
+        try:
+            parts = shlex.split(re.sub(r"^\s*(?:export\s+)?(\w+)\s*=\s*", r"\1=", line))
+        except ValueError:
+            damaged = True
+        else:
+            words += parts if all(map(_ASSIGNMENT.fullmatch, parts)) else [" ".join(parts)]
+    pairs = [(match[1], match[2]) for match in map(_ASSIGNMENT.fullmatch, words) if match]
+    # The first `api_key` counts, as for Lambda's tools, and the last of a variable, as in a shell.
+    values = [value for name, value in pairs if name in ("api_key", "apikey")]
+    values += [value for variable in variables for name, value in pairs[::-1] if name == variable][:1]
+    values += [value for name, value in pairs if len(words) == 1 and name == "API_KEY"]
+    if values and not values[0].startswith(("$", "`")):
+        return values[0]
+    if values or damaged:
+        raise ValueError
+    return None if any(value for _, value in pairs) else " ".join(words)  # Base64 may end in `=`.
 
 
 def _from_variable(name: str) -> ApiKey | None:
     return _checked(os.environ.get(name), f"${name}")
-
-
-def _from_file(path: Path, parse: Callable[[str], str | None]) -> ApiKey | None:
-    try:
-        return _checked(parse(read_text(path, "API key file")), str(path))
-    except UsageError as error:
-        raise ProviderError(error.cause, error.fix) from None
-    except ValueError:  # A parser's own message could quote the key.
-        raise ProviderError(f"{path} is damaged", "Write the API key to it again.") from None
 
 
 def _checked(value: str | None, source: str) -> ApiKey | None:

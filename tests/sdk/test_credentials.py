@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,69 @@ def test_the_variable_goes_before_the_file(home, monkeypatch, vendor, variable):
     write(home, vendor, "from-the-file")
     monkeypatch.setenv(variable, " from-the-variable\n")
     assert key_of(vendor) == "from-the-variable"
+
+
+VENDORS = [runpod, lambda_cloud, fluidstack]
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize(
+    "content",
+    [
+        "NAME=the-key",
+        "export NAME=the-key",
+        'export NAME="the-key";',
+        "  NAME = 'the-key'  # Ada's",
+        "'the-key'",
+        '# Ada\'s key\n\n"the-key" # until May',
+        "the-key # NAME=older",
+        "#!/bin/sh\nset -a\nHF_TOKEN=hf_other\nAPI_KEY=other\nNOTE=it's\nNAME=the-key\nOLD_NAME=older",
+        "export A=1 NAME=the-key B='x y'",
+        "NAME=older\n# NAME=oldest\nNAME=the-key",
+        "api_key = 'the-key' # mine",
+        "API_KEY=the-key",
+    ],
+)
+def test_a_key_file_is_read_in_every_usual_form_and_encoding(home, vendor, content):
+    content = content.replace("NAME", vendor.KEYS.variables[0]) + "\n"
+    for line_end, encoding in itertools.product(("\n", "\r\n"), ("utf-8", "utf-8-sig", "utf-16")):
+        path = write(home, vendor, content.replace("\n", line_end).encode(encoding))
+        assert key_of(vendor) == key_of(vendor, api_key_file=path) == "the-key"
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize("key", ["c2VzYW1l=", "c2VzYW1l==", "a/b+c=", "secret_x.y#z", "id:secret"])
+def test_a_keys_own_punctuation_is_kept(home, vendor, key):
+    for content in (key, f"{vendor.KEYS.variables[0]}={key}"):
+        assert key_of(vendor, api_key_file=write(home, vendor, content)) == key
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "# sesame",
+        "NAME=",
+        "HF_TOKEN=sesame",
+        "API_KEY=sesame\nHF_TOKEN=sesame",
+        "NAME='sesame",
+        "NAME=$(pass show sesame)",
+        'NAME="${sesame}"',
+        "NAME=sesame open",
+        "sesame\nsesame-too",
+    ],
+)
+def test_a_file_without_the_vendors_key_gives_no_other_secret_and_is_not_quoted(home, vendor, content):
+    path = write(home, vendor, content.replace("NAME", vendor.KEYS.variables[0]))
+    with pytest.raises(ProviderError, match=f"{path.name}.*(_API_KEY=KEY|Copy it again)") as caught:
+        key_of(vendor, api_key_file=path)
+    assert "sesame" not in str(caught.value)
+
+
+def test_another_profile_of_runpods_file_is_never_used(home):
+    write(home, runpod, "[other]\napi_key = 'of-another-account'")
+    assert not runpod.plugin.discover(Search())
 
 
 def test_credentials_written_by_the_runpod_sdk_are_read():
@@ -113,5 +177,7 @@ def test_a_place_whose_name_looks_like_a_key_is_used_if_it_exists(home, monkeypa
 
 def test_discovery_imports_nothing_heavy():
     packages = ", ".join(vendor.__name__ for vendor in (runpod, lambda_cloud, fluidstack))
-    script = f"import sys, {packages}; print(*{{'httpx', 'yaml', 'runpod', 'textual'}} & sys.modules.keys())"
+    script = (
+        f"import sys, {packages}; print(*{{'httpcore', 'yaml', 'runpod', 'textual'}} & sys.modules.keys())"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -7,9 +7,9 @@ from itertools import product
 from typing import NamedTuple
 
 from gpufleet.sdk import Action, Node, NodeStatus, Offer, Volume, canonical_name, cards
-from gpufleet.sdk.cloud.renting import split_name
+from gpufleet.sdk.cloud import split_name
 from gpufleet.sdk.http import Fields, read_each
-from gpufleet.sdk.ssh.login import Login
+from gpufleet.sdk.ssh.keys import Login
 
 _STATUSES: dict[str | None, NodeStatus] = {
     "pending": "starting",

@@ -2,31 +2,23 @@
 
 import re
 from collections.abc import Mapping
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
-from gpufleet.providers.fluidstack import KEYS, FluidstackSettings, mapping
-from gpufleet.sdk import Deadline, Folders, Inventory, Launched, Node, Offer, Plan, ProviderError, Task
-from gpufleet.sdk.cloud.extras import time_for_extras
-from gpufleet.sdk.cloud.renting import launched, marked_name, preparing, size_warnings, sold_out
-from gpufleet.sdk.cloud.vm_cloud import VmCloud
-from gpufleet.sdk.http import ErrorDetail, Fields, Priority, Refused, Vendor, read_each, segment
-from gpufleet.sdk.ssh.login import Login
+from gpufleet.providers.fluidstack import KEYS, mapping
+from gpufleet.sdk import Deadline, Folders, Inventory, Node, Offer, Plan, ProviderError, Task
+from gpufleet.sdk.cloud import ApiCloud, VmCloud, marked_name, register_key, sold_out, time_for_extras
+from gpufleet.sdk.credentials import CloudSettings
+from gpufleet.sdk.http import Fields, Params, Priority, Refused, Vendor, read_each, segment
+from gpufleet.sdk.ssh.keys import Login
 
-MOST_PAGES = 200
 OPERATING_SYSTEM = "ubuntu_22_04_lts_nvidia"
 
 _PRICES = "/list_available_configurations"
 _SOLD_OUT = re.compile(r"capacity|out of stock|sold out", re.IGNORECASE)
 
 
-def _read_error(reply: Fields) -> ErrorDetail:
-    faults = [f"{'.'.join(fault['loc'].texts)}: {fault['msg'].text}" for fault in reply["detail"].members]
-    return ErrorDetail(
-        reply["message"].text or reply["error"].text or reply["detail"].text or "; ".join(faults)
-    )
-
-
-class Fluidstack(VmCloud[FluidstackSettings]):
+class Fluidstack(ApiCloud[CloudSettings], VmCloud[CloudSettings]):
     vendor = Vendor(
         name="Fluidstack",
         base_url="https://platform.fluidstack.io",
@@ -35,26 +27,22 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         key_prefix="",
         requests_per_second=2,  # It publishes no limit.
         burst=4,
-        read_error=_read_error,
         may_be_retired=True,
     )
-    ssh_keys_path = "/ssh_keys"
     readable: ClassVar[Mapping[str, str]] = {
         "machines": "/instances",
         "prices": _PRICES,
-        "SSH keys": ssh_keys_path,
+        "SSH keys": "/ssh_keys",
     }
 
-    def __init__(self, name: str, settings: FluidstackSettings, folders: Folders) -> None:
+    def __init__(self, name: str, settings: CloudSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
         self._beyond_first_page: set[str] = set()  # ids, in the last listing
 
-    def to_node(self, key: str, record: Fields) -> Node | None:
-        return mapping.to_node(self.name, key, record)
-
     def machines(self, deadline: Deadline) -> Inventory:
         pages = self._pages(deadline)
-        found, without_id = read_each((record for page in pages for record in page), self.to_node)
+        records = (record for page in pages for record in page)
+        found, without_id = read_each(records, partial(mapping.to_node, self.name))
         listed = {node.key for node in found if node}
         # Pages go by number, so a machine that ends between two of them moves another out of sight.
         slipped = [self._if_still_there(key, deadline) for key in self._beyond_first_page - listed]
@@ -63,6 +51,11 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         self._beyond_first_page = {node.key for node in nodes if node.key not in first_page}
         volumes = {volume.key: volume for node in nodes for volume in node.handle.volumes}
         return Inventory(nodes=nodes, volumes=list(volumes.values()), partial=self.without_id(without_id))
+
+    def machine(self, key: str, deadline: Deadline) -> Node | None:
+        if (reply := self.api.find(f"/instances/{segment(key)}", deadline)) is None:
+            return None
+        return mapping.to_node(self.name, key, self.api.record(reply, "record of the machine"))
 
     def login(self, node: Node) -> Login | None:
         instance: mapping.Instance = node.handle
@@ -73,9 +66,9 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         records = self.api.members(self.api.read(_PRICES, deadline, priority=priority), "prices")
         return [offer for record in records for offer in mapping.to_offers(self.name, record)]
 
-    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+    def launch_request(self, task: Task, offer: Offer, launch_id: str) -> dict[str, Any]:
         region = offer.region or task.region
-        request = {
+        return {
             "name": marked_name(task.name, launch_id),
             "gpu_type": offer.key,
             "gpu_count": offer.gpus,
@@ -83,29 +76,25 @@ class Fluidstack(VmCloud[FluidstackSettings]):
             "operating_system_label": OPERATING_SYSTEM,
             "ssh_key": "(your SSH key)",
         }
-        return self.plan_rental(task, offer, launch_id, request, size_warnings(task, offer))
 
-    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
-        with preparing():
-            request = {**plan.handle, "ssh_key": self.registered_key(deadline)}
+    def create_machines(self, plan: Plan, public_key: str, deadline: Deadline) -> list[str | None]:
+        def add_key(name: str) -> None:
+            self.api.change("POST", "/ssh_keys", deadline, {"name": name, "public_key": public_key})
+
+        key_name = register_key(public_key, partial(self._list_keys, deadline), add_key)
         try:
-            return launched(self.vendor, self.api.create("/instances", deadline, request)["id"], plan.task)
+            return [self.api.create("/instances", deadline, {**plan.handle, "ssh_key": key_name})["id"].text]
         except Refused as error:
             if self._is_sold_out(error, plan.offer, deadline):
-                raise sold_out(self.vendor, plan.offer) from None
+                raise sold_out(self.vendor.name, plan.offer) from None
             raise
 
     def machine_teardown_notes(self, node: Node) -> list[str]:
         kept = [f"The volume {volume.name} may stay, and keep billing." for volume in node.handle.volumes]
-        return ["Everything on its local disk is deleted.", *kept]
+        return [*super().machine_teardown_notes(node), *kept]
 
-    def terminate_machine(self, node: Node, deadline: Deadline) -> list[str]:
-        try:
-            self.api.change("DELETE", f"/instances/{segment(node.key)}", deadline)
-        except Refused as error:
-            if not error.not_found:
-                raise
-        return []
+    def terminate_machine(self, node: Node, deadline: Deadline) -> None:
+        self.api.delete(f"/instances/{segment(node.key)}", deadline)
 
     def stop_notes(self, node: Node) -> list[str]:
         return [
@@ -129,15 +118,22 @@ class Fluidstack(VmCloud[FluidstackSettings]):
         """Nothing marks the last page, so this reads on until one brings no new id."""
         pages: list[list[Fields]] = []
         seen: set[str | None] = set()
-        for number in range(1, MOST_PAGES):
-            query = {"page": str(number), "include_failed_instances": "true"}
-            page = self.api.members(self.api.read("/instances", deadline, query), "machines")
+
+        def next_page(reply: Fields) -> Params | None:
+            page = self.api.members(reply, "machines")
             ids = {record["id"].text for record in page}
             if ids <= seen:
-                return pages
+                return None
             pages.append(page)
-            seen |= ids
-        raise self.api.unreadable("pages of machines that never end")
+            seen.update(ids)
+            return {"page": len(pages) + 1}
+
+        self.api.pages("/instances", deadline, {"page": 1, "include_failed_instances": True}, next_page)
+        return pages
+
+    def _list_keys(self, deadline: Deadline) -> list[tuple[str | None, str | None]]:
+        keys = self.api.members(self.api.read("/ssh_keys", deadline, priority=Priority.USER), "SSH keys")
+        return [(key["name"].text, key["public_key"].text) for key in keys]
 
     def _if_still_there(self, key: str, deadline: Deadline) -> Node | None:
         try:

@@ -1,15 +1,11 @@
 """Lambda Cloud."""
 
-import re
-from pathlib import Path
-
 from gpufleet.sdk import Plugin, UsageError
 from gpufleet.sdk.credentials import CloudSettings, KeyPlaces
-from gpufleet.sdk.ssh.names import is_user_name
+from gpufleet.sdk.ssh import is_user_name
 
 
 class LambdaSettings(CloudSettings, frozen=True, kw_only=True):
-    ssh_key: Path | None = None
     # The API reports neither.
     ssh_user: str = "ubuntu"
     ssh_port: int = 22
@@ -22,14 +18,7 @@ class LambdaSettings(CloudSettings, frozen=True, kw_only=True):
             raise UsageError("ssh_port must be from 1 to 65535")
 
 
-def _key_in_file(text: str) -> str | None:
-    match = re.search(r"^[ \t]*api_key[ \t]*=(.*)", text, re.MULTILINE)
-    return match[1].strip().strip("'\"") if match else None
-
-
-KEYS = KeyPlaces(
-    variables=("LAMBDA_API_KEY", "LAMBDALABS_TOKEN"), file="~/.lambda_cloud/lambda_keys", parse=_key_in_file
-)
+KEYS = KeyPlaces(variables=("LAMBDA_API_KEY", "LAMBDALABS_TOKEN"), file="~/.lambda_cloud/lambda_keys")
 
 plugin = Plugin(
     provider="gpufleet.providers.lambda_cloud.provider:Lambda",

@@ -1,4 +1,4 @@
-"""Lambda tells no creation time, so a machine's age counts from when it was first seen."""
+"""Lambda reports no creation time, so a machine's age counts from when it was first seen."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +31,7 @@ class FirstSeen:
         listed = {node.id: min(known.get(node.id, now), node.created_at or now) for node in nodes}
         self._times = {key: time for key, time in known.items() if now - time < FORGET_AFTER} | listed
         if self._times != stored:
-            with suppress(OSError):  # A full disk must not cost the listing.
+            with suppress(OSError):  # A full disk must not fail the listing.
                 write_private_file(self._path, msgspec.json.encode(_Stored(1, self._times)))
         return [msgspec.structs.replace(node, created_at=listed[node.id]) for node in nodes]
 

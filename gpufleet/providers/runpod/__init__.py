@@ -1,11 +1,10 @@
 """RunPod: pods on REST v2, and Serverless endpoints."""
 
 import re
-from pathlib import Path
 
 from gpufleet.sdk import Plugin, UsageError
 from gpufleet.sdk.credentials import CloudSettings, KeyPlaces
-from gpufleet.sdk.ssh.names import is_user_name
+from gpufleet.sdk.ssh import is_user_name
 
 SMALLEST_VOLUME_GB = 10
 
@@ -16,7 +15,6 @@ class RunPodSettings(CloudSettings, frozen=True, kw_only=True):
     volume_gb: int = 20
     volume_path: str = "/volume"  # Not /workspace, where it would hide the code of many images.
     ssh_user: str = "root"
-    ssh_key: Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

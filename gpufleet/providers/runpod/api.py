@@ -8,7 +8,6 @@ from gpufleet.providers.runpod import KEYS
 from gpufleet.sdk import Deadline
 from gpufleet.sdk.http import Api, ErrorDetail, Fields, Params, Priority, Vendor, segment
 
-MOST_PAGES = 200
 NO_CONTAINER = HTTPStatus.CONFLICT  # the answer about a pod that is stopped or still starting
 
 
@@ -40,18 +39,15 @@ def pod_path(pod_id: str) -> str:
 
 def list_all(api: Api, path: str, name: str, deadline: Deadline, query: Params | None = None) -> list[Fields]:
     """The records called `name` of every page."""
-    records: list[Fields] = []
-    cursors: list[str] = []
-    while len(cursors) < MOST_PAGES:
-        page = api.read(path, deadline, {**(query or {}), **({"cursor": cursors[-1]} if cursors else {})})
-        records += api.members(page[name], name)
-        if not page["pagination"]["hasNextPage"].flag:
-            return records
-        cursor = page["pagination"]["nextCursor"].text
-        if cursor is None or cursor in cursors:
-            break
-        cursors.append(cursor)
-    raise api.unreadable(f"pages of {name} that never end")
+    pages = api.pages(path, deadline, query or {}, _next_page)
+    return [record for page in pages for record in api.members(page[name], name)]
+
+
+def _next_page(page: Fields) -> Params | None:
+    paging = page["pagination"]
+    if not paging["hasNextPage"].flag:
+        return None
+    return {"cursor": cursor} if (cursor := paging["nextCursor"].text) else {}  # No cursor is an error.
 
 
 def execute(api: Api, pod_id: str, command: Sequence[str], deadline: Deadline, priority: Priority) -> Output:

@@ -27,15 +27,9 @@ from gpufleet.sdk import (
     job_environment,
     login_name,
 )
-from gpufleet.sdk.cloud.renting import (
-    launched,
-    marked_name,
-    preparing,
-    size_warnings,
-    sold_out,
-)
+from gpufleet.sdk.cloud import launched, marked_name, preparing, size_warnings, sold_out
 from gpufleet.sdk.http import Api, Refused, encode_json
-from gpufleet.sdk.ssh.names import is_user_name
+from gpufleet.sdk.ssh import is_user_name
 
 MAX_REQUEST_BYTES = 100 * 1024
 
@@ -105,10 +99,10 @@ def _check(task: Task, offer: Offer, settings: RunPodSettings) -> None:
 
 def _create(api: Api, plan: Plan, request: object, deadline: Deadline) -> Launched:
     try:
-        return launched(RUNPOD, api.create("/pods", deadline, request)["id"], plan.task)
+        return launched(RUNPOD.name, [api.create("/pods", deadline, request)["id"].text], plan.task)
     except Refused as error:
         if any(wording in error.message.lower() for wording in _SOLD_OUT):
-            raise sold_out(RUNPOD, plan.offer) from None
+            raise sold_out(RUNPOD.name, plan.offer) from None
         raise
 
 

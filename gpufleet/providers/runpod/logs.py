@@ -23,7 +23,7 @@ _LINES_SEARCHED_FOR_END = 200
 
 
 class PodLog:
-    """One reading of one log."""
+    """Reads one pod's log once, resuming after breaks."""
 
     def __init__(self, api: Api, pod: Pod, options: LogOptions, *, finished: bool) -> None:
         self.exit_code: int | None = None  # set once the wrapper's mark has come
@@ -74,7 +74,7 @@ class PodLog:
             deadline.sleep(RECONNECT_SECONDS * (1 + failures), "the log")
 
     def _up_to_end_mark(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
-        """All of a finished command's log, or an error: --down tears the machine down on its word."""
+        """All of a finished command's log, or an error: --down destroys the machine once this returns."""
         count = 0
         while self.exit_code is None:
             before = count

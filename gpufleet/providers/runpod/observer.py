@@ -1,4 +1,4 @@
-"""What takes a request per pod: load, address, and how its command is doing."""
+"""Polls single pods, one request each, for their load, address and exit code."""
 
 import random
 import threading
@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpufleet.providers.runpod.api import NO_CONTAINER, execute, pod_path
 from gpufleet.providers.runpod.logs import exit_code_in_log
-from gpufleet.providers.runpod.pods import Pod, Sighting
+from gpufleet.providers.runpod.pods import Pod, PodObservation
 from gpufleet.providers.runpod.wrapper import STAGE_FILE, Stage, read_stage
 from gpufleet.sdk import Deadline, Node, ProviderError, Reading
 from gpufleet.sdk.http import Api, Fields, NotSent, Priority, Refused
@@ -25,13 +25,13 @@ class Observer:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._lock = threading.Lock()
-        self._sightings: dict[str, Sighting] = {}
-        self._looked_at: dict[str, float] = {}
+        self._observations: dict[str, PodObservation] = {}
+        self._fetched_at: dict[str, float] = {}
         self._stages: dict[str, Stage] = {}
         self._asked_at: dict[str, float] = {}
 
-    def sighting(self, pod: Pod) -> Sighting:
-        return self._sightings.get(pod.id, Sighting())
+    def observation(self, pod: Pod) -> PodObservation:
+        return self._observations.get(pod.id, PodObservation())
 
     def stage(self, pod: Pod) -> Stage | None:
         return self._stages.get(pod.id)
@@ -40,8 +40,8 @@ class Observer:
         """Forget what no longer holds, and ask the pods whose turn it is about their commands."""
         listed, ready = {pod.id for pod in pods}, {pod.id for pod in pods if pod.status == "ready"}
         with self._lock:
-            self._sightings = {key: seen for key, seen in self._sightings.items() if key in ready}
-            self._looked_at = {key: at for key, at in self._looked_at.items() if key in ready}
+            self._observations = {key: seen for key, seen in self._observations.items() if key in ready}
+            self._fetched_at = {key: at for key, at in self._fetched_at.items() if key in ready}
             self._stages = {key: stage for key, stage in self._stages.items() if key in listed}
             self._asked_at = {key: at for key, at in self._asked_at.items() if key in listed}
             waiting = [pod for pod in pods if pod.id in ready and pod.state_folder and not self._is_over(pod)]
@@ -54,39 +54,39 @@ class Observer:
 
     def has_ended(self, pod: Pod, deadline: Deadline) -> bool:
         """Whether a followed log can have no more to come."""
-        now = Pod.read(pod.id, self.look(pod, deadline, Priority.USER))
+        now = Pod.read(pod.id, self.fetch(pod, deadline, Priority.USER))
         if now.state_folder and now.status == "ready":
             self._ask(now, deadline)
         return now.halted or self._is_over(now)
 
-    def look(self, pod: Pod, deadline: Deadline, priority: Priority) -> Fields:
-        """Fetch a pod's own record, and note what it tells."""
+    def fetch(self, pod: Pod, deadline: Deadline, priority: Priority) -> Fields:
+        """Fetch a pod's own record, and update its observation."""
         record = self._api.read(pod_path(pod.id), deadline, priority=priority)
         runs = record["runtime"].is_object
         since = record["startedAt"].time
         overdue = since is not None and datetime.now(UTC) - since > LONGEST_IMAGE_PULL
         with self._lock:
-            has_run = runs or self.sighting(pod).has_run
+            has_run = runs or self.observation(pod).has_run
             halted = not runs and record["status"].text == "RUNNING" and (has_run or overdue)
             address = record["ssh"]["direct"]["host"].text
-            self._sightings[pod.id] = Sighting(address, has_run, NOT_RUNNING if halted else None)
-            self._looked_at[pod.id] = time.monotonic()
+            self._observations[pod.id] = PodObservation(address, has_run, NOT_RUNNING if halted else None)
+            self._fetched_at[pod.id] = time.monotonic()
         return record
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
         ready = [node for node in nodes if node.status == "ready" and node.cards]
         stale = time.monotonic() - READING_FRESH_SECONDS
         failure, read_any = None, False
-        for node in sorted(ready, key=lambda node: max(stale, self._looked_at.get(node.key, stale))):
+        for node in sorted(ready, key=lambda node: max(stale, self._fetched_at.get(node.key, stale))):
             try:
-                record = self.look(node.handle, deadline, Priority.SPARE)
+                record = self.fetch(node.handle, deadline, Priority.SPARE)
             except NotSent:
                 break
             except ProviderError as error:
                 failure = failure if isinstance(error, Refused) and error.not_found else error
             else:
                 read_any = True
-                yield from _readings(node, record, self.sighting(node.handle).fault)
+                yield from _readings(node, record, self.observation(node.handle).fault)
         if failure and not read_any and not deadline.ended:
             raise failure
 

@@ -21,7 +21,7 @@ from gpufleet.sdk import (
     node_id,
 )
 from gpufleet.sdk.catalog import spec
-from gpufleet.sdk.cloud.renting import split_name
+from gpufleet.sdk.cloud import split_name
 from gpufleet.sdk.http import Fields
 
 LAUNCH_VARIABLE = "GPUFLEET_LAUNCH_ID"
@@ -124,19 +124,18 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
         return card.memory_gib if card else None
 
 
-class Sighting(NamedTuple):
-    """What only a pod's own record tells."""
+class PodObservation(NamedTuple):
+    """What a pod's own record has, and the list of pods lacks."""
 
     address: str | None = None
     has_run: bool = False
     fault: str | None = None
 
 
-def to_node(provider: str, pod: Pod, sighting: Sighting, job: Job | None) -> Node:
+def to_node(provider: str, pod: Pod, observation: PodObservation, job: Job | None) -> Node:
     stopped, ready = pod.status == "stopped", pod.status == "ready"
-    cost = (
-        pod.stopped_rate if stopped else pod.rate
-    )  # A stopped pod's record can keep the rate at which it ran.
+    # A stopped pod's record can keep the rate at which it ran.
+    cost = pod.stopped_rate if stopped else pod.rate
     return Node(
         provider=provider,
         key=pod.id,
@@ -144,7 +143,7 @@ def to_node(provider: str, pod: Pod, sighting: Sighting, job: Job | None) -> Nod
         status=pod.status,
         raw_status=pod.raw_status,
         reason=_reason(pod),
-        fault=sighting.fault if ready else None,
+        fault=observation.fault if ready else None,
         status_since=(pod.started_at or pod.created_at) if pod.status == "starting" else None,
         gpu_model=pod.gpu_model,
         cards=_cards(provider, pod, job),
@@ -153,7 +152,7 @@ def to_node(provider: str, pod: Pod, sighting: Sighting, job: Job | None) -> Nod
         cost_source=None if cost is None else "list" if stopped else "billed",
         instance_type=pod.gpu_type,
         region=pod.region,
-        address=sighting.address if ready else None,
+        address=observation.address if ready else None,
         owner=pod.owner,
         labels={"tier": pod.tier} if pod.tier else {},
         created_at=pod.created_at,

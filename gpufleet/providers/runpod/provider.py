@@ -43,14 +43,12 @@ from gpufleet.sdk import (
     Task,
     Volume,
 )
-from gpufleet.sdk.cloud.cloud import Cloud
-from gpufleet.sdk.cloud.extras import Periodic, fetch_extras, time_for_extras
-from gpufleet.sdk.http import Priority, Refused, read_each
+from gpufleet.sdk.cloud import ApiCloud, Periodic, fetch_extras, time_for_extras
+from gpufleet.sdk.http import Priority, read_each
 
 
-class RunPod(Cloud[RunPodSettings]):
+class RunPod(ApiCloud[RunPodSettings]):
     vendor = RUNPOD
-    queues = False
     readable: ClassVar[Mapping[str, str]] = {
         "pods": "/pods",
         "prices": "/catalog/gpus",
@@ -71,7 +69,7 @@ class RunPod(Cloud[RunPodSettings]):
         periodic = (self._credit.refresh, self._volumes.refresh, self._endpoints.refresh)
         fetch_extras(deadline, partial(self._observer.update, pods), *periodic)
         jobs = {pod.id: to_job(self.name, pod, self._observer.stage(pod)) for pod in pods}
-        nodes = [to_node(self.name, pod, self._observer.sighting(pod), jobs[pod.id]) for pod in pods]
+        nodes = [to_node(self.name, pod, self._observer.observation(pod), jobs[pod.id]) for pod in pods]
         endpoints, failure = self._endpoints.value, self._endpoints.failure
         only_pods = self._endpoints.known and not endpoints
         volumes = account.with_attachment(self._volumes.value, pods, only_pods=only_pods)
@@ -79,6 +77,7 @@ class RunPod(Cloud[RunPodSettings]):
             nodes=nodes,
             jobs=[*filter(None, jobs.values()), *endpoints],
             volumes=volumes,
+            pools=self.pools,
             credit=self._credit.value and account.with_spend(self._credit.value, [*nodes, *volumes]),
             partial=self.without_id(without_id) or (f"Serverless endpoints: {failure}" if failure else None),
             nodes_complete=not without_id,
@@ -113,11 +112,7 @@ class RunPod(Cloud[RunPodSettings]):
 
     def terminate(self, target: Target, deadline: Deadline) -> list[str]:
         node = _machine(target)
-        try:
-            self.api.change("DELETE", pod_path(node.key), deadline)
-        except Refused as error:
-            if not error.not_found:
-                raise
+        self.api.delete(pod_path(node.key), deadline)
         if node.launch_id and node.handle.has_registry_login:
             with time_for_extras(deadline) as extras:
                 return registry.remove_login(self.api, node.launch_id, extras)
@@ -147,13 +142,13 @@ class RunPod(Cloud[RunPodSettings]):
 
     def shell(self, target: Target, replica: Replica | None) -> int:
         pod = _pod_of(target)
-        record = self._observer.look(pod, Deadline(self.timeout_seconds), Priority.USER)
+        record = self._observer.fetch(pod, Deadline(self.timeout_seconds), Priority.USER)
         return shell.open_shell(pod, record, self.settings, self.folders.state)
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
         if not isinstance(pod := target.handle, Pod):
             return Details()
-        return details.describe(pod, self._observer.look(pod, deadline, Priority.USER), self.settings)
+        return details.describe(pod, self._observer.fetch(pod, deadline, Priority.USER), self.settings)
 
     def further_checks(self, deadline: Deadline) -> Iterator[Check]:
         if not serverless.has_sdk():

@@ -9,10 +9,9 @@ from gpufleet.providers.runpod.pods import Pod
 from gpufleet.sdk import ProviderError
 from gpufleet.sdk.files import make_private_folder
 from gpufleet.sdk.http import Fields
+from gpufleet.sdk.ssh import is_host_name, is_user_name
 from gpufleet.sdk.ssh.connection import Connections, Route
-from gpufleet.sdk.ssh.keys import Keys
-from gpufleet.sdk.ssh.login import Login
-from gpufleet.sdk.ssh.names import is_host_name, is_user_name
+from gpufleet.sdk.ssh.keys import Keys, Login
 
 _RUNPODCTL_KEYS = (".runpod/ssh/runpodctl-ssh-key", ".runpod/ssh/RunPod-Key-Go")
 

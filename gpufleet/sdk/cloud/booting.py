@@ -1,4 +1,4 @@
-"""Waiting for a rented machine to come up and let us in."""
+"""Waiting for a rented machine to boot and accept an SSH login."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from gpufleet.errors import Cancelled, FleetError, ProviderError, TimedOut
 from gpufleet.model import Node
 from gpufleet.sdk.protocols import Progress
 from gpufleet.sdk.ssh.connection import Connection
-from gpufleet.sdk.ssh.failures import Denied, Unreachable
+from gpufleet.sdk.ssh.failures import LoginDenied, Unreachable
 from gpufleet.sdk.ssh.probe import PROBE_SECONDS
 from gpufleet.units import brief_duration
 
@@ -18,27 +18,31 @@ _LISTINGS_TO_APPEAR = 20  # A new machine can be missing from the first few.
 _LISTINGS_TO_VANISH = 2
 _LISTING_ATTEMPTS = 20
 
-Look = Callable[[Deadline], Node | None]  # asks the vendor for the machine
+Fetch = Callable[[Deadline], Node | None]  # asks the vendor for the machine
 
 
 def await_ssh(
-    name: str, look: Look, way_in: Callable[[Node], Connection | None], progress: Progress, deadline: Deadline
-) -> Connection:
-    """`way_in` gives None while the machine cannot be entered yet."""
+    name: str,
+    fetch: Fetch,
+    connect: Callable[[Node], Connection | None],
+    progress: Progress,
+    deadline: Deadline,
+) -> tuple[Node, Connection]:
+    """`connect` returns None while the machine has no address or is not ready."""
     began = time.monotonic()
     first_denial = None
-    for node in _watch_boot(name, look, deadline):
+    for node in _watch_boot(name, fetch, deadline):
         waited = brief_duration(time.monotonic() - began)
-        connection = way_in(node) if node else None
-        if connection is None:
+        connection = connect(node) if node else None
+        if node is None or connection is None:
             progress(f"Waiting for {name} to boot ({waited})")
             continue
         progress(f"Waiting for SSH on {name} ({waited})")
         try:
             with deadline.within(PROBE_SECONDS) as step:
                 connection.run("true", step)
-                return connection
-        except Denied:
+                return node, connection
+        except LoginDenied:
             first_denial = first_denial or time.monotonic()
             if time.monotonic() - first_denial >= KEY_ARRIVAL_SECONDS:
                 raise
@@ -47,12 +51,12 @@ def await_ssh(
     raise TimedOut(f"{name} did not open SSH in time", "It bills: tear it down, or wait for it.")
 
 
-def _watch_boot(name: str, look: Look, deadline: Deadline) -> Iterator[Node | None]:
+def _watch_boot(name: str, fetch: Fetch, deadline: Deadline) -> Iterator[Node | None]:
     """The machine every few seconds while it may still come up; None while it cannot be seen."""
     failures, chances = 0, _LISTINGS_TO_APPEAR
     while not deadline.ended:
         try:
-            node = look(deadline)
+            node = fetch(deadline)
         except FleetError:
             failures += 1
             if deadline.cancelled or failures >= _LISTING_ATTEMPTS:

@@ -1,4 +1,4 @@
-"""What is fetched beside the machines, and must cost neither their listing nor its rate budget."""
+"""Optional data, such as credit and volumes, fetched without failing or starving the list of machines."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -21,10 +21,10 @@ T = TypeVar("T")
 
 
 class Periodic(Generic[T]):
-    """A value that is fetched at most once a period. After a failure the last one stands."""
+    """A value that is fetched at most once a period. After a failure the last one is kept."""
 
-    def __init__(self, seconds: float, fetch: Callable[[Deadline], T], until_known: T) -> None:
-        self.value = until_known
+    def __init__(self, seconds: float, fetch: Callable[[Deadline], T], initial: T) -> None:
+        self.value = initial
         self.known = False  # the last fetch succeeded
         self.failure: ProviderError | None = None  # of the last fetch, unless the key may not see this at all
         self._seconds = seconds
@@ -52,7 +52,7 @@ def time_for_extras(deadline: Deadline) -> Iterator[Deadline]:
 
 
 def fetch_extras(deadline: Deadline, *fetches: Callable[[Deadline], object]) -> None:
-    """Side by side, so that one which hangs costs only itself."""
+    """Run them in parallel, so that one which hangs does not hold up the others."""
     with time_for_extras(deadline) as step:
         outcomes = [begin(partial(fetch, step), "extra") for fetch in fetches]
         wait(outcomes)

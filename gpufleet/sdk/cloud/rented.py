@@ -1,9 +1,11 @@
-"""All that clouds which rent out VMs share."""
+"""The base class for clouds that rent out VMs."""
 
 import hashlib
+import shutil
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,165 +13,164 @@ from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, Rejected
-from gpufleet.model import Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, Target, Task
+from gpufleet.model import Check, Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, Target, Task
+from gpufleet.sdk.cloud import base
 from gpufleet.sdk.cloud.booting import await_ssh
 from gpufleet.sdk.plugin import SettingsT
-from gpufleet.sdk.protocols import LogOptions, Progress, Provider
+from gpufleet.sdk.protocols import LogOptions, Progress
 from gpufleet.sdk.script import job_environment
-from gpufleet.sdk.ssh import jobs, records
+from gpufleet.sdk.ssh import is_user_name, jobs, rows
+from gpufleet.sdk.ssh.background import BackgroundProbes
 from gpufleet.sdk.ssh.connection import Connection, Connections, Route
-from gpufleet.sdk.ssh.keys import Keys
-from gpufleet.sdk.ssh.launching import persist, see_started, start_job
-from gpufleet.sdk.ssh.login import Login
-from gpufleet.sdk.ssh.names import is_user_name
-from gpufleet.sdk.ssh.order import Order
-from gpufleet.sdk.ssh.planning import check_task, has_job, job_preview
+from gpufleet.sdk.ssh.host import HostInfo
+from gpufleet.sdk.ssh.keys import Keys, Login, same_key
 from gpufleet.sdk.ssh.probe import PROBE_SECONDS
-from gpufleet.sdk.ssh.report import Report
-from gpufleet.sdk.ssh.sightings import Sightings
 from gpufleet.storage import Folders, make_private_folder
+from gpufleet.text import counted
 
 BOOT_SECONDS = 3600
 # How long a listing waits for a machine's jobs.
-FIRST_LOOK_SECONDS = 12.0  # at a machine that has been entered before
-STRANGER_SECONDS = 3.0  # at any other
-LATER_LOOK_SECONDS = 2.0  # while a recent look can stand in
+FIRST_LOOK_SECONDS = 12.0  # on a machine that has been logged in to before
+STRANGER_SECONDS = 3.0  # on any other
+LATER_LOOK_SECONDS = 2.0  # while there is a recent probe to fall back on
 RECENT_SECONDS = 60
 _FRESH_SECONDS = 10
 
 
-class RentedProvider(Provider[SettingsT]):
-    """A cloud of VMs. A subclass supplies the vendor's API and its mapping; jobs, logs, load and shell come
-    from here, over SSH.
+class VmCloud(base.Cloud[SettingsT]):
+    """A subclass lists, prices, creates and destroys machines. Jobs, logs, load and shell come from here.
 
-        class Acme(RentedProvider[AcmeSettings]):  # its settings have `ssh_key: Path | None = None`
-            def machines(self, deadline):
-                return Inventory(nodes=[to_node(vm) for vm in self.api.list(deadline)])
-
-            def login(self, node):
-                return Login(node.address, user="ubuntu") if node.address else None
-
-            def plan(self, task, offer, launch_id):
-                request = {"type": offer.key, "name": f"{task.name}-{launch_id}"}
-                return self.plan_rental(task, offer, launch_id, request)
-
-            def submit(self, plan, deadline):
-                public = self.keys.public_key(deadline)  # compare with `keys.same_key`
-                created = self.api.create(plan.handle, public, deadline)  # `handle` is that request
-                return Launched(kind="node", key=created.id, name=plan.task.name)
-
-            def machine_teardown_notes(self, node):
-                return ["Its disk is erased."]
-
-            def terminate_machine(self, node, deadline):
-                self.api.delete(node.key, deadline)
-                return []
-
-    Only "ready" nodes are entered; those get the action "shell". A subclass with a `close` calls this one.
+    They work over SSH, on nodes that are "ready", with the key in the setting `ssh_key` if there is one.
     """
-
-    queues = False
 
     def __init__(self, name: str, settings: SettingsT, folders: Folders) -> None:
         super().__init__(name, settings, folders)
         self.keys = Keys(getattr(settings, "ssh_key", None), folders.state)
         self._connections = Connections()
-        self._sightings = Sightings()
+        self._probes = BackgroundProbes()
         self._nodes: dict[str, Node] = {}
 
     @abstractmethod
     def machines(self, deadline: Deadline) -> Inventory:
-        """The vendor's listing, with no jobs."""
+        """The vendor's listing, with no jobs. If it has no pools, `self.pools` are listed."""
 
     @abstractmethod
-    def login(self, node: Node) -> Login | None:
-        """Where its sshd listens, or None while that is not known. It makes no request."""
+    def launch_request(self, task: Task, offer: Offer, launch_id: str) -> Mapping[str, Any]:
+        """What to ask the vendor for: shown to the user, and kept as `plan.handle`. It makes no request."""
 
     @abstractmethod
-    def machine_teardown_notes(self, node: Node) -> Sequence[str]:
-        """As `Terminates.teardown_notes`, for a machine."""
+    def create_machines(self, plan: Plan, public_key: str, deadline: Deadline) -> Iterable[str | None]:
+        """Rent `plan.task.nodes` machines in one call, and return their ids. It fails as `submit` does."""
 
     @abstractmethod
-    def terminate_machine(self, node: Node, deadline: Deadline) -> Sequence[str]:
+    def terminate_machine(self, node: Node, deadline: Deadline) -> Sequence[str] | None:
         """As `Terminates.terminate`, for a machine."""
 
     def machine(self, key: str, deadline: Deadline) -> Node | None:
         """One machine, or None if there is none. Override it where the vendor has a cheaper call."""
         return next((node for node in self.machines(deadline).nodes if node.key == key), None)
 
-    def plan_rental(
-        self, task: Task, offer: Offer, launch_id: str, request: dict[str, Any], warnings: Sequence[str] = ()
-    ) -> Plan:
-        """A plan whose `handle` is the vendor's `request`, shown with the job under `then_over_ssh`.
+    def login(self, node: Node) -> Login | None:
+        """Where its sshd listens, or None while that is not known. It makes no request."""
+        return Login(node.address) if node.address else None
 
-        This answers for every field of the task except those that choose the offer.
-        """
-        shared = check_task(task)
+    def peer_address(self, node: Node) -> str | None:
+        """The IP address at which the other machines of a launch reach it."""
+        return node.address
+
+    def machine_teardown_notes(self, node: Node) -> Sequence[str]:
+        """As `Terminates.teardown_notes`, for a machine."""
+        return ["Everything on its local disk is deleted."]
+
+    def launch_warnings(self, task: Task, offer: Offer) -> list[str]:
+        """What of the task the vendor ignores. Override it if the request sets the disk or opens ports."""
+        ignored = {
+            "disk_size is ignored: the disk comes with the machine": task.disk_gib,
+            "ports are not opened: the job may listen on them, but the cloud's firewall decides": task.ports,
+        }
+        return [warning for warning, applies in ignored.items() if applies] + base.size_warnings(task, offer)
+
+    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        most = self._max_nodes(offer)
+        warnings = jobs.check_task(task, multi_node=most != 1)
         self.keys.check()
+        if most is not None and task.nodes > most:
+            raise Rejected(f"{self.name} runs a job on at most {most:g} nodes", "Lower num_nodes.")
         if task.spot and offer.tier != "spot":
             raise Rejected(f"{self.name} has no spot machines", "Remove use_spot.")
-        if task.disk_gib:
-            shared.append("disk_size is ignored: the disk comes with the machine")
-        if task.ports:
-            shared.append(
-                "ports are not opened: the job may listen on them, but the cloud's firewall decides"
-            )
+        request = self.launch_request(task, offer, launch_id)
         shown = dict(request)
-        if has_job(task):
-            shown["then_over_ssh"] = job_preview(task, self._environment(task, offer, launch_id))
+        if jobs.has_job(task):
+            peers = [f"(the address of node {rank})" for rank in range(task.nodes) if task.nodes > 1]
+            shown["then_over_ssh"] = self._job_spec(task, offer, launch_id, 0, peers).preview()
+        warnings += self.launch_warnings(task, offer)
         return Plan(
-            task=task,
-            offer=offer,
-            launch_id=launch_id,
-            request=shown,
-            warnings=(*shared, *warnings),
-            handle=request,
+            task=task, offer=offer, launch_id=launch_id, request=shown, warnings=(*warnings,), handle=request
         )
 
-    def inventory(self, deadline: Deadline) -> Inventory:
-        listing = self.machines(deadline)
-        for key in self._nodes.keys() - {node.key for node in listing.nodes}:
-            self._sightings.forget(key)
-        self._nodes = {node.key: node for node in listing.nodes}
-        open_to_us = {key: (way, self._patience(key)) for key, way in self._ways_in(listing.nodes).items()}
-        sightings = self._sightings.look(open_to_us, deadline)
-        nodes, found = [], list(listing.jobs)
-        for node in listing.nodes:
-            report = (sightings[node.key].report if node.key in sightings else None) or Report()
-            held = records.jobs_of(report, node)
-            found += [job for job, _ in held]
-            nodes.append(self._as_entered(node, held, report.fault))
-        heard = {key for key, sighting in sightings.items() if sighting.report and not sighting.error}
-        unread = frozenset(node.id for node in nodes if node.key not in heard)
-        return replace(listing, nodes=nodes, jobs=found, jobs_unread_on=unread)
-
-    def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
-        wanted = {key: (way, float(PROBE_SECONDS)) for key, way in self._ways_in(nodes).items()}
-        sightings = self._sightings.look(wanted, deadline, _FRESH_SECONDS)
-        for node in nodes:
-            sighting = sightings.get(node.key)
-            if sighting and sighting.report and sighting.done.is_set() and not sighting.error:
-                yield from records.readings_of(sighting.report, node)
+    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
+        with base.preparing():
+            public_key = self.keys.public_key(deadline)
+        return base.launched(self.name, self.create_machines(plan, public_key, deadline), plan.task)
 
     def hand_over(
         self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
     ) -> None:
+        machines, task = (launched, *launched.siblings), plan.task
+        if len(machines) != task.nodes:
+            cause = (
+                f"{self.name} created {counted(len(machines), 'machine')}, and the task needs {task.nodes}"
+            )
+            raise ProviderError(cause, "What was created bills: tear it down.")
         with deadline.within(BOOT_SECONDS) as booting:
-            connection = self._await_ssh(launched, progress, booting)
+            nodes, connections = zip(
+                *(self._await_ssh(one, progress, booting) for one in machines), strict=True
+            )
         try:
-            if has_job(plan.task):
+            if jobs.has_job(task):
                 progress("Starting the job")
-                order = Order(
-                    task=plan.task,
-                    launch_id=plan.launch_id,
-                    environment=self._environment(plan.task, plan.offer, plan.launch_id),
-                    runtimes=("docker", "sudo", "podman"),
-                )
-                whole_machine = None if plan.offer.gpus else ()
-                persist(lambda: start_job(connection, order, lambda _: whole_machine, deadline), deadline)
-                see_started(connection, order, bundle, progress, deadline)
+                peers = self._peers(nodes)
+                specs = [
+                    self._job_spec(task, plan.offer, plan.launch_id, n, peers) for n in range(task.nodes)
+                ]
+                cards = None if plan.offer.gpus else ()  # None is the whole machine.
+                for connection, spec in zip(connections, specs, strict=True):
+                    jobs.retry(partial(jobs.start_job, connection, spec, lambda _: cards, deadline), deadline)
+                for connection, spec in zip(connections, specs, strict=True):
+                    jobs.upload_and_wait(connection, spec, bundle, progress, deadline)
         finally:
-            self._sightings.forget(launched.key)
+            for machine in machines:
+                self._probes.forget(machine.key)
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        listing = self.machines(deadline)
+        for key in self._nodes.keys() - {node.key for node in listing.nodes}:
+            self._probes.forget(key)
+        self._nodes = {node.key: node for node in listing.nodes}
+        self.pools = listing.pools or self.pools
+        wanted = {key: (ssh, self._probe_timeout(key)) for key, ssh in self._reachable(listing.nodes).items()}
+        probes = self._probes.refresh(wanted, deadline)
+        nodes, found = [], list(listing.jobs)
+        for node in listing.nodes:
+            if self._accepts_ssh(node):
+                info = (probes[node.key].info if node.key in probes else None) or HostInfo()
+                node, its_jobs = rows.attach_jobs(info, node)
+                found += its_jobs
+                # A broken driver is no `fault`: that would call the rent wasted while a job may still run.
+                reason = node.reason or (info.fault if node.cards else None)
+                node = replace(node, reason=reason, actions=node.actions | {"shell"})
+            nodes.append(node)
+        answered = {key for key, probe in probes.items() if probe.info and not probe.error}
+        unread = frozenset(node.id for node in nodes if node.key not in answered)
+        return replace(listing, nodes=nodes, jobs=found, pools=self.pools, jobs_unread_on=unread)
+
+    def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
+        wanted = {key: (ssh, float(PROBE_SECONDS)) for key, ssh in self._reachable(nodes).items()}
+        probes = self._probes.refresh(wanted, deadline, _FRESH_SECONDS)
+        for node in nodes:
+            probe = probes.get(node.key)
+            if probe and probe.info and probe.done.is_set() and not probe.error:
+                yield from rows.readings_of(probe.info, node)
 
     def teardown_notes(self, target: Target) -> Sequence[str]:
         if isinstance(target, Node):
@@ -178,43 +179,61 @@ class RentedProvider(Provider[SettingsT]):
 
     def terminate(self, target: Target, deadline: Deadline) -> Sequence[str]:
         if isinstance(target, Node):
-            return self.terminate_machine(target, deadline)
+            return self.terminate_machine(target, deadline) or []
         key = target.handle.node_key
         node = self._nodes.get(key) or self.machine(key, deadline)
         if node is None:
             return []
-        notes = jobs.end_job(self._enter(node), target, deadline)
-        self._sightings.forget(key)
+        notes = jobs.end_job(self._connect(node), target, deadline)
+        self._probes.forget(key)
         return notes
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
-        return jobs.read_log(self._enter(self._node_of(job)), job, options, deadline)
+        return jobs.read_log(self._connect(self._node_of(job)), job, options, deadline)
 
     def shell(self, target: Target, replica: Replica | None) -> int:
-        if isinstance(target, Node):
-            return self._enter(target).interact()
-        return jobs.open_shell(self._enter(self._node_of(target)), target)
+        node = target if isinstance(target, Node) else self._node_of(target)
+        return jobs.open_shell(self._connect(node), target)
+
+    def further_checks(self, deadline: Deadline) -> Iterator[Check]:
+        if not shutil.which("ssh"):
+            yield Check(outcome="failed", finding="There is no ssh here", fix="Install the OpenSSH client.")
+        elif found := self.keys.usable(deadline):
+            yield Check(outcome="ok", finding=f"Machines are logged in to with {found[0]}")
+        else:
+            yield Check(outcome="ok", finding="No SSH key works without a prompt: the first launch makes one")
 
     def close(self) -> None:
-        self._sightings.close()
+        self._probes.close()
         self._connections.close()
+        super().close()
 
-    def _environment(self, task: Task, offer: Offer, launch_id: str) -> dict[str, str]:
-        return job_environment(task, launch_id=launch_id, provider=self.name, region=offer.region)
+    def _max_nodes(self, offer: Offer) -> float | None:
+        named = (pool for pool in self.pools if pool.name == offer.pool)
+        paid_alike = (pool for pool in self.pools if (pool.payment == "spot") == (offer.tier == "spot"))
+        return (*named, *paid_alike, *self.pools)[0].max_nodes
 
-    def _as_entered(self, node: Node, held: Sequence[tuple[Job, set[int]]], driver_fault: str | None) -> Node:
-        def jobs_on(index: int) -> tuple[str, ...]:
-            return tuple(job.id for job, indices in held if index in indices)
+    def _peers(self, nodes: Sequence[Node]) -> list[str]:
+        if len(nodes) == 1:
+            return []
+        peers = list(filter(None, map(self.peer_address, nodes)))
+        if len(peers) < len(nodes):
+            raise ProviderError(
+                "A machine has no address for its peers", "The machines bill: tear them down."
+            )
+        return peers
 
-        if not self._is_open(node):
-            return node
-        cards = node.cards and tuple(replace(card, jobs=jobs_on(card.index)) for card in node.cards)
-        # It explains the missing load, but is no `fault`: that would call rent wasted while a job may run on.
-        reason = node.reason or (driver_fault if cards else None)
-        return replace(node, cards=cards, reason=reason, actions=node.actions | {"shell"})
+    def _job_spec(
+        self, task: Task, offer: Offer, launch_id: str, rank: int, peers: Sequence[str]
+    ) -> jobs.JobSpec:
+        environment = job_environment(
+            task, launch_id=launch_id, provider=self.name, region=offer.region, rank=rank, peers=peers
+        )
+        runtimes = ("docker", "sudo", "podman")
+        return jobs.JobSpec(task=task, launch_id=launch_id, environment=environment, runtimes=runtimes)
 
-    def _patience(self, key: str) -> float:
-        if self._sightings.has_tried(key, within=RECENT_SECONDS):
+    def _probe_timeout(self, key: str) -> float:
+        if self._probes.has_tried(key, within=RECENT_SECONDS):
             return LATER_LOOK_SECONDS
         return FIRST_LOOK_SECONDS if self._pinned_key(key).exists() else STRANGER_SECONDS
 
@@ -222,14 +241,14 @@ class RentedProvider(Provider[SettingsT]):
         """Clouds reuse addresses, so a host key belongs to an instance id."""
         return self.folders.state / "host-keys" / hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
 
-    def _is_open(self, node: Node) -> bool:
+    def _accepts_ssh(self, node: Node) -> bool:
         return node.status == "ready" and self.login(node) is not None
 
-    def _ways_in(self, nodes: Sequence[Node]) -> dict[str, Connection]:
-        ready = [node for node in nodes if self._is_open(node)]
-        return {node.key: self._enter(node) for node in ready} if ready and self.keys.existing() else {}
+    def _reachable(self, nodes: Sequence[Node]) -> dict[str, Connection]:
+        ready = [node for node in nodes if self._accepts_ssh(node)]
+        return {node.key: self._connect(node) for node in ready} if ready and self.keys.existing() else {}
 
-    def _enter(self, node: Node) -> Connection:
+    def _connect(self, node: Node) -> Connection:
         login = self.login(node)
         if login is None:
             raise ProviderError(f"{node.name} has no SSH address yet", "Try again once it is ready.")
@@ -253,12 +272,39 @@ class RentedProvider(Provider[SettingsT]):
             raise ProviderError(f"The machine of {job.name} is gone")
         return node
 
-    def _await_ssh(self, launched: Launched, progress: Progress, deadline: Deadline) -> Connection:
-        def look(booting: Deadline) -> Node | None:
+    def _await_ssh(
+        self, launched: Launched, progress: Progress, deadline: Deadline
+    ) -> tuple[Node, Connection]:
+        def fetch(booting: Deadline) -> Node | None:
             with booting.within(self.timeout_seconds) as step:
                 return self.machine(launched.key, step)
 
-        def way_in(node: Node) -> Connection | None:
-            return self._enter(node) if self._is_open(node) else None
+        def connect(node: Node) -> Connection | None:
+            return self._connect(node) if self._accepts_ssh(node) else None
 
-        return await_ssh(launched.name, look, way_in, progress, deadline)
+        return await_ssh(launched.name, fetch, connect, progress, deadline)
+
+
+def register_key(
+    public_key: str,
+    list_keys: Callable[[], Iterable[tuple[str | None, str | None]]],
+    add_key: Callable[[str], object],
+) -> str:
+    """The name under which the vendor's account has this SSH key, which is added if it is missing.
+
+    `list_keys` returns names with their public keys, and `add_key` is given a name. It fails as `Rejected`.
+    """
+
+    def find() -> str | None:
+        return next((name for name, other in list_keys() if same_key(other, public_key)), None)
+
+    with base.preparing():
+        if name := find():
+            return name
+        name = f"gpufleet-{hashlib.sha256(public_key.split()[1].encode()).hexdigest()[:12]}"
+        try:
+            add_key(name)
+        except ProviderError:
+            if not find():  # The request may have worked all the same, or another launch added the key.
+                raise
+        return name

@@ -124,6 +124,15 @@ class Api:
         request = Request("GET", path, query, retry=~Retry.NEVER, priority=priority)
         return self._content(self._fetch(request, deadline))
 
+    def find(self, path: str, deadline: Deadline) -> Fields | None:
+        """As `read`, but None if the vendor says that there is no such thing."""
+        try:
+            return self.read(path, deadline)
+        except Refused as error:
+            if error.not_found:
+                return None
+            raise
+
     def change(
         self,
         method: str,
@@ -159,17 +168,18 @@ class Api:
 
     def pages(
         self, path: str, deadline: Deadline, query: Params, next_page: Callable[[Fields], Params | None]
-    ) -> Iterator[Fields]:
-        """Each page in turn. `next_page` returns what to add to `query` for the one after it, or None."""
-        asked: list[Params] = []
-        cursor: Params | None = {}
-        while cursor is not None:
-            if cursor in asked or len(asked) == MAX_PAGES:
-                raise self.unreadable("pages that never end")
-            asked.append(cursor)
-            page = self.read(path, deadline, {**query, **cursor})
-            yield page
-            cursor = next_page(page)
+    ) -> list[Fields]:
+        """All pages. Given one, `next_page` returns what to add to `query` for the next, or None."""
+        cursors: list[Params] = [{}]
+        pages: list[Fields] = []
+        while len(pages) < MAX_PAGES:
+            pages.append(self.read(path, deadline, {**query, **cursors[-1]}))
+            if (cursor := next_page(pages[-1])) is None:
+                return pages
+            if cursor in cursors:
+                break
+            cursors.append(cursor)
+        raise self.unreadable("pages that never end")
 
     def events(
         self,
@@ -203,6 +213,12 @@ class Api:
         if not listing.is_list:
             raise self.unreadable(f"no list of {what}")
         return listing.members
+
+    def record(self, value: Fields, what: str) -> Fields:
+        """`value`, if it is a JSON object. Anything else is an error."""
+        if not value.is_object:
+            raise self.unreadable(f"no {what}")
+        return value
 
     def unreadable(self, what: str) -> Uncertain:
         """The error for a reply that makes no sense: "Acme answered with `what`"."""

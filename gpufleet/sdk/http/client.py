@@ -38,7 +38,8 @@ class Client:
     """Threads may share it. Building one reads nothing and connects to nothing.
 
     `read_error` explains a response of 300 or above, whose `body` has been read. With a `limiter`, a
-    Retry-After pauses all requests; without one, only those with the same method and path.
+    Retry-After pauses all requests; without one, only those with the same method and path, which
+    meanwhile fail with the error that paused them.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Client:
         self._auth = auth or self._login_in_url
         self._read_error = read_error or self._status_error
         self._limiter, self._attempts, self._backoff = limiter, attempts, backoff
-        self._paused: dict[tuple[str, str], RateLimiter] = {}
+        self._paused: dict[tuple[str, str], tuple[RateLimiter, Response]] = {}  # by method and path
         self._lifetime = Deadline()
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
@@ -130,10 +131,14 @@ class Client:
             if deadline.cancelled:
                 raise Cancelled
             wait, name = math.ceil(limiter.delay(request.priority)) or 1, self.server.name or self.server.host
+            if paused := self._paused.get((request.method, request.path)):
+                paused[1].headers["retry-after"] = str(wait)
+                raise self._error_of(paused[1])
             raise NotSent(f"{name}'s rate limit allows no request now", f"Try again in {wait}s.")
 
     def _limiter_for(self, request: Request) -> RateLimiter | None:
-        return self._limiter or self._paused.get((request.method, request.path))
+        paused = self._paused.get((request.method, request.path))
+        return paused[0] if paused else self._limiter
 
     @contextmanager
     def _exchange(self, request: Request, deadline: Deadline) -> Iterator[tuple[Response, Authorization]]:
@@ -172,8 +177,7 @@ class Client:
     def _handle_status(self, request: Request, response: Response) -> ApiError:
         with suppress(ProviderError):  # The status still says what happened.
             response.read(MAX_ERROR_BYTES)
-        error = self._read_error(response)
-        seconds = error.retry_after = response.retry_after
+        error, seconds = self._error_of(response), response.retry_after
         if Retry.THROTTLED not in _kinds_of(error, request):
             return error
         if self._limiter:
@@ -182,8 +186,13 @@ class Client:
             pause = RateLimiter(1000, burst=1000, longest_wait=LONGEST_WAIT_SECONDS)
             seconds = min(1 if seconds is None else seconds, LONGEST_RETRY_AFTER_SECONDS)
             pause.hold(seconds * random.uniform(1, 1.2))
-            running = {key: other for key, other in self._paused.items() if other.delay(request.priority)}
-            self._paused = running | {(request.method, request.path): pause}
+            running = {key: other for key, other in self._paused.items() if other[0].delay(request.priority)}
+            self._paused = running | {(request.method, request.path): (pause, response)}
+        return error
+
+    def _error_of(self, response: Response) -> ApiError:
+        error = self._read_error(response)
+        error.retry_after = response.retry_after
         return error
 
     def _status_error(self, response: Response) -> ApiError:

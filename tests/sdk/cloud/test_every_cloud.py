@@ -1,5 +1,6 @@
 """What holds for RunPod, Lambda and Fluidstack alike."""
 
+import hashlib
 import math
 
 import pytest
@@ -42,6 +43,18 @@ def test_it_has_the_protocols_that_the_fleet_looks_for(provider):
         "Diagnoses",
     )
     assert [name for name in names if not isinstance(provider, getattr(protocols, name))] == []
+
+
+def test_it_lists_one_pool_of_rented_machines(provider):
+    assert [(pool.payment, pool.queues, pool.max_nodes) for pool in provider.inventory(soon()).pools] == [
+        ("rented", False, 1)
+    ]
+
+
+def test_its_account_is_the_fingerprint_that_stored_leases_hold(cloud, provider):
+    assert (
+        provider.account() == hashlib.sha256(f"{cloud.base_url}\n{cloud.api_key}".encode()).hexdigest()[:16]
+    )
 
 
 def test_someone_elses_machine_is_listed_with_what_it_bills(cloud, provider):

@@ -4,15 +4,14 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from gpufleet.errors import ProviderError, Rejected
-from gpufleet.model import Inventory, Launched, Node, Offer, Task, cards
-from gpufleet.sdk.cloud.rented import RentedProvider
+from gpufleet.errors import ProviderError, Rejected, Uncertain
+from gpufleet.model import Inventory, Launched, Node, Offer, Pool, Task, cards
+from gpufleet.sdk.cloud import VmCloud, booting, rented
 from gpufleet.sdk.plugin import Settings
 from gpufleet.sdk.protocols import LogOptions
-from gpufleet.sdk.ssh import booting, rented
-from gpufleet.sdk.ssh.keys import Keys, same_key
-from gpufleet.sdk.ssh.login import Login
+from gpufleet.sdk.ssh.keys import Keys, Login, same_key
 from gpufleet.secret import Secret
+from gpufleet.tasks.bundle import pack
 from tests.lab.image import IMAGE
 from tests.lab.sshd import new_key
 from tests.support.ssh_user import soon
@@ -28,7 +27,7 @@ class AcmeSettings(Settings, frozen=True, kw_only=True):
     ssh_key: Path | None = None
 
 
-class Acme(RentedProvider):
+class Acme(VmCloud):
     """A vendor whose listing is `self.listed`, after whatever is in `self.first`."""
 
     def __init__(self, folders, *listed):
@@ -41,15 +40,14 @@ class Acme(RentedProvider):
             raise nodes
         return Inventory(nodes=nodes)
 
-    def login(self, node):
-        return Login(node.address) if node.address else None
+    def launch_request(self, task, offer, launch_id):
+        return {"type": offer.key}
 
-    def machine_teardown_notes(self, node):
-        return ["Its disk is erased."]
+    def create_machines(self, plan, public_key, deadline):
+        return [node.key for node in self.listed]
 
     def terminate_machine(self, node, deadline):
         self.terminated.append(node.key)
-        return []
 
 
 def vm(key="vm-1", **fields):
@@ -84,7 +82,7 @@ def rent(hosts, provider, **options):
 
 def hand_over(provider, **fields):
     steps = []
-    plan = provider.plan_rental(Task(name="train", **fields), OFFER, LAUNCH_ID, {})
+    plan = provider.plan(Task(name="train", **fields), OFFER, LAUNCH_ID)
     provider.hand_over(plan, LAUNCHED, None, lambda step, fraction=None: steps.append(step), soon())
     return steps
 
@@ -112,6 +110,54 @@ def test_a_later_run_reads_the_log_and_exit_code_of_a_job_that_was_handed_over(h
     assert follow(later, job) == "hi x\n"
     [job] = wait_for(lambda: [job for job in later.inventory(soon()).jobs if job.finished])
     assert (job.name, job.status, job.exit_code, job.launch_id) == ("train", "failed", 3, LAUNCH_ID)
+
+
+def cluster_of(cloud, *addresses, max_nodes=2):
+    provider = cloud(*(vm(f"vm-{rank}", address=address) for rank, address in enumerate(addresses)))
+    provider.pools = [Pool(name="spot", payment="spot"), Pool(payment="rented", max_nodes=max_nodes)]
+    return provider
+
+
+def test_one_launch_rents_several_machines_and_gives_each_its_rank_peers_and_files(hosts, cloud, tmp_path):
+    provider = cluster_of(cloud, "192.0.2.1", "192.0.2.2")
+    provider.peer_address = lambda node: node.address.replace("192.0.2.", "127.0.0.")
+    for node in provider.listed:
+        hosts.start_vm(node.address, 2).authorize(provider.keys.public_key(soon()))
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/word").write_text("hi")
+    run = "echo $(cat word) $SKYPILOT_NODE_RANK/$SKYPILOT_NUM_NODES $MASTER_ADDR $SKYPILOT_NODE_IPS"
+    task = Task(name="train", nodes=2, gpus=2, run=run, workdir=tmp_path / "code")
+    plan = provider.plan(task, OFFER, LAUNCH_ID)
+    launched = provider.submit(plan, soon())
+    assert [(one.key, one.name) for one in (launched, *launched.siblings)] == [
+        ("vm-0", "train"),
+        ("vm-1", "train-1"),
+    ]
+    provider.hand_over(plan, launched, pack(task, tmp_path, Mock(), soon()), Mock(), soon())
+    inventory = provider.inventory(soon())
+    assert inventory.pools == provider.pools
+    assert [follow(provider, job) for job in inventory.jobs] == [
+        f"hi {rank}/2 127.0.0.1 127.0.0.1 127.0.0.2\n" for rank in range(2)
+    ]
+
+
+def test_a_job_spans_no_more_machines_than_its_pool_allows(cloud):
+    provider = cluster_of(cloud)
+    with pytest.raises(Rejected, match="at most 2 nodes"):
+        provider.plan(Task(name="a", nodes=3), OFFER, LAUNCH_ID)
+    for offer in (replace(OFFER, tier="spot"), replace(OFFER, pool="spot")):
+        with pytest.raises(Rejected, match="runs on one"):
+            provider.plan(Task(name="a", nodes=2), offer, LAUNCH_ID)
+
+
+def test_too_few_machines_are_reported_as_rented_and_start_no_job(cloud):
+    provider = cluster_of(cloud, ADDRESS)
+    plan = provider.plan(Task(name="a", nodes=2, run="true"), OFFER, LAUNCH_ID)
+    launched = provider.submit(plan, soon())
+    with pytest.raises(ProviderError, match=r"created 1 machine, and the task needs 2.*bills"):
+        provider.hand_over(plan, launched, None, Mock(), soon())
+    with pytest.raises(Uncertain, match="gave no id"):
+        cluster_of(cloud).submit(plan, soon())
 
 
 def test_a_container_gets_the_whole_machine(hosts, cloud):
@@ -228,14 +274,14 @@ def test_a_key_that_never_arrives_fails_the_hand_over(hosts, cloud, monkeypatch)
 
 def test_a_plan_warns_of_what_it_ignores_masks_secrets_and_writes_nothing(cloud, folders):
     task = Task(name="a", run="true", queue="q", ports=(80,), disk_gib=9, secrets={"K": Secret("hunter-22")})
-    plan = cloud().plan_rental(task, OFFER, LAUNCH_ID, {"type": "big"})
+    plan = cloud().plan(replace(task, gpus=2), OFFER, LAUNCH_ID)
     assert [warning.split()[0] for warning in plan.warnings] == ["queue", "disk_size", "ports"]
     assert plan.handle == {"type": "big"}
     assert "hunter-22" not in repr(plan.request)
     assert not folders.state.exists()
     for refused in ({"nodes": 2}, {"spot": True}, {"image": "--privileged"}, {"env": {"A;B": ""}}):
         with pytest.raises(Rejected):
-            cloud().plan_rental(replace(task, **refused), OFFER, LAUNCH_ID, {})
+            cloud().plan(replace(task, **refused), OFFER, LAUNCH_ID)
 
 
 def test_the_users_own_key_is_preferred_unless_it_needs_a_prompt(home, tmp_path):

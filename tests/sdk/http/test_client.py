@@ -218,8 +218,9 @@ def test_a_long_retry_after_pauses_only_that_method_and_path(shop, connect):
     with pytest.raises(ApiError) as raised:
         http.fetch(LOOK, Deadline())
     assert raised.value.retry_after == 500
-    with pytest.raises(NotSent, match=r"Try again in \d{3}s"):
+    with pytest.raises(ApiError, match="HTTP 429") as raised:
         http.fetch(LOOK, Deadline())
+    assert raised.value.retry_after > client.LONGEST_WAIT_SECONDS
     assert http.fetch(BUY, soon()).status == 200
     assert len(shop.calls) == 2
 

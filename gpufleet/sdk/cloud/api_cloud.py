@@ -1,4 +1,4 @@
-"""What every provider of rented machines does alike."""
+"""A cloud with a JSON API and a key."""
 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
@@ -7,18 +7,18 @@ from urllib.parse import urlsplit
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.model import Check
+from gpufleet.sdk.cloud.base import Cloud
 from gpufleet.sdk.credentials import CloudSettingsT
-from gpufleet.sdk.http import Api, Priority, Vendor
-from gpufleet.sdk.protocols import Provider
+from gpufleet.sdk.http import Api, Priority, Vendor, is_loopback
 from gpufleet.storage import Folders
 from gpufleet.text import counted
 
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
+class ApiCloud(Cloud[CloudSettingsT]):
+    """Builds `self.api` from `vendor`, and supplies `account` and the checks of `doctor`."""
 
-class Cloud(Provider[CloudSettingsT]):
     vendor: ClassVar[Vendor]
-    readable: ClassVar[Mapping[str, str]]  # for `doctor`: paths by what they list, the machines first
+    readable: ClassVar[Mapping[str, str]] = {}  # for `doctor`: paths by what they list, the machines first
 
     def __init__(self, name: str, settings: CloudSettingsT, folders: Folders) -> None:
         super().__init__(name, settings, folders)
@@ -38,7 +38,7 @@ class Cloud(Provider[CloudSettingsT]):
             yield Check(outcome="failed", finding=error.cause, fix=error.fix)
             return
         url = urlsplit(self.api.base_url)
-        if url.scheme == "http" and url.hostname not in _THIS_MACHINE:
+        if url.scheme == "http" and not is_loopback(url.hostname or ""):
             yield Check(
                 outcome="warning", finding="The key is sent unencrypted", fix="Use https in base_url."
             )
@@ -52,17 +52,10 @@ class Cloud(Provider[CloudSettingsT]):
                     return
             else:
                 yield Check(outcome="ok", finding=f"Can read {what}")
-        try:
-            yield from self.further_checks(deadline)
-        except ProviderError as error:
-            yield Check(outcome="warning", finding=error.cause, fix=error.fix or None)
-
-    def further_checks(self, deadline: Deadline) -> Iterator[Check]:
-        """The vendor's own, made once its machines are known to be readable."""
-        return iter(())
+        yield from super().checks(deadline)
 
     def without_id(self, records: int) -> str | None:
-        """The `partial` of an inventory that had such records."""
+        """The `partial` of an inventory in which this many records had no id."""
         if not records:
             return None
         return (

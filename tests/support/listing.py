@@ -1,6 +1,11 @@
 """Creating workloads on the real cluster, and waiting for a provider to list them."""
 
+from contextlib import closing
+
+from msgspec.structs import replace
+
 from gpufleet.deadline import Deadline
+from gpufleet.model import Changes, Job, Node
 from gpufleet.providers.kubernetes.kinds import api_path
 from tests.support.manifests import pod_spec
 from tests.support.waiting import wait_for
@@ -8,6 +13,29 @@ from tests.support.waiting import wait_for
 
 def soon():
     return Deadline(90)
+
+
+def applied(inventory, report):
+    """The inventory after one report of a watch."""
+    if not isinstance(report, Changes):
+        return report
+    rows = {row.id: row for row in (*inventory.nodes, *inventory.jobs, *report.updated)}
+    for id in report.removed:
+        del rows[id]
+    return replace(
+        inventory,
+        nodes=[row for row in rows.values() if isinstance(row, Node)],
+        jobs=[row for row in rows.values() if isinstance(row, Job)],
+        quotas=inventory.quotas if report.quotas is None else report.quotas,
+    )
+
+
+def watched(provider, deadline):
+    """A whole inventory for each report of a watch."""
+    inventory = None
+    with closing(provider.watch(deadline)) as reports:
+        for report in reports:
+            yield (inventory := applied(inventory, report))
 
 
 def create_pod(cluster, namespace, name, spec, **metadata):

@@ -101,8 +101,6 @@ def device(name, **attributes):
 class Mapped:
     """Maps manifests to records, with no server."""
 
-    _COLLECTIONS = (*kinds.ALWAYS_READ, kinds.CLAIMS, kinds.FAILED_CREATES, kinds.KUEUE_WORKLOADS)
-
     def __init__(self, *manifests, gaps=None, **settings):
         self.state = ClusterState("k8s", KubernetesSettings(**settings))
         self.gaps = gaps or Gaps()
@@ -110,19 +108,21 @@ class Mapped:
 
     def put(self, *manifests):
         for manifest in manifests:
-            collection = self._collection(manifest)
+            collection = collection_of(manifest)
             self.state.apply(collection, [msgspec.convert(manifest, collection.item_type)])
 
     def remove(self, manifest):
-        self.state.apply(self._collection(manifest), [], [manifest["metadata"]["uid"]])
+        self.state.apply(collection_of(manifest), [], [manifest["metadata"]["uid"]])
 
     @property
     def nodes(self):
-        return {record.name: record for record in self.state.nodes(self.gaps)}
+        self.state.rebuild(self.gaps)
+        return {record.name: record for record in self.state.nodes.records()}
 
     @property
     def jobs(self):
-        return {record.name: record for record in self.state.jobs()}
+        self.state.workloads.rebuild()
+        return {record.name: record for record in self.state.workloads.records()}
 
     @property
     def node(self):
@@ -131,10 +131,13 @@ class Mapped:
 
     @property
     def job(self):
-        (only,) = self.state.jobs()
+        self.state.workloads.rebuild()
+        (only,) = self.state.workloads.records()
         return only
 
-    def _collection(self, manifest):
-        version, kind = manifest["apiVersion"], manifest["kind"]
-        known = (one for one in self._COLLECTIONS if one.kind == kind and version in one.versions)
-        return next(known, None) or kinds.owners(version, kind)
+
+def collection_of(manifest):
+    version, kind = manifest["apiVersion"], manifest["kind"]
+    listed = (*kinds.ALWAYS_READ, kinds.CLAIMS, *kinds.PENDING_REASONS)
+    known = (one for one in listed if one.kind == kind and version in one.versions)
+    return next(known, None) or kinds.owners(version, kind)

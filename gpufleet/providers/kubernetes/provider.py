@@ -16,6 +16,7 @@ from gpufleet.providers.kubernetes.informers import Mode
 from gpufleet.providers.kubernetes.load.reader import AssignmentStore, LoadReader
 from gpufleet.providers.kubernetes.sync import ClusterSync, own_namespaces
 from gpufleet.sdk import (
+    Changes,
     Check,
     Deadline,
     Details,
@@ -52,7 +53,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         self._connecting = threading.Lock()
         self._connection: Client | None = None
         self._assignments = AssignmentStore()
-        self._nodes: Sequence[Node] = ()  # of the latest inventory
+        self._nodes: dict[str, Node] = {}  # by id, as last reported; `plan` chooses among them
         self._wrote_at = -float("inf")
 
     def inventory(self, deadline: Deadline) -> Inventory:
@@ -60,15 +61,14 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         with self._sync("consistent" if just_wrote else "listed", deadline) as sync:
             self._load_reader.locate_jobs(sync.complete().nodes, deadline)
             inventory = sync.reassigned()
-        self._nodes = inventory.nodes
+        self._keep_nodes(inventory)
         return inventory
 
-    def watch(self, deadline: Deadline) -> Iterator[Inventory]:
+    def watch(self, deadline: Deadline) -> Iterator[Inventory | Changes]:
         with self._sync("watched", deadline) as sync:
-            for inventory in sync.changes(heartbeat=self.refresh_seconds, timeout=self.timeout_seconds):
-                if not inventory.loading:
-                    self._nodes = inventory.nodes
-                yield inventory
+            for report in sync.watch(heartbeat=self.refresh_seconds, timeout=self.timeout_seconds):
+                self._keep_nodes(report)
+                yield report
 
     def account(self) -> str:
         try:
@@ -85,7 +85,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         return self._load_reader.readings(nodes, deadline)
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        return self._launcher.plan(task, offer, launch_id, self._nodes)
+        return self._launcher.plan(task, offer, launch_id, list(self._nodes.values()))
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         with self._writing():
@@ -159,6 +159,14 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         from gpufleet.providers.kubernetes.launch.launcher import Launcher
 
         return Launcher(self.name, self.settings, self._client)
+
+    def _keep_nodes(self, report: Inventory | Changes) -> None:
+        if isinstance(report, Changes):
+            self._nodes.update({row.id: row for row in report.updated if isinstance(row, Node)})
+            for id in report.removed:
+                self._nodes.pop(id, None)
+        elif not report.loading:
+            self._nodes = {node.id: node for node in report.nodes}
 
     def _teardown(self, target: Target, deadline: Deadline) -> "Teardown":
         from gpufleet.providers.kubernetes.teardown import Teardown

@@ -30,7 +30,7 @@ from gpufleet.providers.kubernetes.workloads.pending_reasons import (
 )
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, read_pod
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
-from gpufleet.sdk import Job, Node, Quota
+from gpufleet.sdk import Quota, Target
 
 
 class ClusterState:
@@ -38,10 +38,11 @@ class ClusterState:
         self._owner_labels = tuple(dict.fromkeys((*settings.owner_labels, OWNER_LABEL)))
         self._devices = DeviceIndex()
         self._reasons = PendingReasons()
-        self._nodes = NodeIndex(provider, settings.rates, self._devices)
-        builder = JobBuilder(provider, settings.dns_zone, self._nodes.machine, self._devices, self._reasons)
-        self._workloads = WorkloadIndex(provider, builder, lambda pod: self._nodes.touch(pod.node))
-        self._quotas: dict[str, list[Quota]] = {}
+        self.nodes = NodeIndex(provider, settings.rates, self._devices)
+        builder = JobBuilder(provider, settings.dns_zone, self.nodes.machine, self._devices, self._reasons)
+        self.workloads = WorkloadIndex(provider, builder, lambda pod: self.nodes.touch(pod.node))
+        self._quotas: dict[str, list[Quota]] = {}  # only those that limit accelerators
+        self._quotas_changed = False
 
     def apply(self, collection: Collection, updated: Iterable[Object], removed: Iterable[str] = ()) -> None:
         for uid in removed:
@@ -51,26 +52,30 @@ class ClusterState:
 
     def set_assignments(self, assignments: Mapping[str, GpuAssignment]) -> None:
         for node, assignment in assignments.items():
-            self._nodes.set_assignment(node, assignment)
+            self.nodes.set_assignment(node, assignment)
 
-    def wanted(self, *, pods_are_in: bool) -> Iterator[Collection]:
+    def wanted(self, *, pods_listed: bool) -> Iterator[Collection]:
         """What to read. Most collections only matter once something in the cluster points to them."""
-        workloads = self._workloads
+        workloads = self.workloads
         workloads.rebuild()
         yield from kinds.ALWAYS_READ
         yield from (kinds.owners(*owner) for owner in workloads.unread_owners)
         if self._devices or workloads.wants_claims:
             yield kinds.CLAIMS
-        if pods_are_in and workloads.missing_pods_in:
+        if pods_listed and workloads.missing_pods_in:
             yield kinds.FAILED_CREATES
         if workloads.wants_kueue:
             yield kinds.KUEUE_WORKLOADS
 
-    def nodes(self, gaps: Gaps) -> tuple[Node, ...]:
-        return self._nodes.records(gaps, self._workloads.job_of)
+    def rebuild(self, gaps: Gaps) -> None:
+        """Build the records of what has changed. `nodes` and `workloads` then hold current ones."""
+        self.workloads.rebuild()
+        self.nodes.rebuild(gaps, self.workloads.job_of)
 
-    def jobs(self) -> tuple[Job, ...]:
-        return self._workloads.records()
+    def take_changes(self) -> tuple[dict[str, Target | None], tuple[Quota, ...] | None]:
+        """Since the last call: the changed records by id (None if gone), and the quotas if any changed."""
+        quotas, self._quotas_changed = self.quotas() if self._quotas_changed else None, False
+        return {**self.nodes.take_changes(), **self.workloads.take_changes()}, quotas
 
     def quotas(self) -> tuple[Quota, ...]:
         return tuple(quota for quotas in self._quotas.values() for quota in quotas)
@@ -91,7 +96,7 @@ class ClusterState:
             case ClaimObject():
                 self._set_claim(uid, item)
             case QuotaObject():
-                self._quotas[uid] = list(_gpu_quotas(item))
+                self._set_quotas(uid, list(_gpu_quotas(item)))
             case EventObject():
                 self._set_pending_reason(uid, read_failed_create(item))
             case KueueWorkloadObject():
@@ -108,39 +113,46 @@ class ClusterState:
             case kinds.CLAIMS:
                 self._set_claim(uid, None)
             case kinds.QUOTAS:
-                self._quotas.pop(uid, None)
+                self._set_quotas(uid, [])
             case kinds.FAILED_CREATES | kinds.KUEUE_WORKLOADS:
                 self._set_pending_reason(uid, None)
             case _:
                 self._set_member(uid, None)
 
     def _set_member(self, uid: str, member: Member | None) -> None:
-        old = self._workloads.member(uid)
+        old = self.workloads.member(uid)
         if old != member:
-            self._workloads.set_member(uid, member)
-            self._nodes.replace_pod(
+            self.workloads.set_member(uid, member)
+            self.nodes.replace_pod(
                 old if isinstance(old, Pod) else None, member if isinstance(member, Pod) else None
             )
 
+    def _set_quotas(self, uid: str, quotas: list[Quota]) -> None:
+        self._quotas_changed |= quotas != self._quotas.get(uid, [])
+        if quotas:
+            self._quotas[uid] = quotas
+        else:
+            self._quotas.pop(uid, None)
+
     def _set_slice(self, uid: str, item: SliceObject | None) -> None:
         if node := self._devices.set_slice(uid, item):
-            self._nodes.reread_devices(node)
-            self._workloads.touch_jobs_on(node)
+            self.nodes.reread_devices(node)
+            self.workloads.touch_jobs_on(node)
 
     def _set_claim(self, uid: str, item: ClaimObject | None) -> None:
         claim, nodes = self._devices.set_claim(uid, item)
         if claim:
-            self._workloads.touch_claimants(claim)
+            self.workloads.touch_claimants(claim)
         for node in nodes:
-            self._nodes.touch(node)
+            self.nodes.touch(node)
 
     def _set_pending_reason(self, uid: str, reason: PendingReason | None) -> None:
         for subject in self._reasons.set(uid, reason):
-            self._workloads.touch(subject)
+            self.workloads.touch(subject)
 
     def _set_node(self, uid: str, item: NodeObject | None) -> None:
-        if changed := self._nodes.set_node(uid, item):
-            self._workloads.touch_jobs_on(changed)
+        if changed := self.nodes.set_node(uid, item):
+            self.workloads.touch_jobs_on(changed)
 
 
 def _gpu_quotas(item: QuotaObject) -> Iterator[Quota]:

@@ -1,9 +1,10 @@
-"""One look at a cluster: a single inventory, or one after each change."""
+"""Keeps a copy of the cluster in sync, and reports it: once, or as an inventory and then its changes."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 
@@ -14,18 +15,38 @@ from gpufleet.providers.kubernetes.kinds import Collection
 from gpufleet.providers.kubernetes.load.reader import AssignmentStore
 from gpufleet.providers.kubernetes.nodes.index import Gaps
 from gpufleet.providers.kubernetes.state import ClusterState
-from gpufleet.sdk import Deadline, Inventory, Job, Node, ProviderError, TimedOut
+from gpufleet.sdk import Changes, Deadline, Inventory, Job, Pool, ProviderError, TimedOut
 from gpufleet.sdk.text import counted
 
-COALESCE_SECONDS = 0.3  # A burst of changes gives one inventory.
+COALESCE_SECONDS = 0.3  # A burst of changes gives one report.
 LOADING_STEP_SECONDS = 0.1
 PENDING_REASON_SECONDS = 3  # How long finished rows wait for the reasons of queued jobs.
+POOLS = (Pool(queues=True, shares=True, max_nodes=math.inf),)
 _MORE_ACCESS = "Ask for permission to list them; `gpufleet doctor` shows what you have."
 
 
 def own_namespaces(settings: KubernetesSettings, client: Client) -> list[str]:
     """Those to read where not all may be listed. The first is where jobs are launched."""
     return list(dict.fromkeys([settings.namespace or client.access.namespace, *settings.namespaces]))
+
+
+class _Coverage(NamedTuple):
+    """How much of the cluster can be seen. `Changes` cannot carry this: it takes a whole inventory."""
+
+    loading: bool
+    partial: str | None
+    nodes_hidden: bool
+    pods_listed: bool
+    pod_namespaces: frozenset[str | None] | None  # where pods can be read; None for everywhere
+
+    def shown(self, job: Job) -> Job | None:
+        """A running Job whose pods are not seen would look queued."""
+        if not self.pods_listed:
+            return job if job.replicas else None
+        readable = self.pod_namespaces is None or job.namespace in self.pod_namespaces
+        if readable or job.status != "queued" or job.hindrance:
+            return job
+        return msgspec.structs.replace(job, status="unknown", reason="its pods cannot be listed", demand=None)
 
 
 class ClusterSync:
@@ -49,7 +70,7 @@ class ClusterSync:
         )
 
     def complete(self) -> Inventory:
-        """Records are built while the lists still download."""
+        """Wait for the lists. Records are built while they still download."""
         informers, reasons_due = self._informers, math.inf
         with self._deadline.on_cancel(informers.settled.set):
             while True:
@@ -59,39 +80,45 @@ class ClusterSync:
                         timeout = self._deadline.remaining(2 * PENDING_REASON_SECONDS) / 2
                         reasons_due = min(reasons_due, time.monotonic() + timeout)
                         if not informers.loading or time.monotonic() >= reasons_due:
-                            return self._inventory(loading=False)
+                            return self._inventory(self._rebuild(loading=False))
                 informers.settled.wait(self._deadline.remaining(LOADING_STEP_SECONDS))
 
     def reassigned(self) -> Inventory:
-        """The complete inventory again, with the assignments that have come since."""
+        """The complete inventory again, with the GPU assignments that have been read since."""
         with self._informers.lock:
             self._state.set_assignments(self._assignments.all())
-            return self._inventory(loading=False)
+            return self._inventory(self._rebuild(loading=False))
 
-    def changes(self, *, heartbeat: float, timeout: float) -> Iterator[Inventory]:
-        """`timeout` is how long the first listing may go without any progress."""
-        informers, loading = self._informers, True
+    def watch(self, *, heartbeat: float, timeout: float) -> Iterator[Inventory | Changes]:
+        """Whole inventories while loading or when the coverage changes, and otherwise only differences.
+
+        `timeout` is how long the first listing may go without any progress.
+        """
+        informers, loading, reported = self._informers, True, None
         with (
             self._deadline.on_cancel(informers.changed.set),
-            self._assignments.subscribe(informers.changed.set) as news,
+            self._assignments.subscribe(informers.changed.set) as take_assignments,
         ):
             while True:
                 began = time.monotonic()
                 with informers.lock:
                     informers.changed.clear()
                     self._advance()
-                    self._state.set_assignments(news())
+                    self._state.set_assignments(take_assignments())
                     loading = loading and informers.rows_are_loading
-                    inventory = self._inventory(loading=loading)
-                if inventory.nodes or inventory.jobs or not loading:
-                    yield inventory
+                    coverage = self._rebuild(loading=loading)
+                    whole = loading or coverage != reported
+                    report = self._inventory(coverage) if whole else self._changes(coverage)
+                    reported = coverage
+                if isinstance(report, Changes) or report.nodes or report.jobs or not loading:
+                    yield report
                     self._deadline.wait(began + COALESCE_SECONDS - time.monotonic())
                 heard = informers.changed.wait(self._deadline.remaining(timeout if loading else heartbeat))
                 if loading and not heard and not self._deadline.ended:
                     raise TimedOut(f"Timed out after {timeout:g}s waiting for {self._server}")
 
     @property
-    def _pods_are_in(self) -> bool:
+    def _pods_listed(self) -> bool:
         pods = self._informers.get(kinds.PODS)
         return pods is not None and not any(informer.loading for informer in (pods, *pods.parts))
 
@@ -100,10 +127,10 @@ class ClusterSync:
         if self._informers.failure and not self._deadline.cancelled:
             raise self._informers.failure
         self._deadline.check(self._server)
-        for collection in self._state.wanted(pods_are_in=self._pods_are_in):
+        for collection in self._state.wanted(pods_listed=self._pods_listed):
             self._informers.want(collection)
 
-    def _inventory(self, *, loading: bool) -> Inventory:
+    def _rebuild(self, *, loading: bool) -> _Coverage:
         nodes_hidden = self._refused(kinds.NODES) is not None
         pods = self._refused(kinds.PODS)
         if nodes_hidden and pods and pods.parts and all(part.refusal for part in pods.parts):
@@ -112,21 +139,31 @@ class ClusterSync:
                 "Set `namespace` to your own, in the kubeconfig's context or in the provider's config.",
             )
         gaps = Gaps(
-            self._gap(kinds.PODS), self._gap(kinds.CLAIMS), self._gap(kinds.SLICES), not self._pods_are_in
+            self._gap(kinds.PODS), self._gap(kinds.CLAIMS), self._gap(kinds.SLICES), not self._pods_listed
         )
-        nodes, jobs = self._state.nodes(gaps), self._state.jobs()
-        if gaps.pods_arriving:  # A Job whose pods have not been seen yet would pass for queued.
-            jobs = tuple(job for job in jobs if job.replicas)
-        elif pods:
-            readable = {part.namespace for part in pods.parts if not part.refusal}
-            jobs = tuple(job if job.namespace in readable else _without_its_pods(job) for job in jobs)
+        self._state.rebuild(gaps)
+        readable = frozenset(part.namespace for part in pods.parts if not part.refusal) if pods else None
+        return _Coverage(loading, self._partial(), nodes_hidden, self._pods_listed, readable)
+
+    def _inventory(self, coverage: _Coverage) -> Inventory:
+        self._state.take_changes()  # They are all in it.
         return Inventory(
-            nodes=nodes,
-            jobs=jobs,
+            nodes=self._state.nodes.records(),
+            jobs=tuple(filter(None, map(coverage.shown, self._state.workloads.records()))),
+            pools=POOLS,
             quotas=self._state.quotas(),
-            partial=self._partial(nodes),
-            nodes_hidden=nodes_hidden,
-            loading=loading,
+            partial=coverage.partial,
+            nodes_hidden=coverage.nodes_hidden,
+            loading=coverage.loading,
+        )
+
+    def _changes(self, coverage: _Coverage) -> Changes:
+        changed, quotas = self._state.take_changes()
+        shown = {id: coverage.shown(row) if isinstance(row, Job) else row for id, row in changed.items()}
+        return Changes(
+            updated=[row for row in shown.values() if row],
+            removed=[id for id, row in shown.items() if row is None],
+            quotas=quotas,
         )
 
     def _refused(self, collection: Collection) -> Informer | None:
@@ -140,12 +177,14 @@ class ClusterSync:
         state = "are still being listed" if informer.loading else "cannot all be read"
         return f"{collection.kind}s {state}, so what is free is unknown"
 
-    def _partial(self, nodes: Sequence[Node]) -> str | None:
+    def _partial(self) -> str | None:
         relevant = [kinds.NODES, kinds.PODS, kinds.CLAIMS]
         if not self._refused(kinds.PODS):
             relevant.append(kinds.JOBS)
-        if self._refused(kinds.SLICES) and _may_rely_on_dra(nodes):
-            relevant.append(kinds.SLICES)
+        if self._refused(kinds.SLICES) and self._state.nodes.may_rely_on_dra:
+            relevant.append(
+                kinds.SLICES
+            )  # Few users may list these, and on most clusters that hides nothing.
         refused = list(filter(None, map(self._refused, relevant)))
         findings = [_refusal_text(informer) for informer in refused] + [
             f"{counted(informer.skipped, informer.collection.kind)} could not be understood"
@@ -155,19 +194,6 @@ class ClusterSync:
         if not findings:
             return None
         return f"{'; '.join(findings)}. {_MORE_ACCESS if any(map(_is_forbidden, refused)) else ''}".rstrip()
-
-
-def _without_its_pods(job: Job) -> Job:
-    """With no pod to be seen, a running Job looks like one that waits for them."""
-    if job.status != "queued" or job.hindrance:
-        return job
-    return msgspec.structs.replace(job, status="unknown", reason="its pods cannot be listed", demand=None)
-
-
-def _may_rely_on_dra(nodes: Sequence[Node]) -> bool:
-    """Few users may list ResourceSlices. That matters only where device plugins do not explain the GPUs."""
-    with_gpus = [node for node in nodes if node.has_gpus]
-    return bool(nodes) and (not with_gpus or any(node.handle.hardware.unadvertised for node in with_gpus))
 
 
 def _is_forbidden(informer: Informer) -> bool:

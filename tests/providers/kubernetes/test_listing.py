@@ -11,7 +11,7 @@ from gpufleet.providers.kubernetes import sync
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.tasks.fit import fits_now
 from tests.lab.cluster import rule
-from tests.support.listing import create_job, create_pod, listed_job, listed_node, soon
+from tests.support.listing import create_job, create_pod, listed_job, listed_node, soon, watched
 from tests.support.manifests import GPU, H100, PRODUCT, container, device, pod_spec, resource_slice
 from tests.support.waiting import wait_for
 
@@ -198,7 +198,7 @@ def test_a_watch_follows_changes_and_keeps_the_other_records(cluster, namespace,
     add_node("busy", {GPU: "8"}, H100)
     add_node("calm", {GPU: "8"}, H100)
     deadline = Deadline(240)
-    with closing(open_kubernetes().watch(deadline)) as inventories:
+    with closing(watched(open_kubernetes(), deadline)) as inventories:
 
         def nodes_once(used):
             for inventory in inventories:
@@ -265,8 +265,8 @@ def test_slow_events_hold_up_no_rows(cluster, namespace, faulty_proxy, open_kube
     faulty_proxy.answer("/events", 429, headers={"Retry-After": "8"}, times=2)
     provider = open_kubernetes(kubeconfig=faulty_proxy.kubeconfig)
     with closing(provider.watch(soon())) as inventories:
-        watched = next(inventory for inventory in inventories if not inventory.loading)
-    for inventory in (watched, provider.inventory(soon())):
+        first = next(inventory for inventory in inventories if not inventory.loading)
+    for inventory in (first, provider.inventory(soon())):
         assert [(job.name, job.reason) for job in inventory.jobs if job.namespace == namespace] == [
             ("refused", None)
         ]

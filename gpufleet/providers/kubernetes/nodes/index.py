@@ -11,7 +11,7 @@ from gpufleet.providers.kubernetes.nodes.record import Machine, Occupancy, node_
 from gpufleet.providers.kubernetes.objects import NodeObject
 from gpufleet.providers.kubernetes.resources import Unit, amounts, nominal_unit
 from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age
-from gpufleet.sdk import Node
+from gpufleet.sdk import Node, node_id
 
 
 class Gaps(NamedTuple):
@@ -35,6 +35,14 @@ class NodeIndex:
         self._records: dict[str, Node] = {}
         self._stale: dict[str, None] = {}
         self._gaps = Gaps()
+        self._changed: dict[str, None] = {}  # records built or dropped since `take_changes`
+        self._with_gpus: set[str] = set()
+        self._unadvertised: set[str] = set()
+
+    @property
+    def may_rely_on_dra(self) -> bool:
+        """Whether there are nodes whose GPUs, or lack of them, device plugins do not explain."""
+        return bool(self._records and (self._unadvertised or not self._with_gpus))
 
     def machine(self, name: str) -> Machine | None:
         return self._machines.get(name)
@@ -49,7 +57,7 @@ class NodeIndex:
         if machine is None or machine.item.metadata.uid != uid:
             return None  # It has been registered anew under the same name.
         del self._machines[name]
-        self._records.pop(name, None)
+        self._set_record(name, None)
         self._assignments.pop(name, None)
         return name
 
@@ -75,7 +83,7 @@ class NodeIndex:
     def touch(self, name: str) -> None:
         self._stale[name] = None
 
-    def records(self, gaps: Gaps, job_of: Callable[[Pod], str]) -> tuple[Node, ...]:
+    def rebuild(self, gaps: Gaps, job_of: Callable[[Pod], str]) -> None:
         stale = self._stale if gaps == self._gaps else self._machines
         self._stale, self._gaps = {}, gaps
         for name in stale:
@@ -83,9 +91,30 @@ class NodeIndex:
                 continue  # Every node is counted again once they are all in.
             if machine := self._machines.get(name):
                 record = node_record(self._provider, machine, self._occupancy(machine, job_of), self._rates)
-                if record != self._records.get(name):
-                    self._records[name] = record
+                self._set_record(name, record)
+
+    def records(self) -> tuple[Node, ...]:
         return tuple(self._records.values())
+
+    def take_changes(self) -> dict[str, Node | None]:
+        """By id, the records that changed since the last call. None for one that is gone."""
+        changed, self._changed = self._changed, {}
+        return {node_id(self._provider, name): self._records.get(name) for name in changed}
+
+    def _set_record(self, name: str, record: Node | None) -> None:
+        if record == self._records.get(name):
+            return
+        self._changed[name] = None
+        self._with_gpus.discard(name)
+        self._unadvertised.discard(name)
+        if record is None:
+            del self._records[name]
+            return
+        self._records[name] = record
+        if record.has_gpus:
+            self._with_gpus.add(name)
+            if record.handle.hardware.unadvertised:
+                self._unadvertised.add(name)
 
     def _read_machine(self, item: NodeObject) -> str | None:
         name, allocatable = item.metadata.name, amounts(item.status.allocatable)

@@ -28,6 +28,7 @@ class WorkloadIndex:
         self._placed: defaultdict[str, set[str]] = defaultdict(set)  # pods with accelerators, by node
         self._records: dict[str, Job] = {}
         self._stale: dict[str, None] = {}
+        self._changed: dict[str, None] = {}  # records built or dropped since `take_changes`
         # What else is worth reading, going by the workloads that have been seen.
         self.unread_owners: set[tuple[str, str]] = set()  # API version and kind
         self.missing_pods_in: set[str] = set()  # job keys
@@ -77,18 +78,24 @@ class WorkloadIndex:
         for key in stale:
             self.missing_pods_in.discard(key)
             if key not in self._groups:
-                self._records.pop(key, None)
+                if self._records.pop(key, None):
+                    self._changed[key] = None
                 continue
             earlier, workload = self._records.get(key), self._workload(key)
             record = self._builder.build(workload, earlier)
             if record != earlier:
                 self._records[key] = record
+                self._changed[key] = None
             if record.demand:
                 self._note_waiting(workload)
 
     def records(self) -> tuple[Job, ...]:
-        self.rebuild()
         return tuple(self._records.values())
+
+    def take_changes(self) -> dict[str, Job | None]:
+        """By id, the records that changed since the last call. None for one that is gone."""
+        changed, self._changed = self._changed, {}
+        return {job_id(self._provider, key): self._records.get(key) for key in changed}
 
     def _workload(self, key: str) -> Workload:
         members = [self._members[uid] for uid in self._groups[key]]

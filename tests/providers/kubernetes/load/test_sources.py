@@ -14,7 +14,7 @@ from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.load.dcgm import Measurement
 from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
 from tests.lab.cluster import rule
-from tests.support.listing import create_pod, listed_job, listed_node, soon
+from tests.support.listing import create_pod, listed_job, listed_node, soon, watched
 from tests.support.manifests import GPU, Mapped, container, node, pod, pod_spec
 
 
@@ -42,7 +42,7 @@ def test_an_exporter_pod_shows_load_against_the_right_job(cluster, worker, names
     assert [reading.load for reading in provider.readings([listed], soon())] == [0, 15, 0, 90]
 
     watching = open_kubernetes()
-    with closing(watching.watch(Deadline(240))) as inventories:
+    with closing(watched(watching, Deadline(240))) as inventories:
         views = (
             node for one in inventories if not one.loading for node in one.nodes if node.name == worker.name
         )

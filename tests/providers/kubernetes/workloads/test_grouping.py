@@ -66,7 +66,7 @@ def test_labels_stand_in_for_owners_that_are_not_read_and_those_are_asked_for():
     owner = thing("apps/v1", "ReplicaSet", "serve-abc")
     mapped = Mapped(pod(owner=owner, labels={"pod-template-hash": "abc"}))
     assert mapped.job.key == "ml/deployment/serve"
-    assert kinds.owners("apps/v1", "ReplicaSet") in mapped.state.wanted(pods_are_in=True)
+    assert kinds.owners("apps/v1", "ReplicaSet") in mapped.state.wanted(pods_listed=True)
 
 
 def test_an_unknown_owner_that_cannot_be_read_is_not_taken_as_the_top():
@@ -178,7 +178,7 @@ def test_a_job_that_kueue_holds_back_gives_kueues_reason():
     mapped = Mapped(owner)
     assert (mapped.job.status, mapped.job.gpus, mapped.job.hindrance.kind) == ("queued", 16, "admission")
     assert "research" in mapped.job.reason
-    assert kinds.KUEUE_WORKLOADS in mapped.state.wanted(pods_are_in=True)
+    assert kinds.KUEUE_WORKLOADS in mapped.state.wanted(pods_listed=True)
     status = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": "insufficient quota"}]}
     mapped.put(thing("kueue.x-k8s.io/v1beta2", "Workload", "w", owner=owner, status=status))
     assert mapped.job.reason == "Kueue: insufficient quota"
@@ -248,3 +248,17 @@ def test_any_history_of_changes_gives_what_a_fresh_listing_would(toggles):
         present ^= {index}
         fresh = Mapped(*(WORLD[index] for index in sorted(present)))
         assert (mapped.nodes, mapped.jobs) == (fresh.nodes, fresh.jobs)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "queue"),
+    [
+        (batch_job(labels={"kueue.x-k8s.io/queue-name": "research"}, suspend=True), "research"),
+        (pod(labels={"volcano.sh/queue-name": "default"}), "default"),
+        (pod(labels={"kai.scheduler/queue": "team-a"}), "team-a"),
+        (pod(labels={"yunikorn.apache.org/queue": "root.ml"}), "root.ml"),
+        (pod(labels={"queue": "emails"}), None),
+    ],
+)
+def test_the_queue_is_read_from_a_schedulers_label(manifest, queue):
+    assert Mapped(manifest).job.queue == queue

@@ -106,7 +106,7 @@ class Informers:
                 if begun or (informer.collection in _ESSENTIAL and not forbidden):
                     raise
                 refusal = error
-                if error.status != HTTPStatus.NOT_FOUND:
+                if not error.not_found:
                     break
         return refusal
 
@@ -140,7 +140,7 @@ class Informers:
 
     def _worth_retrying(self, informer: Informer, refusal: ApiError) -> bool:
         """Records a refusal. Where all namespaces are forbidden, the user's own are read instead."""
-        absent = refusal.status == HTTPStatus.NOT_FOUND
+        absent = refusal.not_found
         forbidden = refusal.status == HTTPStatus.FORBIDDEN
         with self.lock:
             informer.loading, informer.refusal = False, None if absent else refusal

@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
-from gpufleet.providers.kubernetes.api.client import ApiError, Client, Params
-from gpufleet.providers.kubernetes.api.wire import Silent
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.live_pod import LivePod, fetch_pod, pod_path
 from gpufleet.sdk import Deadline, LogOptions, ProviderError
+from gpufleet.sdk.http import Params, Silent
 
 PAUSE_SECONDS = 1.0
 LONGEST_PAUSE_SECONDS = 8.0

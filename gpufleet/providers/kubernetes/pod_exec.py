@@ -12,12 +12,12 @@ from http import HTTPStatus
 import msgspec
 from wsproto import ConnectionType, events
 from wsproto.connection import Connection
+from wsproto.utilities import LocalProtocolError
 
-from gpufleet.providers.kubernetes.api.client import Client, Request
-from gpufleet.providers.kubernetes.api.errors import ApiError, Dropped
-from gpufleet.providers.kubernetes.api.link import Reply
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.live_pod import pod_path
 from gpufleet.sdk import Cancelled, Deadline, ProviderError, TimedOut
+from gpufleet.sdk.http import Dropped, Request, Response
 from gpufleet.sdk.threads import spawn
 
 PROTOCOL_V5 = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
@@ -61,10 +61,9 @@ class _Outcome(msgspec.Struct):
 class ExecSession:
     """One thread may send while another is in `wait`."""
 
-    def __init__(self, reply: Reply, silence: float) -> None:
-        self.can_close_input = reply.headers.get("sec-websocket-protocol") == PROTOCOL_V5
-        self._link = reply.link
-        self._stream = reply.upgrade(silence)
+    def __init__(self, response: Response) -> None:
+        self.can_close_input = response.headers.get("sec-websocket-protocol") == PROTOCOL_V5
+        self._response = response
         self._frames = Connection(ConnectionType.CLIENT)
         self._sending = threading.Lock()
 
@@ -91,7 +90,7 @@ class ExecSession:
                 elif channel == Channel.STATUS:
                     status = (status + content)[:MAX_STATUS_BYTES]
         except Dropped:
-            if not status:  # With input still unread, the server's goodbye is a reset.
+            if not status:  # With input still unread, the server closes with a reset.
                 raise
         return _exit_code(status)
 
@@ -101,7 +100,7 @@ class ExecSession:
         for event in self._events():
             if isinstance(event, events.CloseConnection):
                 return
-            if isinstance(event, events.Ping) and not self._sending.locked():  # Else we are plainly alive.
+            if isinstance(event, events.Ping) and not self._sending.locked():  # Else data is being sent.
                 with suppress(Dropped):
                     self._send(event.response())
             if isinstance(event, events.BytesMessage):
@@ -113,17 +112,20 @@ class ExecSession:
                 channel = None if event.message_finished else channel
 
     def _events(self) -> Iterator[events.Event]:
-        with self._link.translating():
-            while received := self._stream.read(2 * FRAME_BYTES):
-                self._frames.receive_data(received)
-                yield from self._frames.events()
+        while received := self._response.receive(2 * FRAME_BYTES):
+            self._frames.receive_data(received)
+            yield from self._frames.events()
 
     def _send_on(self, channel: Channel, content: bytes) -> None:
         self._send(events.BytesMessage(bytes([channel]) + content))
 
     def _send(self, event: events.Event) -> None:
-        with self._sending, self._link.translating():
-            self._stream.write(self._frames.send(event))
+        with self._sending:
+            try:
+                frame = self._frames.send(event)
+            except LocalProtocolError:
+                raise Dropped("The connection to the pod has closed") from None
+            self._response.send(frame)
 
 
 @contextmanager
@@ -148,10 +150,11 @@ def open_exec(
         ("Sec-WebSocket-Key", base64.b64encode(secrets.token_bytes(16)).decode()),
         ("Sec-WebSocket-Protocol", ", ".join(protocols)),
     ]
-    with client.open(Request("GET", f"{pod_path}/exec", params, headers), deadline) as reply:
-        if reply.status != HTTPStatus.SWITCHING_PROTOCOLS:
-            raise ApiError(reply.status, "", "The cluster did not open a WebSocket", WEBSOCKET_FIX)
-        yield ExecSession(reply, silence)
+    with client.http.open(Request("GET", f"{pod_path}/exec", params, headers), deadline) as response:
+        if response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+            raise ApiError(response.status, "", "The cluster did not open a WebSocket", WEBSOCKET_FIX)
+        response.set_silence(silence)
+        yield ExecSession(response)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent, Params
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.reflector import Reflector
 from gpufleet.providers.kubernetes.kinds import api_path, find_plural
 from gpufleet.providers.kubernetes.objects import Fields, JobObject, Object, PodObject, Reference
@@ -13,6 +13,7 @@ from gpufleet.providers.kubernetes.workloads.owners import SKYPILOT, SKYPILOT_LA
 from gpufleet.providers.kubernetes.workloads.pods import SKYPILOT_MANAGED_JOB
 from gpufleet.providers.kubernetes.workloads.workload import Workload
 from gpufleet.sdk import Deadline, Job, Rejected
+from gpufleet.sdk.http import NotSent, Params
 from gpufleet.sdk.text import counted
 
 _NARROWING_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")
@@ -97,7 +98,7 @@ class Teardown:
             path = api_path(reference.api_version, plural, self._job.namespace, reference.name)
             root = self._client.get(path, Object, self._deadline)
         except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.not_found:
                 return None
             raise
         return (path, root) if self._is_listed_one(reference, root) else None
@@ -110,10 +111,8 @@ class Teardown:
         return created is not None and oldest_pod is not None and created <= oldest_pod
 
     def _delete(self, path: str, uid: str) -> None:
-        # Without a propagation policy, a Job's pods are orphaned and keep their GPUs.
-        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
         try:
-            self._client.send("DELETE", path, options, Fields, self._deadline)
+            self._client.delete(path, uid, self._deadline)
             self._sent_any = True
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):  # A conflict: another UID.

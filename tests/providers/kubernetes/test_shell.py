@@ -12,9 +12,9 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.providers.kubernetes import pod_exec
-from gpufleet.providers.kubernetes.api.errors import Dropped
 from gpufleet.providers.kubernetes.pod_exec import MAX_OUTPUT_BYTES, run_in_pod
 from gpufleet.providers.kubernetes.shell import open_shell
+from gpufleet.sdk.http import Dropped
 from tests.lab.cluster import SERVER_NAME, rule
 from tests.lab.logins import issue, plugin_user
 from tests.lab.pods import Pod
@@ -66,6 +66,26 @@ def test_output_flows_while_input_does_and_only_its_end_is_kept(run):
 
 def test_arguments_the_exit_code_and_errors_come_through(run):
     assert run("sh", "-c", 'echo "$0" >&2; exit 3', "a b&c=$d") == (3, b"a b&c=$d\n")
+
+
+def test_output_and_exit_code_are_those_that_the_kubernetes_package_gets(cluster, pod, run):
+    from kubernetes import client, config, stream
+
+    content, argv = random.Random(0).randbytes(300_000), ["sh", "-c", "cat; exit 7"]
+    with config.new_client_from_config(str(cluster.kubeconfig)) as api:
+        execute = client.CoreV1Api(api).connect_get_namespaced_pod_exec
+        options = {"stdin": True, "stdout": True, "binary": True, "_preload_content": False}
+        session = stream.stream(execute, pod.name, "default", command=argv, **options)
+        session.write_stdin(content)
+        session.close_channel(0)
+        session.run_forever(90)
+    assert run(*argv, stdin=[content]) == (session.returncode, session.read_all()) == (7, content)
+
+
+def test_a_command_runs_as_the_impersonated_user(cluster, run, tmp_path):
+    user = {"token": cluster.tokens["admin"], "as": "nobody"}
+    with pytest.raises(ProviderError, match='"nobody" cannot'):
+        run("true", kubeconfig=cluster.write_kubeconfig(tmp_path / "config", user=user))
 
 
 def test_a_command_may_end_without_reading_its_input(run):

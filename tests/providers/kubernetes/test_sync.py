@@ -14,7 +14,7 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import Rejected
 from gpufleet.model import Changes, Inventory, Pool, Task
 from gpufleet.providers.kubernetes import KubernetesSettings, informers, kinds, sync
-from gpufleet.providers.kubernetes.api.errors import ApiError
+from gpufleet.providers.kubernetes.api.client import ApiError
 from gpufleet.providers.kubernetes.api.reflector import Delta
 from gpufleet.providers.kubernetes.provider import KubernetesProvider
 from tests.support.kubernetes_plans import LAUNCH_ID, offer_for

@@ -1,6 +1,1 @@
-"""Talking to a Kubernetes API server. Import the modules themselves: `kubeconfig` alone stays light.
-
-kubeconfig  which server, and who we are
-client      requests; `failures` holds what they raise
-mirror      a collection, listed and then watched
-"""
+"""Talking to a Kubernetes API server. Import the modules themselves, so that `kubeconfig` stays light."""

@@ -1,71 +1,64 @@
 """Keeps a context's identity fresh: from the kubeconfig, the files that it names, or a plugin."""
 
 import math
-import threading
+import ssl
 import time
 from contextlib import suppress
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from gpufleet.providers.kubernetes.api.exec_plugin import run_plugin
-from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret
+from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret, tls_context
 from gpufleet.providers.kubernetes.api.kubeconfig import Access, merge
 from gpufleet.providers.kubernetes.api.oidc import provider_identity
 from gpufleet.providers.kubernetes.api.schema import User, read_named_file, read_pem
 from gpufleet.sdk import Deadline, ProviderError, Secret
+from gpufleet.sdk.http import Authorization, Renewable, Request, is_loopback
 
 REREAD_FILES_SECONDS = 60
-TURN_POLL_SECONDS = 0.05
 
 
 class Credentials:
-    """Renews in one thread at a time; those that waited share its result, or its failure."""
-
     def __init__(self, access: Access) -> None:
-        self.access = access
-        self._renewing = threading.Lock()
-        self._identity: Identity | None = None
-        self._rejected: Identity | None = None
-        self._failure: ProviderError | None = None
+        self._access = access
+        self._server = urlsplit(access.server)
+        self._logins = Renewable(self._log_in)
+        self._tried = False
+        self._tls: tuple[object, ssl.SSLContext] | None = None  # with what it was built from
 
-    def current(self, deadline: Deadline) -> Identity:
-        earlier_failure = self._failure
-        while not self._renewing.acquire(timeout=TURN_POLL_SECONDS):
-            deadline.check("the cluster's credentials")
-        try:
-            known = self._identity
-            if known and known is not self._rejected and time.time() < known.expires_at:
-                return known
-            if self._failure and self._failure is not earlier_failure:
-                raise ProviderError(self._failure.cause, self._failure.fix)
-            return self._renew(deadline)
-        finally:
-            self._renewing.release()
+    def authorize(self, request: Request, deadline: Deadline) -> Authorization:
+        if self._server.scheme == "http" and not is_loopback(self._server.hostname or ""):
+            return Authorization(_impersonation_headers(self._access.user))  # No credentials in the clear.
+        login = self._logins.current(deadline)
+        return login._replace(on_rejected=lambda: self._logins.reject(login))
 
-    def reject(self, identity: Identity) -> None:
-        """The server refused it. That is old news if it has been replaced since."""
-        if identity is self._identity:
-            self._rejected = identity
+    def _log_in(self, deadline: Deadline) -> tuple[Authorization, float]:
+        if self._tried:
+            self._reread_kubeconfig()
+        self._tried = True
+        identity = _identify(self._access, deadline)
+        headers = _impersonation_headers(self._access.user)
+        if identity.token:
+            headers.append(("Authorization", Secret(f"{identity.scheme} {identity.token.reveal()}")))
+        return Authorization(headers, self._tls_context(identity)), identity.expires_at
 
-    def _renew(self, deadline: Deadline) -> Identity:
-        if self._identity or self._failure:
-            self._adopt_new_login()
-        try:
-            self._identity = _identify(self.access, deadline)
-        except ProviderError as error:
-            if not deadline.ended:  # One caller's impatience is not the others' failure.
-                self._failure = error
-            raise
-        return self._identity
-
-    def _adopt_new_login(self) -> None:
-        """Logging in again rewrites the kubeconfig. A context that now leads elsewhere is not followed."""
+    def _reread_kubeconfig(self) -> None:
+        """Logging in again rewrites it. A context that now names another server is not followed."""
         with suppress(ProviderError):
-            latest = merge(self.access.files).access(self.access.context)
-            if latest.server == self.access.server:
-                self.access = latest
+            latest = merge(self._access.files).access(self._access.context)
+            if latest.server == self._access.server:
+                self._access = latest
+
+    def _tls_context(self, identity: Identity) -> ssl.SSLContext | None:
+        """The same one while the certificates are, so that open connections stay in use."""
+        if self._server.scheme == "http":
+            return None
+        inputs = self._access.cluster, identity.certificate
+        if not self._tls or self._tls[0] != inputs:
+            self._tls = inputs, tls_context(self._access.cluster, identity)
+        return self._tls[1]
 
 
-def impersonation_headers(user: User) -> list[tuple[str, str]]:
+def _impersonation_headers(user: User) -> list[tuple[str, str | Secret]]:
     headers = [("Impersonate-User", user.as_user), ("Impersonate-Uid", user.as_uid)]
     headers += [("Impersonate-Group", group) for group in user.as_groups]
     for key, values in user.as_user_extra.items():
@@ -80,17 +73,17 @@ def _identify(access: Access, deadline: Deadline) -> Identity:
         raise ProviderError(
             f"The user '{access.user_name}' has both a token and a password", "Keep only one."
         )
-    written = _written_identity(user)
-    if written.token or written.certificate:
-        return written
+    static = _static_identity(user)
+    if static.token or static.certificate:
+        return static
     if user.auth_provider:
         return provider_identity(user.auth_provider, access, deadline)
     if user.exec:
         return run_plugin(user.exec, access, deadline)
-    return written
+    return static
 
 
-def _written_identity(user: User) -> Identity:
+def _static_identity(user: User) -> Identity:
     uses_files = user.token_file or user.client_certificate or user.client_key
     key_data = user.client_key_data
     return Identity(

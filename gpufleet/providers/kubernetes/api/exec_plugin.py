@@ -13,8 +13,7 @@ from typing import Annotated
 
 import msgspec
 
-from gpufleet.providers.kubernetes.api.errors import LOG_IN
-from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret
+from gpufleet.providers.kubernetes.api.identity import LOG_IN, Identity, encoded_secret
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
 from gpufleet.providers.kubernetes.api.schema import Exec, read_authority
 from gpufleet.sdk import Deadline, ProviderError, Secret, TimedOut

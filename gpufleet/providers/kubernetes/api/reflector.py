@@ -9,10 +9,10 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from gpufleet.providers.kubernetes.api.client import Client, Params
-from gpufleet.providers.kubernetes.api.errors import ApiError, Dropped, Status, malformed_reply
+from gpufleet.providers.kubernetes.api.client import ApiError, Client, Status, decoding
 from gpufleet.providers.kubernetes.api.listing import ListDecoder
 from gpufleet.sdk import Deadline
+from gpufleet.sdk.http import Dropped, Params
 
 PAGE_ITEMS = 1000
 LIST_SECONDS = 600
@@ -127,11 +127,8 @@ class Reflector(Generic[T]):
             listed_at = time.monotonic()
 
     def _page(self, decoder: ListDecoder[T], params: Params, deadline: Deadline) -> Iterator[list[T]]:
-        with closing(self._client.stream(self._path, deadline, params)) as chunks:
-            try:
-                yield from decoder.batches(chunks)
-            except (ValueError, RecursionError) as error:
-                raise malformed_reply(self._path, error) from None
+        with closing(self._client.stream(self._path, deadline, params)) as chunks, decoding(self._path):
+            yield from decoder.batches(chunks)
         self._undecodable.update(_version_of(item).uid or str(hash(item)) for item in decoder.undecodable)
 
     def _relist(self, deadline: Deadline) -> Delta[T]:
@@ -177,13 +174,11 @@ class Reflector(Generic[T]):
             "timeoutSeconds": self._intervals.watch,
         }
         silence = self._intervals.watch + self._intervals.grace
-        with closing(self._client.stream(self._path, deadline, params, silence=silence)) as chunks:
-            try:
-                for line in _lines(chunks):
-                    if change := self._apply(msgspec.json.decode(line, type=_Event)):
-                        yield change
-            except (ValueError, RecursionError) as error:
-                raise malformed_reply(self._path, error) from None
+        chunks = self._client.stream(self._path, deadline, params, silence=silence)
+        with closing(chunks), decoding(self._path):
+            for line in _lines(chunks):
+                if delta := self._apply(msgspec.json.decode(line, type=_Event)):
+                    yield delta
 
     def _apply(self, event: _Event) -> Delta[T] | None:
         if event.type == "ERROR":

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from gpufleet.providers.kubernetes import KubernetesSettings
-from gpufleet.providers.kubernetes.api.client import ApiError, Client, NotSent
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.conventions import job_key
 from gpufleet.providers.kubernetes.launch import files, live_job
 from gpufleet.providers.kubernetes.launch.manifests import Names
@@ -26,6 +26,7 @@ from gpufleet.sdk import (
     Task,
     Uncertain,
 )
+from gpufleet.sdk.http import NotSent
 from gpufleet.sdk.text import explain
 
 SETUP_SECONDS = 120  # for all that comes before the Job's release
@@ -132,7 +133,7 @@ def _outcome(error: FleetError, names: Names) -> ProviderError:
         )
     if error.status == HTTPStatus.FORBIDDEN and "exceeded quota" in error.message:
         return NoCapacity(error.cause, "Remove Jobs that have finished, or ask for a larger quota.")
-    if error.status == HTTPStatus.NOT_FOUND and error.reason:
+    if error.not_found and error.reason:
         return Rejected(error.cause, "Set `namespace` in the provider's config to one that exists.")
     if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
         return Rejected(error.cause, "Check the task and any pod_config; --dry-run shows the Job.")

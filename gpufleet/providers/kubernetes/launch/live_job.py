@@ -4,8 +4,6 @@ What a Job owns can only be created after it, so a Job that owns anything starts
 once all is there. A launch that dies in between leaves a Job that holds no GPUs and takes the rest with it.
 """
 
-from http import HTTPStatus
-
 import msgspec
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
@@ -14,7 +12,7 @@ from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.launch.manifests import Names
 from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.objects import JobObject
-from gpufleet.sdk import Deadline, Secret
+from gpufleet.sdk import Deadline
 
 HELD_SECONDS = 600
 
@@ -33,14 +31,7 @@ def create(client: Client, manifest: Json, deadline: Deadline, owner: Json | Non
     collection = api_path(version, f"{manifest['kind'].lower()}s", metadata["namespace"])
     if owner:
         manifest = {**manifest, "metadata": {**metadata, "ownerReferences": [owner]}}
-    client.send(
-        "POST",
-        collection,
-        msgspec.to_builtins(manifest, enc_hook=Secret.reveal),
-        msgspec.Raw,
-        deadline,
-        params=_STRICT,
-    )
+    client.send("POST", collection, manifest, msgspec.Raw, deadline, _STRICT)
 
 
 def find(client: Client, names: Names, deadline: Deadline) -> JobObject | None:
@@ -48,7 +39,7 @@ def find(client: Client, names: Names, deadline: Deadline) -> JobObject | None:
     try:
         job = client.get(_path(names), JobObject, deadline)
     except ApiError as error:
-        if error.status == HTTPStatus.NOT_FOUND and error.reason:
+        if error.not_found and error.reason:
             return None
         raise
     return job if job.metadata.labels.get(LAUNCH_ID_LABEL) == names.launch_id else None
@@ -71,8 +62,7 @@ def release(
 
 def delete(client: Client, names: Names, deadline: Deadline) -> None:
     if job := find(client, names, deadline):
-        options = {"propagationPolicy": "Background", "preconditions": {"uid": job.metadata.uid}}
-        client.send("DELETE", _path(names), options, msgspec.Raw, deadline)
+        client.delete(_path(names), job.metadata.uid, deadline)
 
 
 def _path(names: Names) -> str:

@@ -18,7 +18,8 @@ from gpufleet.providers.kubernetes.launch.manifests import Names, local_user
 from gpufleet.providers.kubernetes.launch.merge import Json, merge
 from gpufleet.providers.kubernetes.launch.node_selector import NodeSelection
 from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER, for_main_container
-from gpufleet.sdk import Task, script
+from gpufleet.sdk import Task, job_command
+from gpufleet.sdk.script import MASTER_VARIABLES, PEER_VARIABLES, RANK_VARIABLES
 
 _SHARED_MEMORY = "gpufleet-shm"
 _GPU_CLAIM = "gpufleet-gpus"
@@ -72,7 +73,7 @@ def from_task(task: Task, names: Names, labels: Mapping[str, str]) -> Json:
 
 def essential(task: Task, names: Names, selection: NodeSelection) -> Json:
     """What the launch would break without, or would do other than the user confirmed."""
-    command = script.job_command(task, await_bundle=files.AWAIT_BUNDLE)
+    command = job_command(task, await_bundle=files.AWAIT_BUNDLE)
     amount = {selection.resource: str(math.ceil(task.gpus))} if selection.resource else {}
     claims = [{"name": _GPU_CLAIM}] if selection.device_class else []
     main = _present(
@@ -96,9 +97,9 @@ def _rendezvous(task: Task, names: Names) -> list[Json]:
     rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{COMPLETION_INDEX}']"}}
     peers = "\n".join(map(names.host, range(task.nodes)))
     return [
-        *({"name": name, "valueFrom": rank} for name in script.RANK_VARIABLES),
-        *(_variable(name, names.host(0)) for name in script.MASTER_VARIABLES),
-        *(_variable(name, peers) for name in script.PEER_VARIABLES),
+        *({"name": name, "valueFrom": rank} for name in RANK_VARIABLES),
+        *(_variable(name, names.host(0)) for name in MASTER_VARIABLES),
+        *(_variable(name, peers) for name in PEER_VARIABLES),
     ]
 
 

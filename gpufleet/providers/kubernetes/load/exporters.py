@@ -4,13 +4,14 @@ import queue
 import re
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.load.dcgm import METRICS, Sample
 from gpufleet.providers.kubernetes.workloads.pods import Exporter
 from gpufleet.sdk import Deadline, Node, ProviderError
+from gpufleet.sdk.http import Request
 from gpufleet.sdk.text import explain
 from gpufleet.sdk.threads import spawn
 
@@ -64,12 +65,8 @@ def scrape_exporters(
 
 def _scrape(client: Client, exporter: Exporter, deadline: Deadline) -> list[Sample]:
     path = f"{api_path('v1', 'pods', exporter.namespace, exporter.pod)}:{exporter.port}/proxy/metrics"
-    body = bytearray()
-    with deadline.within(SCRAPE_SECONDS) as limit, closing(client.stream(path, limit)) as chunks:
-        for chunk in chunks:
-            body += chunk
-            if len(body) > MAX_SCRAPE_BYTES:
-                raise ProviderError(f"{exporter.pod} sent more than {MAX_SCRAPE_BYTES >> 20} MiB")
+    request = Request("GET", path, timeout=SCRAPE_SECONDS)
+    body = client.http.fetch(request, deadline, MAX_SCRAPE_BYTES).body
     return list(parse_samples(body.decode(errors="replace"), METRICS))
 
 

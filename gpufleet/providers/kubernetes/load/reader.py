@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.load.dcgm import Measurement
 from gpufleet.providers.kubernetes.load.exporters import scrape_exporters
+from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
 from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment
 from gpufleet.sdk import Deadline, Node, ProviderError, Reading
 
@@ -75,9 +76,6 @@ class LoadReader:
 
     def _measure(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Measurement]:
         if self._prometheus_url and nodes:
-            # httpx is slow to import.
-            from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
-
             answers = query_prometheus(self._prometheus_url, nodes, deadline)
         else:
             answers = scrape_exporters(self._client, nodes, deadline)

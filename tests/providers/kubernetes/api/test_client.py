@@ -8,8 +8,8 @@ import pytest
 from gpufleet import __version__
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, TimedOut
-from gpufleet.providers.kubernetes.api import link
-from gpufleet.providers.kubernetes.api.client import ApiError, NotSent
+from gpufleet.providers.kubernetes.api.client import ApiError
+from gpufleet.sdk.http import NotSent, connection
 from tests.support.waiting import wait_for
 
 
@@ -149,7 +149,7 @@ def test_a_server_that_accepts_and_never_answers_times_out_alone(cluster, client
 def test_a_handshake_that_never_ends_is_given_up_without_a_deadline(
     cluster, client_for, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(link, "HANDSHAKE_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "HANDSHAKE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = {"server": f"https://127.0.0.1:{mute.getsockname()[1]}"}
         with pytest.raises(NotSent, match="silent"):

@@ -14,7 +14,8 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled
 from gpufleet.providers.kubernetes.api import exec_plugin, kubeconfig
-from gpufleet.providers.kubernetes.api.client import ApiError, NotSent
+from gpufleet.providers.kubernetes.api.client import ApiError
+from gpufleet.sdk.http import NotSent
 from tests.lab.logins import issue, plugin_runs, plugin_user, who, who_by_kubectl
 from tests.support.waiting import wait_for
 

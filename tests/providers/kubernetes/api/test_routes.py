@@ -5,10 +5,7 @@ import base64
 import pytest
 
 from gpufleet.deadline import Deadline
-from gpufleet.providers.kubernetes.api.client import NotSent
-from gpufleet.providers.kubernetes.api.kubeconfig import Access
-from gpufleet.providers.kubernetes.api.proxies import choose_proxy
-from gpufleet.providers.kubernetes.api.schema import Cluster, User
+from gpufleet.sdk.http import NotSent
 from tests.lab.certificates import Authority
 from tests.lab.cluster import SERVER_NAME
 from tests.lab.logins import who, who_by_kubectl
@@ -90,29 +87,6 @@ def test_the_proxy_environment_applies_as_in_kubectl(cluster, config, client_for
             path = config({"server": server})
             assert who(client_for(path)) == who_by_kubectl(cluster, path)
         assert tunnel.asked_for == [SERVER_NAME, SERVER_NAME]
-
-
-@pytest.mark.parametrize(
-    ("host", "rules", "direct"),
-    [
-        ("api.corp.invalid", "", False),
-        ("api.corp.invalid", "*", True),
-        ("api.corp.invalid", "other.invalid, CORP.invalid", True),
-        ("api.corp.invalid", "*.corp.invalid", True),
-        ("corp.invalid", ".corp.invalid", False),
-        ("notcorp.invalid", "corp.invalid", False),
-        ("corp.invalid:6443", "corp.invalid:6443", True),
-        ("corp.invalid", "corp.invalid:6443", False),
-        ("192.0.2.7:6443", "192.0.2.0/24", True),
-        ("192.0.2.7:6443", "192.0.2.8", False),
-        ("[2001:db8::7]:6443", "2001:db8::/32", True),
-    ],
-)
-def test_no_proxy_takes_domains_ports_and_networks(monkeypatch, host, rules, direct):
-    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.invalid:3128")
-    monkeypatch.setenv("NO_PROXY", rules)
-    access = Access(context="c", server=f"https://{host}", namespace="n", cluster=Cluster(), user=User())
-    assert (choose_proxy(access) is None) == direct
 
 
 class PlainServer(LoopbackServer):

@@ -102,9 +102,15 @@ def test_a_malformed_prometheus_address_is_refused_and_not_repeated(url):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("SSL_CERT_FILE", "/absent.pem"), ("ALL_PROXY", "ftp://127.0.0.1")]
+    ("scheme", "name", "value", "message"),
+    [
+        ("https", "SSL_CERT_FILE", "/absent.pem", "Cannot connect to Prometheus"),
+        ("http", "ALL_PROXY", "ftp://127.0.0.1", "ALL_PROXY is not a proxy's address"),
+    ],
 )
-def test_a_faulty_environment_is_a_failure_of_prometheus_alone(prometheus, monkeypatch, name, value):
+def test_a_faulty_environment_is_a_failure_of_prometheus_alone(
+    prometheus, monkeypatch, scheme, name, value, message
+):
     monkeypatch.setenv(name, value)
-    with pytest.raises(ProviderError, match="cannot be reached"):
-        query_prometheus(f"http://{prometheus}", [], soon())
+    with pytest.raises(ProviderError, match=message):
+        query_prometheus(f"{scheme}://{prometheus}", [], soon())

@@ -123,7 +123,7 @@ def _identity_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
         person = client.send("POST", IDENTITY_REVIEWS, {}, _Review, deadline).status.user_info
     except ApiError as error:
         if "system:anonymous" in error.message:
-            cause = "The cluster takes you for an anonymous user"
+            cause = "The cluster treats you as an anonymous user"
             raise ProviderError(cause, "Give the context's user credentials in the kubeconfig.") from None
         if error.status in REVIEW_UNAVAILABLE:
             return  # Clusters before 1.28 cannot tell.

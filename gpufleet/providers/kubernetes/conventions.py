@@ -1,4 +1,4 @@
-"""What listing and launching must agree on."""
+"""Labels, taints and handles that listing and launching share."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,8 @@ QUEUE_LABELS = (
     "yunikorn.apache.org/queue",
 )
 INSTANCE_TYPE_KEYS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
+REGION_KEYS = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region")
+ZONE_KEYS = ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone")
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
 CLAIMED_CARDS = "claims"  # stands for a resource's name where cards are asked for through DRA
 
@@ -65,7 +67,7 @@ class Taint(msgspec.Struct, frozen=True, gc=False):
 
 
 class NodeHandle(msgspec.Struct, frozen=True, kw_only=True):
-    """`Node.handle`: what a pod must say to get this node's cards."""
+    """`Node.handle`: what a pod must request to get this node's cards."""
 
     resource: str | None = None  # the extended resource to ask for: `nvidia.com/gpu`
     device_class: str | None = None  # set instead where the cards are only offered through DRA

@@ -1,14 +1,14 @@
-"""The facts and events behind one row."""
+"""The facts and events in the details of a node or job."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.reflector import Reflector
+from gpufleet.providers.kubernetes.conventions import ZONE_KEYS
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.nodes.labels import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
-from gpufleet.providers.kubernetes.objects import EventObject
+from gpufleet.providers.kubernetes.objects import LONG_AGO, EventObject
 from gpufleet.providers.kubernetes.resources import GIB, accelerators
 from gpufleet.providers.kubernetes.workloads.workload import Workload
 from gpufleet.sdk import Deadline, Details, Event, Fact, Job, Node, Target
@@ -16,7 +16,7 @@ from gpufleet.sdk import Deadline, Details, Event, Fact, Job, Node, Target
 MOST_SUBJECTS = 8  # Each takes a request; pods in trouble go first.
 MOST_EVENTS = 100
 _NODE_LABELS = {
-    "Zone": ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
+    "Zone": ZONE_KEYS,
     "Pool": (
         "cloud.google.com/gke-nodepool",
         "eks.amazonaws.com/nodegroup",
@@ -101,4 +101,4 @@ def _events(
         for batch in Reflector(client, path, EventObject, {"fieldSelector": selector}).batches(deadline)
         for event in batch
     ]
-    return sorted(found, key=lambda event: event.at or datetime.min.replace(tzinfo=UTC))[-MOST_EVENTS:]
+    return sorted(found, key=lambda event: event.at or LONG_AGO)[-MOST_EVENTS:]

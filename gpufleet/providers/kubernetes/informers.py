@@ -1,4 +1,4 @@
-"""Reads collections side by side, each on its own thread, as widely as the user is allowed to."""
+"""Lists or watches each collection on a thread of its own: in all namespaces, or else in the user's."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +14,10 @@ from gpufleet.providers.kubernetes.objects import Object
 from gpufleet.sdk import Deadline
 from gpufleet.sdk.threads import spawn
 
-RETRY_SECONDS = 30  # for a collection that the rest can do without
+RETRY_SECONDS = 30  # for a collection that is not essential
 _ESSENTIAL = (kinds.NODES, kinds.PODS)
 
-# "listed" is in full from a cache that may lag; "consistent" sees every earlier write; "watched" goes on.
+# "listed" reads the server's cache, which may lag; "consistent" sees every earlier write; "watched" follows.
 Mode = Literal["listed", "consistent", "watched"]
 
 
@@ -83,12 +83,12 @@ class Informers:
 
     def _run(self, informer: Informer) -> None:
         try:
-            while (refusal := self._read(informer)) and self._worth_retrying(informer, refusal):
+            while (refusal := self._read(informer)) and self._handle_refusal(informer, refusal):
                 self._deadline.sleep(RETRY_SECONDS)
         except Exception as error:
             with self.lock:
                 self.failure = self.failure or error
-                self._announce()
+                self._notify()
 
     def _read(self, informer: Informer) -> ApiError | None:
         """Returns why the listing was refused, if it was. A later failure means a stale copy, and raises."""
@@ -97,9 +97,9 @@ class Informers:
             begun = False
             try:
                 reflector = self._reflector(informer, version)
-                for change in self._changes(reflector):
+                for delta in self._deltas(reflector):
                     begun = True
-                    self._deliver(informer, change, reflector.skipped)
+                    self._deliver(informer, delta, reflector.skipped)
                 return None
             except ApiError as error:
                 forbidden = error.status == HTTPStatus.FORBIDDEN and error.reason
@@ -118,7 +118,7 @@ class Informers:
             self._client, path, collection.item_type, {"fieldSelector": collection.field_selector}
         )
 
-    def _changes(self, reflector: Reflector[Object]) -> Iterator[Delta[Object]]:
+    def _deltas(self, reflector: Reflector[Object]) -> Iterator[Delta[Object]]:
         if self._mode == "watched":
             yield from reflector.follow(self._deadline)
         else:
@@ -126,32 +126,31 @@ class Informers:
                 yield Delta(batch, synced=False)
             yield Delta()
 
-    def _deliver(self, informer: Informer, change: Delta[Object], skipped: int) -> None:
-        progress = (not change.synced, None, skipped)
+    def _deliver(self, informer: Informer, delta: Delta[Object], skipped: int) -> None:
+        progress = (not delta.synced, None, skipped)
         with self.lock:
             if (
-                change.updated
-                or change.removed
+                delta.updated
+                or delta.removed
                 or progress != (informer.loading, informer.refusal, informer.skipped)
             ):
-                self._on_change(informer.collection, change.updated, change.removed)
+                self._on_change(informer.collection, delta.updated, delta.removed)
                 informer.loading, informer.refusal, informer.skipped = progress
-                self._announce()
+                self._notify()
 
-    def _worth_retrying(self, informer: Informer, refusal: ApiError) -> bool:
-        """Records a refusal. Where all namespaces are forbidden, the user's own are read instead."""
-        absent = refusal.not_found
+    def _handle_refusal(self, informer: Informer, refusal: ApiError) -> bool:
+        """Say whether to retry. Where listing all namespaces is forbidden, start reading the user's own."""
         forbidden = refusal.status == HTTPStatus.FORBIDDEN
         with self.lock:
-            informer.loading, informer.refusal = False, None if absent else refusal
+            informer.loading, informer.refusal = False, None if refusal.not_found else refusal
             if forbidden and informer.namespace is None and informer.collection.namespaced:
                 informer.parts = [
                     self._start(informer.collection, namespace) for namespace in self._namespaces
                 ]
-            self._announce()
-        return self._mode == "watched" and not (absent or forbidden)
+            self._notify()
+        return self._mode == "watched" and not (refusal.not_found or forbidden)
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self.changed.set()
         if self.failure or not self.loading:
             self.settled.set()

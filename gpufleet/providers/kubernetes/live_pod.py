@@ -1,4 +1,4 @@
-"""One pod, read afresh for its log or a command in it: its containers, and how far each has got."""
+"""One pod, fetched for its log or a command in it, with the state of each container."""
 
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER

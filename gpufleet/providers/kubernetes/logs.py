@@ -84,7 +84,7 @@ class _Follower:
 
     def _resume(self, state: LivePod, ended: bool) -> Iterator[bytes]:
         restarts = state.container(self._container).restart_count
-        if self._tail == 0:  # Find where the log ends, to have a place to go on from.
+        if self._tail == 0:  # Find where the log ends, to have a position to resume from.
             list(self._read({"tailLines": 1}))
             self._tail = None
         if self._restarts is not None and restarts > self._restarts:
@@ -151,7 +151,7 @@ class _Follower:
 
 
 class LogCursor:
-    """Reads replies made with `timestamps=true`. Our place is the last line's stamp, and an offset in it."""
+    """Reads replies made with `timestamps=true`. It keeps the last line's stamp and an offset in it."""
 
     def __init__(self) -> None:
         self._stamp = b""
@@ -175,7 +175,7 @@ class LogCursor:
         for pieces in _pieces(chunks):
             output = bytearray()
             for stamp, text in pieces:
-                if replaying and stamp and stamp > self._newest:  # Our line is gone: a restart, or rotation.
+                if replaying and stamp and stamp > self._newest:  # The line is gone: a restart, or rotation.
                     replaying, bytes_to_pass = False, 0
                 elif replaying and stamp == self._stamp:
                     lines_to_pass -= 1

@@ -1,7 +1,7 @@
 """API objects, with only the fields that are used: the decoder skips the rest without building it."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 from gpufleet.providers.kubernetes.conventions import Taint
 
 Quantities = Mapping[str, str | float]
+LONG_AGO = datetime.min.replace(tzinfo=UTC)  # sorts a missing time first
 
 
 class Fields(msgspec.Struct, frozen=True, kw_only=True, rename="camel", gc=False):
@@ -71,6 +72,9 @@ class Conditions(Fields, frozen=True):
             if condition.type == name and status in (None, condition.status):
                 return condition
         return None
+
+    def first_true(self, *names: str) -> Condition | None:
+        return next(filter(None, (self.condition(name, "True") for name in names)), None)
 
 
 class NodeSpec(Fields, frozen=True):

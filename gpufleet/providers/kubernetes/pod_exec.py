@@ -159,7 +159,7 @@ def open_exec(
 
 @contextmanager
 def sending_in_background(send: Callable[[], None], running: Deadline) -> Iterator[None]:
-    """Runs `send` beside the block, and ends `running` with it. If the input fails, so does the block."""
+    """Runs `send` on a thread, and cancels `running` after the block. If `send` fails, so does the block."""
     failures: list[Exception] = []
 
     def run() -> None:
@@ -180,7 +180,7 @@ def sending_in_background(send: Callable[[], None], running: Deadline) -> Iterat
         raise
     finally:
         running.cancel()
-        sender.join(SENDER_EXIT_SECONDS)  # It must not take a key that is meant for what comes next.
+        sender.join(SENDER_EXIT_SECONDS)  # Or it could read a key that is meant for the dashboard.
 
 
 def _exit_code(status: bytes) -> int:
@@ -228,7 +228,7 @@ def run_in_pod(
         except ApiError as error:
             if not _is_unknown_protocol(error):
                 raise
-            size, stdin = stack.enter_context(_measured(stdin))
+            size, stdin = stack.enter_context(_spooled(stdin))
             session = start(f"head -c {size} | ({RUN_ARGUMENTS})", PROTOCOL_V4)  # `head` ends the input.
         with sending_in_background(lambda: _upload(session, stdin, running), running):
             code = session.wait(keep)
@@ -240,12 +240,12 @@ def run_in_pod(
 
 
 def _is_unknown_protocol(error: ApiError) -> bool:
-    """An older cluster refuses the handshake itself, and so not in Kubernetes' own words."""
+    """A cluster before 1.30 refuses the handshake itself, so its reply has no Kubernetes reason."""
     return error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN) and error.reason != "Forbidden"
 
 
 @contextmanager
-def _measured(chunks: Iterable[bytes]) -> Iterator[tuple[int, Iterable[bytes]]]:
+def _spooled(chunks: Iterable[bytes]) -> Iterator[tuple[int, Iterable[bytes]]]:
     with ExitStack() as stack:
         try:
             spool = stack.enter_context(tempfile.TemporaryFile())

@@ -50,8 +50,8 @@ class KubernetesProvider(Provider[KubernetesSettings]):
 
     def __init__(self, name: str, settings: KubernetesSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
-        self._connecting = threading.Lock()
-        self._connection: Client | None = None
+        self._client_lock = threading.Lock()
+        self._cached_client: Client | None = None
         self._assignments = AssignmentStore()
         self._nodes: dict[str, Node] = {}  # by id, as last reported; `plan` chooses among them
         self._wrote_at = -float("inf")
@@ -61,13 +61,20 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         with self._sync("consistent" if just_wrote else "listed", deadline) as sync:
             self._load_reader.locate_jobs(sync.complete().nodes, deadline)
             inventory = sync.reassigned()
-        self._keep_nodes(inventory)
+        self._nodes = {node.id: node for node in inventory.nodes}
         return inventory
 
     def watch(self, deadline: Deadline) -> Iterator[Inventory | Changes]:
+        nodes: dict[str, Node] = {}  # Its own, since a listing beside the watch may be older than it.
         with self._sync("watched", deadline) as sync:
             for report in sync.watch(heartbeat=self.refresh_seconds, timeout=self.timeout_seconds):
-                self._keep_nodes(report)
+                if isinstance(report, Changes):
+                    nodes.update({row.id: row for row in report.updated if isinstance(row, Node)})
+                    for id in report.removed:
+                        nodes.pop(id, None)
+                    self._nodes = nodes
+                elif not report.loading:
+                    self._nodes = nodes = {node.id: node for node in report.nodes}
                 yield report
 
     def account(self) -> str:
@@ -78,8 +85,8 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         return hashlib.sha256(server.encode()).hexdigest()[:16]
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+        if self._cached_client:
+            self._cached_client.close()
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
         return self._load_reader.readings(nodes, deadline)
@@ -143,12 +150,12 @@ class KubernetesProvider(Provider[KubernetesSettings]):
     @property
     def _client(self) -> Client:
         """Kept once it is made, so that `kubectl config use-context` cannot move it to another cluster."""
-        with self._connecting:
-            if self._connection is None:
-                self._connection = Client(
+        with self._client_lock:
+            if self._cached_client is None:
+                self._cached_client = Client(
                     load_kubeconfig(self.settings.kubeconfig).access(self.settings.context)
                 )
-            return self._connection
+            return self._cached_client
 
     @property
     def _load_reader(self) -> LoadReader:
@@ -159,14 +166,6 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         from gpufleet.providers.kubernetes.launch.launcher import Launcher
 
         return Launcher(self.name, self.settings, self._client)
-
-    def _keep_nodes(self, report: Inventory | Changes) -> None:
-        if isinstance(report, Changes):
-            self._nodes.update({row.id: row for row in report.updated if isinstance(row, Node)})
-            for id in report.removed:
-                self._nodes.pop(id, None)
-        elif not report.loading:
-            self._nodes = {node.id: node for node in report.nodes}
 
     def _teardown(self, target: Target, deadline: Deadline) -> "Teardown":
         from gpufleet.providers.kubernetes.teardown import Teardown

@@ -57,7 +57,7 @@ def amounts(quantities: Quantities) -> dict[str, float]:
 
 
 class Unit(NamedTuple):
-    """What one of an accelerator resource is."""
+    """One unit of an accelerator resource."""
 
     fraction: float = 1  # of a physical card
     slice: str | None = None  # None for a whole card
@@ -66,7 +66,7 @@ class Unit(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def nominal_unit(resource: str) -> Unit | None:
-    """What its name alone says about a resource; None if it is no accelerator. A node can know better."""
+    """A resource's unit by its name alone, or None if it is no accelerator. A node's labels may refine it."""
     vendor, _, name = resource.partition("/")
     if resource in _CARDS:
         return Unit()

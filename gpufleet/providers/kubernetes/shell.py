@@ -62,7 +62,7 @@ def _running_container(client: Client, path: str, deadline: Deadline) -> str:
     if not state.container(container).state.running:
         raise ProviderError(
             f"{state.metadata.name} is not running ({state.why_not_running(container)})",
-            "Only a running container can be entered.",
+            "A shell needs a running container.",
         )
     return container
 

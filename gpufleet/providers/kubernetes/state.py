@@ -55,7 +55,7 @@ class ClusterState:
             self.nodes.set_assignment(node, assignment)
 
     def wanted(self, *, pods_listed: bool) -> Iterator[Collection]:
-        """What to read. Most collections only matter once something in the cluster points to them."""
+        """The collections to read. Most are needed only once an object in the cluster refers to them."""
         workloads = self.workloads
         workloads.rebuild()
         yield from kinds.ALWAYS_READ

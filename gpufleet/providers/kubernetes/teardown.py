@@ -16,7 +16,7 @@ from gpufleet.sdk import Deadline, Job, Rejected
 from gpufleet.sdk.http import NotSent, Params
 from gpufleet.sdk.text import counted
 
-_NARROWING_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")
+_SELECTOR_LABELS = (*WORKLOAD_LABELS, "app.kubernetes.io/name", "app")
 
 
 def teardown_notes(job: Job) -> Iterator[str]:
@@ -85,8 +85,10 @@ class Teardown:
         path, root = found
         self._delete(path, root.metadata.uid)
         manager = root.metadata.controller
-        unannounced = manager and self._workload.root_object is None
-        return [f"The {manager.kind} {manager.name} may start it again."] if manager and unannounced else []
+        not_yet_warned = manager and self._workload.root_object is None
+        return (
+            [f"The {manager.kind} {manager.name} may start it again."] if manager and not_yet_warned else []
+        )
 
     def _fetch_root(self) -> tuple[str, Object] | None:
         """None if it is gone, even if something newer has taken its name."""
@@ -140,7 +142,7 @@ class Teardown:
             *root.chain,
             *(pod.controller.uid for pod in pods if root.reference and pod.controller),
         }
-        reflector = Reflector(self._client, self._path("pods"), PodObject, self._narrowing())
+        reflector = Reflector(self._client, self._path("pods"), PodObject, self._pod_selector())
         return [
             pod
             for batch in reflector.batches(self._deadline, consistent=True)
@@ -148,12 +150,12 @@ class Teardown:
             if pod.metadata.uid in own or (pod.metadata.controller and pod.metadata.controller.uid in owners)
         ]
 
-    def _narrowing(self) -> Params:
-        """A selector that spares listing the whole namespace, where there is one."""
+    def _pod_selector(self) -> Params:
+        """A selector for its pods, if there is one, to avoid listing the whole namespace."""
         root, _, pods, _ = self._workload
         if root.reference is None and len(pods) == 1:
             return {"fieldSelector": f"metadata.name={pods[0].name}"}
-        for key in _NARROWING_LABELS:
+        for key in _SELECTOR_LABELS:
             values = {pod.labels.get(key) for pod in pods}
             if len(values) == 1 and None not in values:
                 return {"labelSelector": f"{key}={values.pop()}"}
@@ -173,7 +175,7 @@ def set_lease(client: Client, job: Job, expires_at: datetime | None, deadline: D
         current = client.get(path, JobObject, deadline)
         if current.metadata.uid != uid:
             raise Rejected(f"{job.name} has been replaced by another Job of the same name", "List it again.")
-        if any(current.status.condition(name, "True") for name in ("Complete", "Failed", "FailureTarget")):
+        if current.status.first_true("Complete", "Failed", "FailureTarget"):
             raise Rejected(f"{job.name} has already ended")
         # The UID cannot change, so naming it makes the patch fail on any other Job.
         patch = {"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": _seconds(current, expires_at)}}

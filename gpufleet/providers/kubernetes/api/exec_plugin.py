@@ -44,7 +44,7 @@ def run_plugin(plugin: Exec, access: Access, deadline: Deadline) -> Identity:
     name = f"credential plugin `{Path(plugin.command).name}`"
     if plugin.interactive_mode == "Always":
         raise ProviderError(
-            f"The {name} insists on a terminal, which gpufleet cannot give it",
+            f"The {name} needs a terminal, which gpufleet cannot give it",
             "Set `interactiveMode: IfAvailable` in the kubeconfig, and log in once with kubectl.",
         )
     with _start(plugin, access, name) as child, deadline.within(PLUGIN_SECONDS) as limit:
@@ -101,7 +101,7 @@ def _output(child: subprocess.Popen[bytes], name: str, limit: Deadline) -> bytes
         pipes.register(child.stdout, selectors.EVENT_READ, output)
         pipes.register(child.stderr, selectors.EVENT_READ, errors)
         while not limit.ended:
-            # Its exit is the end, not that of its pipes: an agent that it started may hold them open.
+            # Wait for its exit and not for its pipes to close: an agent that it started may hold them.
             exited = child.poll() is not None
             if not _drain(pipes, 0 if exited else POLL_SECONDS) and exited:
                 break

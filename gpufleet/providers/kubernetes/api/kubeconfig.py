@@ -52,7 +52,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Entry:
-    """Left unchecked until it is used, so that a broken entry spoils only its own contexts."""
+    """Left unchecked until it is used, so that a broken entry fails only the contexts that use it."""
 
     file: Path
     line: int | None
@@ -80,8 +80,8 @@ class Kubeconfig:
         server = _server(cluster, cluster_file)
         if chosen.user and (("user", chosen.user) in self.entries or server.startswith("https:")):
             user, user_file = self._entry(User, chosen.user, name)
-            user = _anchored(user, user_file.parent)
-        authority = _beside(cluster_file.parent, cluster.certificate_authority)
+            user = _with_absolute_paths(user, user_file.parent)
+        authority = _resolve(cluster_file.parent, cluster.certificate_authority)
         return Access(
             context=name,
             server=server,
@@ -195,20 +195,20 @@ def _server(cluster: Cluster, file: Path) -> str:
     raise ProviderError(f"{file}: the cluster's `server` is not an address", "Write it as https://HOST:PORT.")
 
 
-def _anchored(user: User, folder: Path) -> User:
+def _with_absolute_paths(user: User, folder: Path) -> User:
     plugin = user.exec
     if plugin and os.sep in plugin.command:  # A bare name is looked up in PATH.
-        plugin = replace(plugin, command=_beside(folder, plugin.command))
+        plugin = replace(plugin, command=_resolve(folder, plugin.command))
     return replace(
         user,
-        client_certificate=_beside(folder, user.client_certificate),
-        client_key=_beside(folder, user.client_key),
-        token_file=_beside(folder, user.token_file),
+        client_certificate=_resolve(folder, user.client_certificate),
+        client_key=_resolve(folder, user.client_key),
+        token_file=_resolve(folder, user.token_file),
         exec=plugin,
     )
 
 
-def _beside(folder: Path, name: str) -> str:
+def _resolve(folder: Path, name: str) -> str:
     return name and str(folder / name)
 
 

@@ -1,6 +1,6 @@
 """Decodes a Kubernetes list while it is still arriving, so that it is never in memory whole.
 
-Items are cut apart where the next one seems to open. The guess needs no JSON scanner of our own:
+The bytes are cut where the next item seems to start. A wrong guess is detected without a JSON scanner:
 a cut inside an item or a string leaves brackets unbalanced, which the decoder refuses.
 """
 

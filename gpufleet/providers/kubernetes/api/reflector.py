@@ -1,4 +1,4 @@
-"""One collection of a cluster: listed once, or listed and then watched."""
+"""Lists one collection, or lists and then watches it, as client-go's reflector does."""
 
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -86,7 +86,7 @@ class Reflector(Generic[T]):
         self._client, self._path, self._item_type = client, path, item_type
         self._params, self._intervals = params or {}, intervals or Pace()
         self._item = msgspec.json.Decoder(item_type)
-        self._version = ""  # of the collection, as far as we have seen it
+        self._version = ""  # of the collection, up to the last event seen
         self._versions: dict[str, str] = {}  # of each item that the caller of `follow` holds
         self._undecodable: set[str] = set()
 
@@ -109,7 +109,7 @@ class Reflector(Generic[T]):
                 page = {"continue": decoder.metadata.next_page}
 
     def follow(self, deadline: Deadline) -> Iterator[Delta[T]]:
-        """Build a copy from nothing and keep it current. An empty change says that it still is.
+        """Build a copy from nothing and keep it current. An empty delta means that it still is current.
 
         It never returns, and raises once the copy may be out of date: call it again, with an empty copy.
         """
@@ -144,7 +144,7 @@ class Reflector(Generic[T]):
         return Delta(updated, list(before))
 
     def _watch_until_expired(self, deadline: Deadline) -> Generator[Delta[T], None, bool]:
-        """Returns when only a new listing will do, and says whether that is because watching is refused."""
+        """Returns when a new listing is needed: True if that is because watching is refused."""
         drops = 0
         while self._version:
             started, version = time.monotonic(), self._version

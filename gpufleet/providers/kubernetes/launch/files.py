@@ -31,7 +31,7 @@ _STORED = "/gpufleet/stored"
 _UPLOADED = "/gpufleet/uploaded"
 _PARTIAL = f"{_UPLOADED}/partial"
 
-# A pod must not hold its GPUs for an upload that will never come. The wait starts again as long as it grows.
+# A pod must not hold its GPUs for an upload that will never come. The timer restarts while the file grows.
 AWAIT_BUNDLE = f"""\
 _silent=0 _received=
 until GPUFLEET_BUNDLE={_STORED}/{_BUNDLE}; [ -f $GPUFLEET_BUNDLE ] ||
@@ -51,7 +51,7 @@ _STAY_SMALL = f"Files that pack into {MAX_SECRET_BYTES / 1e6:g} MB, or a git wor
 
 
 def pod_spec(names: Names) -> Json:
-    """Both ways in, since the size of the files is not known when the launch is planned."""
+    """Volumes for both a Secret and an upload, since the size of the files is unknown when planning."""
     mounts = [
         {"name": "gpufleet-stored", "mountPath": _STORED, "readOnly": True},
         {"name": "gpufleet-uploaded", "mountPath": _UPLOADED},
@@ -92,7 +92,7 @@ class Upload:
 
     def check_permission(self, deadline: Deadline) -> None:
         """Fail now, rather than after hours in a queue. A WebSocket exec is a `get`."""
-        with suppress(ApiError):  # Where one may not even ask, the upload itself will tell.
+        with suppress(ApiError):  # If the review is refused, the upload itself reports a missing permission.
             if not can_i(self._client, Permission("get", "pods/exec"), self._names.namespace, deadline):
                 raise ProviderError(
                     f"Uploading its files takes the permission pods/exec in {self._names.namespace}",
@@ -100,7 +100,7 @@ class Upload:
                 )
 
     def run(self, deadline: Deadline) -> None:
-        """To all pods at once: each gives up when nothing arrives, and would while waiting for its turn."""
+        """Send to all pods at once, since a pod that waited for its turn could time out."""
         pods = self._wait_for_pods(deadline)
         self._sent = dict.fromkeys(pods, 0)
         with deadline.within() as sending:
@@ -123,9 +123,7 @@ class Upload:
             state = next(reasons, "queued")
             if job is None:
                 raise ProviderError("Something else removed the Job while it waited to start")
-            if failed := job.status.condition("FailureTarget", "True") or job.status.condition(
-                "Failed", "True"
-            ):
+            if failed := job.status.first_true("FailureTarget", "Failed"):
                 cause = failed.message or failed.type
                 raise ProviderError(f"The Job failed before its files were sent ({state}): {cause}")
             if len(running) >= self._ranks:

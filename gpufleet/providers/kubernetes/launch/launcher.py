@@ -54,21 +54,21 @@ class Launcher:
         names: Names = plan.handle
         job = plan.request[0]
         try:
-            live_job.create(self._client, live_job.held(job) if _needs_more(plan) else job, deadline)
+            live_job.create(self._client, live_job.suspended(job) if _has_dependents(plan) else job, deadline)
         except FleetError as error:
-            raise _outcome(error, names) from error
+            raise _submit_error(error, names) from error
         return Launched(kind="job", key=job_key(names.namespace, "Job", names.job), name=names.job)
 
     def hand_over(
         self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
     ) -> None:
         """Give the Job what it needs and let it start. If that fails it could never run, so it is deleted."""
-        if not _needs_more(plan):
+        if not _has_dependents(plan):
             return
         try:
             self._complete(plan, bundle, progress, deadline)
         except BaseException as error:
-            self._withdraw(plan.handle, error)
+            self._delete_job(plan.handle, error)
             deleted = f"The Job {launched.name} was deleted."
             if isinstance(error, Cancelled):
                 raise Cancelled(f"Cancelled. {deleted}") from error
@@ -87,14 +87,14 @@ class Launcher:
             for dependent in plan.request[1:]:
                 live_job.create(self._client, dependent, setup, owner)
             upload = None
-            if bundle and not self._store(bundle, names, owner, setup):
+            if bundle and not self._store_in_secret(bundle, names, owner, setup):
                 upload = files.Upload(self._client, names, bundle, plan.task.nodes, progress)
                 upload.check_permission(setup)
             live_job.release(self._client, job, names, plan.task.lease_seconds, setup)
         if upload:
             upload.run(deadline)
 
-    def _store(self, bundle: Path, names: Names, owner: Json, deadline: Deadline) -> bool:
+    def _store_in_secret(self, bundle: Path, names: Names, owner: Json, deadline: Deadline) -> bool:
         """Put the files in a Secret, if they fit and the user may create one."""
         secret = files.as_secret(bundle, names)
         try:
@@ -106,7 +106,7 @@ class Launcher:
             raise
         return secret is not None
 
-    def _withdraw(self, names: Names, cause: BaseException) -> None:
+    def _delete_job(self, names: Names, cause: BaseException) -> None:
         """It has a deadline of its own, since the launch's may be what ended."""
         try:
             live_job.delete(self._client, names, Deadline(CLEANUP_SECONDS))
@@ -117,11 +117,11 @@ class Launcher:
             ) from cause
 
 
-def _needs_more(plan: Plan) -> bool:
+def _has_dependents(plan: Plan) -> bool:
     return len(plan.request) > 1 or plan.task.uploads
 
 
-def _outcome(error: FleetError, names: Names) -> ProviderError:
+def _submit_error(error: FleetError, names: Names) -> ProviderError:
     if isinstance(error, NotSent):
         return Rejected(error.cause, error.fix)
     if not isinstance(error, ApiError) or error.status >= 500 or error.status == HTTPStatus.REQUEST_TIMEOUT:

@@ -1,7 +1,7 @@
 """A launch's Job in the cluster.
 
-What a Job owns can only be created after it, so a Job that owns anything starts out held, and is released
-once all is there. A launch that dies in between leaves a Job that holds no GPUs and takes the rest with it.
+What a Job owns can only be created after it, so a Job that owns anything is created suspended, and
+released once they exist. A launch that dies in between leaves a Job that holds no GPUs.
 """
 
 import msgspec
@@ -14,14 +14,14 @@ from gpufleet.providers.kubernetes.launch.merge import Json
 from gpufleet.providers.kubernetes.objects import JobObject
 from gpufleet.sdk import Deadline
 
-HELD_SECONDS = 600
+SUSPENDED_SECONDS = 600
 
-_STRICT = {"fieldValidation": "Strict"}  # Otherwise a misspelt field of a pod_config is dropped in silence.
+_STRICT = {"fieldValidation": "Strict"}  # Otherwise a misspelt field of a pod_config is silently dropped.
 
 
-def held(job: Json) -> Json:
-    """Kueue suspends and resumes a queued Job as it sees fit, so there only a short deadline can guard it."""
-    seconds = min(HELD_SECONDS, job["spec"].get("activeDeadlineSeconds", HELD_SECONDS))
+def suspended(job: Json) -> Json:
+    """Kueue suspends and resumes a queued Job itself, so such a Job only gets the short deadline."""
+    seconds = min(SUSPENDED_SECONDS, job["spec"].get("activeDeadlineSeconds", SUSPENDED_SECONDS))
     suspend = KUEUE_QUEUE_LABEL not in job["metadata"]["labels"]
     return {**job, "spec": {**job["spec"], "suspend": suspend, "activeDeadlineSeconds": seconds}}
 

@@ -152,7 +152,7 @@ class Layer(NamedTuple):
 
 
 class Layers(NamedTuple):
-    """From the weakest to the strongest."""
+    """From the lowest precedence to the highest."""
 
     built_in: Json
     defaults: Sequence[Layer]  # the network overlay and the provider's pod_config

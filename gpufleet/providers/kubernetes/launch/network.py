@@ -20,7 +20,7 @@ SHIPPED = Path(__file__).with_name("networks")
 class _Fits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     node_labels: Mapping[str, str] = {}  # keys and values may hold `*`
     node_resources: tuple[str, ...] = ()
-    # These two stand in for the others where the nodes cannot be seen.
+    # These two are used instead where the nodes cannot be listed.
     gpu_models: tuple[str, ...] = ()
     gpus_per_node: int = 8
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
+from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, REGION_KEYS, ZONE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.resources import GIB, nominal_unit
 from gpufleet.sdk import Node, Rejected, Task
 from gpufleet.sdk.catalog import matches, spec
@@ -12,15 +12,11 @@ from gpufleet.sdk.text import counted
 
 Label = tuple[str, str]
 
-PLACE_KEYS = tuple(
-    f"{prefix}/{level}"
-    for prefix in ("topology.kubernetes.io", "failure-domain.beta.kubernetes.io")
-    for level in ("region", "zone")
-)
+PLACE_KEYS = (*REGION_KEYS, *ZONE_KEYS)
 
 
 def filter_nodes(task: Task, model: str | None, nodes: Sequence[Node]) -> list[Node]:
-    """Whether free or not. All of them offer their GPUs in the same way, since a pod can ask in only one."""
+    """Busy nodes included. All offer the same GPU resource or DRA class, since a pod can request only one."""
     suitable = list(nodes)
     asked: list[str] = []
     for need, meets in _needs(task, model):
@@ -30,7 +26,7 @@ def filter_nodes(task: Task, model: str | None, nodes: Sequence[Node]) -> list[N
             raise Rejected(f"No node has {' and '.join(asked)}", "Ask for less, or launch elsewhere.")
     if not task.gpus:
         return suitable
-    # An offer for `H100` is for the nodes that go by that name, if there are any, not for every variant.
+    # An offer for `H100` is for the nodes with exactly that model, if there are any, not for every variant.
     suitable = [node for node in suitable if node.gpu_model == model] or suitable
     suitable = [node for node in suitable if not hands_out_slices(node)] or suitable
     pools = defaultdict(list)

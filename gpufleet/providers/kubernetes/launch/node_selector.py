@@ -39,7 +39,7 @@ class NodeSelection(NamedTuple):
     terms: Sequence[Json]  # a node must meet one of these, if there are any
 
     def pod_spec(self) -> Json:
-        """A plain nodeSelector where that says it all, since it is what people and autoscalers read."""
+        """A plain nodeSelector where one is enough, since people and autoscalers read it more easily."""
         match self.terms:
             case []:
                 return {}
@@ -54,18 +54,18 @@ class NodeSelection(NamedTuple):
 def select_nodes(task: Task, chosen: Sequence[Node], nodes: Sequence[Node]) -> NodeSelection:
     """Select `chosen` out of `nodes` by the labels that they carry, so that new nodes like them count too."""
     handle = handle_of(chosen[0]) if task.gpus else NodeHandle()
-    rivals = _rivals(chosen, nodes) if task.gpus else []
+    unwanted = _unwanted_nodes(chosen, nodes) if task.gpus else []
     # The values of the model's label, by the other labels that are needed and by its key.
     groups: dict[tuple[tuple[Label, ...], str | None], set[str]] = defaultdict(set)
     by_name = []
     for node in chosen:
         key, value = (task.gpus and handle_of(node).model_label) or (None, "")
-        if key is None and rivals:
+        if key is None and unwanted:
             by_name.append({"matchFields": [_named("In", node)]})
         else:
             groups[_other_labels(task, node), key].add(value)
     terms = [
-        _term({k: [v] for k, v in others} | ({key: sorted(values)} if key else {}), rivals)
+        _term({k: [v] for k, v in others} | ({key: sorted(values)} if key else {}), unwanted)
         for (others, key), values in groups.items()
     ]
     # An empty term stands for a node that needs no selecting.
@@ -104,8 +104,8 @@ def _other_labels(task: Task, node: Node) -> tuple[Label, ...]:
     return tuple(filter(None, (place, label_with(task.instance_type, INSTANCE_TYPE_KEYS, node))))
 
 
-def _rivals(chosen: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
-    """The nodes that would answer the same request with another model, or with a slice for a card."""
+def _unwanted_nodes(chosen: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
+    """The nodes that offer the same resource but with another model, or with slices in place of cards."""
     kinds = {(node.gpu_model, hands_out_slices(node)) for node in chosen}
     return [
         node
@@ -116,9 +116,9 @@ def _rivals(chosen: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
     ]
 
 
-def _term(labels: Mapping[str, list[str]], rivals: Sequence[Node] = ()) -> Json:
-    """One label can stand for two models, as `A100` does for both sizes: such a rival is left out by name."""
-    lookalikes = (n for n in rivals if all(n.labels.get(key) in values for key, values in labels.items()))
+def _term(labels: Mapping[str, list[str]], unwanted: Sequence[Node] = ()) -> Json:
+    """One label can stand for two models, as `A100` does for both sizes: such nodes are excluded by name."""
+    lookalikes = (n for n in unwanted if all(n.labels.get(key) in values for key, values in labels.items()))
     term = {
         "matchExpressions": [{"key": k, "operator": "In", "values": v} for k, v in labels.items()],
         "matchFields": [_named("NotIn", node) for node in lookalikes],

@@ -92,13 +92,13 @@ def _demand(task: Task, template: Json) -> Demand | None:
     try:
         spec = msgspec.convert(template["spec"], PodSpec)
     except msgspec.ValidationError:
-        return None  # A faulty pod_config, of which the API server gives the better account.
+        return None  # A faulty pod_config, which the API server will report more clearly.
     demand = read_demand(spec, pod_requests(spec))
     return msgspec.structs.replace(demand, replicas=task.nodes, gpus=demand.gpus or math.ceil(task.gpus))
 
 
 def _region(task: Task, to: Destination) -> str | None:
-    """`infra: k8s/NAME` names a context, which is met by being here. Anything else must be a real region."""
+    """`infra: k8s/NAME` names this context, and needs no selector. Anything else must be a real region."""
     if task.region in (None, to.context, to.provider):
         return None
     if any(label_with(task.region, PLACE_KEYS, node) for node in to.nodes):

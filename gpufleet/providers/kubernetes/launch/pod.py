@@ -26,7 +26,7 @@ _GPU_CLAIM = "gpufleet-gpus"
 
 
 def built_in(task: Task, names: Names, environment: Mapping[str, str], default_image: str) -> Json:
-    """What a pod has unless someone says otherwise."""
+    """The defaults, which every other layer may override."""
     provided = {name: _variable(name, value) for name, value in environment.items() if name not in task.env}
     provided |= {entry["name"]: entry for entry in _rendezvous(task, names) if entry["name"] in provided}
     main = _present(
@@ -72,7 +72,7 @@ def from_task(task: Task, names: Names, labels: Mapping[str, str]) -> Json:
 
 
 def essential(task: Task, names: Names, selection: NodeSelection) -> Json:
-    """What the launch would break without, or would do other than the user confirmed."""
+    """What no layer may override: the GPUs, nodes and command that the user confirmed, and the wiring."""
     command = job_command(task, await_bundle=files.AWAIT_BUNDLE)
     amount = {selection.resource: str(math.ceil(task.gpus))} if selection.resource else {}
     claims = [{"name": _GPU_CLAIM}] if selection.device_class else []

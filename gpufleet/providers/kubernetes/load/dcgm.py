@@ -34,7 +34,7 @@ METRICS = (
 
 # DCGM's codes for "no reading" start here for 32-bit fields, and higher for the others.
 _NO_READING = 0x7FFFFFF0
-# Most other XIDs are a program's own errors, which leave the card sound.
+# Most other XIDs are a program's own errors, and do not mean that the card is faulty.
 _HARDWARE_XIDS = {
     48: "double-bit ECC error",
     64: "row remapping failed",
@@ -84,17 +84,17 @@ class Measurement:
             faulty=frozenset(index for index, samples in self._samples.items() if _fault(samples)),
         )
 
-    def readings(self, *, cards_will_move: bool) -> Iterator[Reading]:
-        """Only a card that is sure to show the right jobs gets its load; a fault counts wherever it is.
+    def readings(self, *, will_be_reassigned: bool) -> Iterator[Reading]:
+        """Load is given only for cards whose jobs are certain. Faults are given for all.
 
-        `cards_will_move` says that the node is about to be listed anew, with this assignment applied.
+        `will_be_reassigned` says that the node is about to be reported again, with this assignment applied.
         """
         handle: ListedNode = self._node.handle
         layout = Layout(handle.hardware, handle.holders, self.assignment())
         guessed = layout.guessed()
         for shown, real in zip(self._node.cards or (), layout.cards("free"), strict=True):
             samples = self._samples.get(shown.index)
-            if samples and shown.index not in guessed and (cards_will_move or shown.jobs == real.jobs):
+            if samples and shown.index not in guessed and (will_be_reassigned or shown.jobs == real.jobs):
                 yield _reading(self._node.id, shown.index, samples)
             elif samples and (fault := _fault(samples)):
                 yield Reading(node=self._node.id, index=shown.index, fault=fault)

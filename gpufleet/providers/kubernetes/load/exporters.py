@@ -71,7 +71,7 @@ def _scrape(client: Client, exporter: Exporter, deadline: Deadline) -> list[Samp
 
 
 def parse_samples(text: str, wanted: Container[str]) -> Iterator[Sample]:
-    """The samples of the wanted metrics. Lines that make no sense are passed over."""
+    """The samples of the wanted metrics. Malformed lines are skipped."""
     for line in text.split("\n"):
         name = _NAME.match(line)
         if name and name[1] in wanted and len(line) <= MAX_LINE_CHARACTERS:

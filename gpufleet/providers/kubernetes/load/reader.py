@@ -15,7 +15,7 @@ PLACEMENT_SECONDS = 3
 
 
 class AssignmentStore:
-    """The latest for each node, by its name. Safe across threads."""
+    """The latest `GpuAssignment` of each node, by its name. Threads may share it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -23,8 +23,8 @@ class AssignmentStore:
         self._subscribers: dict[Callable[[], None], dict[str, GpuAssignment]] = {}
 
     @property
-    def followed(self) -> bool:
-        """Whether a new assignment reaches an inventory at once."""
+    def subscribed(self) -> bool:
+        """Whether a watch is running, and so will report a new assignment at once."""
         return bool(self._subscribers)
 
     def all(self) -> dict[str, GpuAssignment]:
@@ -43,7 +43,7 @@ class AssignmentStore:
     def subscribe(self, wake: Callable[[], None]) -> Iterator[Callable[[], dict[str, GpuAssignment]]]:
         """Gives a function that returns what is new since it was last called."""
 
-        def news() -> dict[str, GpuAssignment]:
+        def take_new() -> dict[str, GpuAssignment]:
             with self._lock:
                 unread, self._subscribers[wake] = self._subscribers[wake], {}
             return unread
@@ -51,7 +51,7 @@ class AssignmentStore:
         with self._lock:
             self._subscribers[wake] = dict(self._latest)
         try:
-            yield news
+            yield take_new
         finally:
             with self._lock:
                 del self._subscribers[wake]
@@ -65,10 +65,10 @@ class LoadReader:
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
         for measurement in self._measure([node for node in nodes if node.cards], deadline):
-            yield from measurement.readings(cards_will_move=self._assignments.followed)
+            yield from measurement.readings(will_be_reassigned=self._assignments.subscribed)
 
     def locate_jobs(self, nodes: Sequence[Node], deadline: Deadline) -> None:
-        """Find out who is on which card wherever that matters, as far as a short wait allows."""
+        """Read which pod is on which card, where a node's cards differ in their jobs. It waits briefly."""
         mixed = [node for node in nodes if len({card.jobs for card in node.cards or ()}) > 1]
         seconds = min(PLACEMENT_SECONDS, deadline.remaining(float("inf")) / 2)
         with deadline.within(seconds) as limit, suppress(ProviderError):  # `readings` reports the failure.

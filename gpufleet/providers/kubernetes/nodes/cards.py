@@ -18,7 +18,7 @@ _ROUNDING = 1e-6
 
 
 class Holder(NamedTuple):
-    """So many units of one accelerator resource, held by one pod."""
+    """The units of one accelerator resource that one pod holds."""
 
     pod: tuple[str, str] | None  # namespace and name; None for a claim that no pod uses
     job: str | None  # id
@@ -29,7 +29,7 @@ class Holder(NamedTuple):
 
 
 class GpuAssignment(NamedTuple):
-    """What dcgm-exporter last showed of a node."""
+    """Which pods dcgm-exporter last saw on which of a node's cards, and the split and faulty cards."""
 
     cards_of: Mapping[tuple[str, str], tuple[int, ...]] = {}  # by namespace and pod
     split: frozenset[int] = frozenset()
@@ -102,7 +102,7 @@ class Layout:
         self._filled[card] = self._filled.get(card, 0) + fraction
 
     def _choose(self, count: int, among: Iterable[int], seen: frozenset[int]) -> frozenset[int]:
-        """Those that were seen to be so, and then the last that are not known to be in use."""
+        """Pick `count` cards: first those in `seen`, then the highest-numbered that are not in use."""
         if not count:
             return frozenset()
         return frozenset(
@@ -110,7 +110,7 @@ class Layout:
         )
 
     def _guess(self, holders: Sequence[Holder], cards: Sequence[int]) -> None:
-        """Pack tightly, which gives the fewest cards that can be in use; note how many more could be."""
+        """Pack the holders onto the fewest cards, and mark the others that they could be on."""
         if not holders:
             return
         could_be_elsewhere = 0
@@ -127,7 +127,7 @@ class Layout:
 
 
 def _without_conflicts(assignment: GpuAssignment, holders: Sequence[Holder]) -> GpuAssignment:
-    """Two pods cannot hold one whole card. A sample that says so is outdated, and would free another."""
+    """Drop pods that seem to share a whole card: the sample is outdated, and would make a card look free."""
     if not assignment.cards_of:
         return assignment
     whole = {holder.pod for holder in holders if holder.pod and holder.unit.slice is None}

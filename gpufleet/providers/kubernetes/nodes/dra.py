@@ -49,7 +49,7 @@ class Devices(NamedTuple):
     complete: bool = True
 
     def applied_to(self, hardware: Hardware) -> Hardware:
-        """Where a device plugin offers the cards too, its count stands."""
+        """If a device plugin also offers the cards, its count is kept."""
         if hardware.units or not self.cards:
             return hardware
         return msgspec.structs.replace(

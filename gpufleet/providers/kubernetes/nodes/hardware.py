@@ -21,13 +21,13 @@ from gpufleet.providers.kubernetes.resources import (
 )
 from gpufleet.sdk.catalog import spec
 
-MOST_CARDS = 1024  # More than this on one node are not cards, whatever the resource is called.
+MOST_CARDS = 1024  # A larger count on one node is taken as unknown.
 _VENDORS_MODELS = {"google.com": "TPU", "habana.ai": "Gaudi", "aws.amazon.com": "Neuron"}
 _A30_COMPUTE_SLICES = 4
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
-    """A node's accelerators, whoever holds them."""
+    """A node's accelerators, used or not."""
 
     model: str | None = None
     model_label: tuple[str, str] | None = None
@@ -38,7 +38,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     units: Mapping[str, Unit] = {}  # by resource
     slices: Mapping[str, int] = {}  # how many of each kind are on offer
     device_class: str | None = None  # set where the cards are offered through DRA
-    unadvertised: bool = False  # labels tell of cards that neither a device plugin nor DRA offers
+    unadvertised: bool = False  # labels show cards that neither a device plugin nor DRA offers
 
     @property
     def resource(self) -> str | None:

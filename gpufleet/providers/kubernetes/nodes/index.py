@@ -15,7 +15,7 @@ from gpufleet.sdk import Node, node_id
 
 
 class Gaps(NamedTuple):
-    """For each list that counting rests on: why it is not all there, or None if it is."""
+    """For each list that GPU counts depend on: why it is incomplete, or None if it is complete."""
 
     pods: str | None = None
     claims: str | None = None
@@ -55,7 +55,7 @@ class NodeIndex:
         name = self._names.pop(uid, "")
         machine = self._machines.get(name)
         if machine is None or machine.item.metadata.uid != uid:
-            return None  # It has been registered anew under the same name.
+            return None  # It has been registered again under the same name.
         del self._machines[name]
         self._set_record(name, None)
         self._assignments.pop(name, None)

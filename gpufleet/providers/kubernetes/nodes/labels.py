@@ -11,7 +11,7 @@ from gpufleet.sdk.catalog import spec
 Labels = Mapping[str, str]
 
 PRODUCT = "nvidia.com/gpu.product"
-# Those that tell the most come first.
+# The most specific first.
 MODEL_KEYS = (
     PRODUCT,
     "amd.com/gpu.product-name",
@@ -35,7 +35,6 @@ MACHINE_COUNT_KEYS = (
     "eks.amazonaws.com/instance-gpu-count",
     "karpenter.azure.com/sku-gpu-count",
 )
-REGION_KEYS = ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region")
 
 _LOCAL_MEANINGS = {
     ("cloud.google.com/gke-accelerator", "nvidia-tesla-a100"): "A100-40GB",

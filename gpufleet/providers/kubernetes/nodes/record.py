@@ -10,6 +10,7 @@ from gpufleet.providers.kubernetes.conventions import (
     CLAIMED_CARDS,
     CORDON_TAINT,
     INSTANCE_TYPE_KEYS,
+    REGION_KEYS,
     NodeHandle,
 )
 from gpufleet.providers.kubernetes.nodes import labels as read
@@ -69,7 +70,7 @@ def _kubectl_status(node: NodeObject) -> str:
 
 
 class Machine(NamedTuple):
-    """A node apart from what runs on it."""
+    """A node's own properties, without its pods."""
 
     item: NodeObject
     allocatable: Mapping[str, float]
@@ -89,7 +90,7 @@ class Occupancy(NamedTuple):
 
 
 class ListedNode(NodeHandle, frozen=True, kw_only=True):
-    """The handle, with what it takes to tie a reading to a card."""
+    """`Node.handle` of a listed node. It adds what is needed to match readings to cards."""
 
     hardware: Hardware
     holders: tuple[Holder, ...]
@@ -122,7 +123,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
         cost_per_hour=None if rate is None else round(rate * len(cards or ()), 6),
         cost_source=None if rate is None else "rate",
         instance_type=read.first(labels, *INSTANCE_TYPE_KEYS),
-        region=read.first(labels, *read.REGION_KEYS),
+        region=read.first(labels, *REGION_KEYS),
         spot=read.is_spot(labels),
         address=read.first(addresses, "InternalIP", "ExternalIP", "Hostname"),
         labels=labels,
@@ -149,7 +150,7 @@ def _with_hidden_devices(hardware: Hardware, occupancy: Occupancy) -> Hardware:
 
 
 def _uncertainty(hardware: Hardware, occupancy: Occupancy) -> str | None:
-    """Why a card that nobody is seen to hold may yet not be free."""
+    """Why a card with no visible holder may still be in use. None if it is surely free."""
     if hardware.unadvertised:
         return occupancy.slices_unknown
     if hardware.device_class:
@@ -199,7 +200,7 @@ def _slices(hardware: Hardware, holders: Sequence[Holder], *, known: bool) -> It
 def _supplies(
     machine: Machine, occupancy: Occupancy, uncertainty: str | None
 ) -> Iterator[tuple[str, Supply]]:
-    """What is left for a pod that the node's taints let in."""
+    """The free units of each resource, for a pod that tolerates the node's taints."""
     for resource in machine.hardware.units:
         total = int(machine.allocatable.get(resource, 0))
         held = sum(count for pod in occupancy.pods for name, count in pod.accelerators if name == resource)

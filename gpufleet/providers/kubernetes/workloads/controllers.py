@@ -1,4 +1,4 @@
-"""The objects above pods. Of a batch Job more is kept, since it can wait or end without any pod."""
+"""The controllers that own pods. More is kept of a batch Job, since it can wait or end with no pod."""
 
 import re
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class BatchJob(Member, frozen=True, kw_only=True, gc=False):
     parallelism: int
     completions: int | None
     succeeded: int
-    given_up: int  # indexes that are not tried again
+    failed_indexes: int  # indexes that are not tried again
     retries: int | None  # None where a failure policy decides
     suspension: Hindrance | None
     accelerators: tuple[tuple[str, int], ...]  # this and the next three are of each pod
@@ -47,7 +47,7 @@ class BatchJob(Member, frozen=True, kw_only=True, gc=False):
         return self.parallelism if self.completions is None else min(self.parallelism, self.completions)
 
     def pods_missing(self, pods: Sequence[Pod]) -> int:
-        """How many more pods it wants now, beside these. Its own counters lag behind them."""
+        """How many pods it still wants to create. The Job's own counters lag, so `pods` are counted."""
         statuses = [pod.status for pod in pods]
         succeeded, failed = statuses.count("succeeded"), statuses.count("failed")
         if self.outcome or self.deleting or (self.retries is not None and failed > self.retries):
@@ -56,7 +56,7 @@ class BatchJob(Member, frozen=True, kw_only=True, gc=False):
         if self.completions is None:
             wanted = 0 if done else self.parallelism
         else:
-            wanted = min(self.parallelism, self.completions - done - self.given_up)
+            wanted = min(self.parallelism, self.completions - done - self.failed_indexes)
         return max(0, wanted - (len(pods) - succeeded - failed))
 
 
@@ -66,7 +66,7 @@ def read_controller(item: Object, owner_labels: Sequence[str]) -> Member:
 
 def read_batch_job(item: JobObject, owner_labels: Sequence[str]) -> BatchJob:
     spec, state, template = item.spec, item.status, item.spec.template.spec
-    ending = next(filter(None, (state.condition(name, "True") for name in _OUTCOMES)), None)
+    ending = state.first_true(*_OUTCOMES)
     outcome = _OUTCOMES[ending.type] if ending else None
     requests = pod_requests(template)
     return BatchJob(
@@ -77,7 +77,7 @@ def read_batch_job(item: JobObject, owner_labels: Sequence[str]) -> BatchJob:
         parallelism=spec.parallelism,
         completions=spec.completions,
         succeeded=state.succeeded,
-        given_up=sum(
+        failed_indexes=sum(
             int(last or first) - int(first) + 1 for first, last in _INDEXES.findall(state.failed_indexes)
         ),
         retries=None if spec.pod_failure_policy else spec.backoff_limit,
@@ -107,12 +107,11 @@ def _member_fields(item: Object, owner_labels: Sequence[str]) -> dict[str, Any]:
 
 
 def _kubectl_status(item: JobObject) -> str:
-    def first_true(*names: str) -> str | None:
-        return next((name for name in names if item.status.condition(name, "True")), None)
-
-    deleting = "Terminating" if item.metadata.deletion_timestamp else None
-    ending = first_true("Suspended", "FailureTarget", "SuccessCriteriaMet")
-    return first_true("Complete", "Failed") or deleting or ending or "Running"
+    ended = item.status.first_true("Complete", "Failed")
+    if not ended and item.metadata.deletion_timestamp:
+        return "Terminating"
+    condition = ended or item.status.first_true("Suspended", "FailureTarget", "SuccessCriteriaMet")
+    return condition.type if condition else "Running"
 
 
 def _suspension(item: JobObject) -> Hindrance:

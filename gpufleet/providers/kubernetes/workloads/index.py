@@ -29,7 +29,7 @@ class WorkloadIndex:
         self._records: dict[str, Job] = {}
         self._stale: dict[str, None] = {}
         self._changed: dict[str, None] = {}  # records built or dropped since `take_changes`
-        # What else is worth reading, going by the workloads that have been seen.
+        # These decide which further collections are read.
         self.unread_owners: set[tuple[str, str]] = set()  # API version and kind
         self.missing_pods_in: set[str] = set()  # job keys
         self.wants_kueue = False
@@ -105,7 +105,7 @@ class WorkloadIndex:
         batch_jobs: tuple[BatchJob, ...] = ()
         if len(pods) < len(members):
             batch_jobs = tuple([member for member in members if isinstance(member, BatchJob)])
-        # The newest with an owner speaks for all: older pods may be left from an earlier one of this name.
+        # The newest member with an owner decides: older pods may be left from a workload of the same name.
         for member in reversed(batch_jobs or members):
             root = self._roots[member.uid]
             if root.reference:

@@ -42,14 +42,14 @@ _DEEPEST = 12  # Owner references can form a loop.
 
 
 class RootOwner(NamedTuple):
-    """A workload's identity."""
+    """The topmost owner of a pod or Job, which identifies its workload."""
 
     key: str
     kind: str
     name: str
     reference: Reference | None  # the object to delete; None where there are only pods
-    chain: tuple[str, ...] = ()  # UIDs of the owners on the way up
-    unread: Reference | None = None  # the owner at which the way up was lost
+    chain: tuple[str, ...] = ()  # UIDs of the owners, from the nearest up
+    unread: Reference | None = None  # the first owner that has not been read
 
 
 def find_root_owner(member: Member, lookup: Callable[[str], Member | None]) -> RootOwner:
@@ -81,7 +81,7 @@ def _may_be_root(owner: Reference, below: Reference | None) -> bool:
 
 
 def _inferred_owner(member: Member, unread: Reference) -> Reference | None:
-    """What labels say is above an owner that could not be read. Its UID stays unknown."""
+    """Infer from labels the owner of an owner that could not be read. Its UID stays unknown."""
     labels = member.labels
     if (name := labels.get(_LEADER_WORKER_LABEL)) and unread.kind in ("StatefulSet", "Pod"):
         return Reference("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name)

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpufleet.providers.kubernetes.objects import EventObject, KueueWorkloadObject
+from gpufleet.providers.kubernetes.objects import LONG_AGO, EventObject, KueueWorkloadObject
 from gpufleet.providers.kubernetes.resources import nominal_unit
 from gpufleet.sdk import Hindrance, HindranceKind
 
@@ -34,12 +34,11 @@ _OBJECTIONS = {
     "topology spread": "ruled out by topology spread",
     "free ports": "without its ports free",
 }
-_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 _EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: (\S+), limited: (\S+)")
 
 
 def read_scheduler_message(message: str) -> tuple[HindranceKind, str]:
-    """What the pod waits for, and the scheduler's own words for it."""
+    """What the pod waits for, and the relevant part of the scheduler's message."""
     verdict = _REMEDIES_TRIED.split(message)[0]
     if "persistentvolume" in verdict.lower().replace(" ", ""):
         return "volume", _NO_NODE_COUNTED.sub(r"\1", verdict)
@@ -48,7 +47,7 @@ def read_scheduler_message(message: str) -> tuple[HindranceKind, str]:
 
 @lru_cache(maxsize=256)
 def summarise_scheduler_message(verdict: str) -> str:
-    """One sentence, with GPUs first. A verdict of which nothing is understood stays as it is."""
+    """One sentence, with GPUs first. A message that is not recognised is returned unchanged."""
     tally = _TALLY.fullmatch(verdict)
     if tally is None:
         return verdict
@@ -136,4 +135,4 @@ class PendingReasons:
 
     def latest(self, subject: str, *, from_kueue: bool) -> Hindrance | None:
         reasons = [one for one in self._by_subject.get(subject, {}).values() if one.from_kueue == from_kueue]
-        return max(reasons, key=lambda one: one.at or _LONG_AGO).hindrance if reasons else None
+        return max(reasons, key=lambda one: one.at or LONG_AGO).hindrance if reasons else None

@@ -1,15 +1,15 @@
-"""The little that is kept of each pod."""
+"""The fields that are kept of each pod."""
 
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
 
 from gpufleet.providers.kubernetes.conventions import COMPLETION_INDEX, DEFAULT_CONTAINER
-from gpufleet.providers.kubernetes.objects import Metadata, PodObject, PodSpec, Reference
+from gpufleet.providers.kubernetes.objects import LONG_AGO, Metadata, PodObject, PodSpec, Reference
 from gpufleet.providers.kubernetes.resources import GIB, accelerators, pod_requests
 from gpufleet.providers.kubernetes.workloads.constraints import read_demand
 from gpufleet.providers.kubernetes.workloads.pod_status import kubectl_status, pod_hindrance, pod_status
@@ -22,7 +22,6 @@ _KEPT_ANNOTATIONS = (SKYPILOT_CLUSTER, SKYPILOT_MANAGED_JOB, COMPLETION_INDEX, S
 _EXPORTER_NAMES = frozenset({"dcgm-exporter", "nvidia-dcgm-exporter"})
 _EXPORTER_PORT = 9400
 _RUNTIME_LAYERS = re.compile(r"^.*(container process|container init): |: unknown$")
-_LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
 class Exporter(NamedTuple):
@@ -80,7 +79,7 @@ class Pod(Member, frozen=True, kw_only=True, gc=False):
 
 
 def by_age(member: Member) -> tuple[datetime, str]:
-    return member.created_at or _LONG_AGO, member.name
+    return member.created_at or LONG_AGO, member.name
 
 
 def read_owner(metadata: Metadata, owner_labels: Sequence[str]) -> str | None:
@@ -164,7 +163,7 @@ def _outcome(item: PodObject) -> tuple[int | None, datetime | None]:
 
 
 def _failure(item: PodObject, raw_status: str) -> str:
-    """A command that could not start leaves no log: only the runtime's last words name it."""
+    """A command that could not start leaves no log: only the runtime's error names the cause."""
     endings = (part.state.terminated for part in item.status.container_statuses)
     unstarted = next((it.message for it in endings if it and it.reason == "StartError"), "")
     cause = item.status.message or _RUNTIME_LAYERS.sub("", unstarted)

@@ -171,7 +171,7 @@ class JobBuilder:
         )
 
     def _demand(self, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> Demand | None:
-        """Where replicas differ, as a launcher and its workers do, those that need the most."""
+        """If replicas differ, as a launcher and its workers do, the demand is that of the largest."""
         waiting = [(self._pod_demand(pod, pod.demand), 1) for pod in live if pod.demand]
         waiting += [(job.demand, count) for job, count in missing]
         if not waiting:
@@ -204,7 +204,7 @@ class JobBuilder:
 
 
 def _summarised(hindrance: Hindrance) -> Hindrance:
-    """The pod keeps the scheduler's own words, for the details."""
+    """The pod's own hindrance keeps the scheduler's full message, for the details."""
     if hindrance.kind != "placement":
         return hindrance
     return msgspec.structs.replace(hindrance, message=summarise_scheduler_message(hindrance.message))

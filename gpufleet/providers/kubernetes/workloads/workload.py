@@ -95,7 +95,7 @@ def status_of(workload: Workload, live: list[Pod], missing: list[tuple[BatchJob,
 
 
 def representative_pod(pods: Sequence[Pod], live: Sequence[Pod], status: JobStatus) -> Pod | None:
-    """The pod whose own status and exit code stand for the workload's."""
+    """The pod whose status and exit code are shown for the workload."""
     if len(pods) < 2:
         return pods[0] if pods else None
     troubled = (pod for pod in live if pod.hindrance)
@@ -109,7 +109,7 @@ def end_of(workload: Workload) -> datetime | None:
 
 
 def failure_of(workload: Workload) -> str | None:
-    """A Job that ran out of tries says less than the pod that used the last one."""
+    """The Job's failure, unless it only ran out of retries: the last pod's then gives the cause."""
     of_job = next((job.failure for job in workload.batch_jobs if job.failure), None)
     of_pod = next((pod.failure for pod in workload.pods if pod.failure), None)
     return of_pod if of_pod and (of_job is None or of_job.startswith("BackoffLimitExceeded")) else of_job

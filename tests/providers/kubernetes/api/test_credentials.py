@@ -181,7 +181,7 @@ def test_a_plugin_has_no_terminal_and_may_leave_an_agent_running(cluster, log_in
         ("yes", {}, "printed more than 1 MiB"),
         ("", {"command": "no-such-plugin", "installHint": "Use brew."}, "not installed. Use brew."),
         ("", {"command": "/"}, "Cannot run the credential plugin"),
-        ("", {"interactiveMode": "Always"}, "insists on a terminal"),
+        ("", {"interactiveMode": "Always"}, "needs a terminal"),
     ],
 )
 def test_nothing_is_sent_after_a_plugin_fails(log_in, faulty_proxy, tmp_path, script, settings, message):

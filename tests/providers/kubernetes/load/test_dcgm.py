@@ -12,10 +12,10 @@ def line(metric, gpu, value, holder="", more=""):
     return f'DCGM_FI_{metric}{{gpu="{gpu}",namespace="{namespace}",pod="{holder}"{more}}} {value}'
 
 
-def measure(mapped, *lines, cards_will_move=True):
+def measure(mapped, *lines, will_be_reassigned=True):
     measurement = Measurement(mapped.node, parse_samples("\n".join(lines), METRICS))
     mapped.state.set_assignments({"n": measurement.assignment()})
-    return {reading.index: reading for reading in measurement.readings(cards_will_move=cards_will_move)}
+    return {reading.index: reading for reading in measurement.readings(will_be_reassigned=will_be_reassigned)}
 
 
 def two_jobs():
@@ -33,7 +33,7 @@ def test_a_job_moves_to_the_card_that_the_exporter_reports():
 
 
 def test_a_card_that_still_shows_another_job_gets_no_reading():
-    assert list(measure(two_jobs(), *SWAPPED, cards_will_move=False)) == [1]
+    assert list(measure(two_jobs(), *SWAPPED, will_be_reassigned=False)) == [1]
 
 
 def test_an_outdated_assignment_of_two_pods_on_one_card_frees_no_card():

@@ -82,7 +82,7 @@ def test_prometheus_series_are_tied_to_their_node_and_pod(prometheus):
     (answer,) = query_prometheus(f"http://{prometheus}/", nodes, soon())
     measurement = Measurement(*answer)
     assert measurement.assignment().cards_of == {("ml", "a"): (1,)}
-    assert [(one.index, one.load) for one in measurement.readings(cards_will_move=True)] == [(1, 77)]
+    assert [(one.index, one.load) for one in measurement.readings(will_be_reassigned=True)] == [(1, 77)]
 
 
 def test_a_wrong_prometheus_address_is_reported_without_its_password(prometheus):

@@ -24,7 +24,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from gpufleet.cli import main as gpufleet
-from gpufleet.fleet.actions import launching, teardown
+from gpufleet.fleet.actions import teardown
+from gpufleet.fleet.actions.launch import attempt
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.store.entries import Launch
 from gpufleet.sdk.cloud import rented
@@ -75,7 +76,7 @@ class Forker:
         for vendor in ("runpod", "lambda_cloud", "fluidstack"):
             importlib.import_module(f"gpufleet.providers.{vendor}.provider")
         importlib.import_module("httpcore")
-        launching.SEARCH_SECONDS, rented.BOOT_SECONDS = 0.5, 0.05
+        attempt.SEARCH_SECONDS, rented.BOOT_SECONDS = 0.5, 0.05
         teardown.CONFIRM_SECONDS, teardown.LONGEST_PAUSE_SECONDS = 3, 0.02
         # In the background, or under nohup, these would be ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -142,8 +143,8 @@ class Soak:
         for cloud in self.clouds:
             cloud.heal()
         with open_fleet(Options()) as fleet:
-            snapshot, ledger = fleet.collect(60), fleet.journal.ledger
-            recorded = {launch.key for launch in fleet.journal.entries(Launch)}
+            snapshot, ledger = fleet.collect(60), fleet.store.journal.ledger
+            recorded = {launch.key for launch in fleet.store.journal.entries(Launch)}
         if snapshot.nodes or ledger.teardowns:
             raise Broken(f"nothing bills, yet this is left: {snapshot.nodes or ledger.teardowns}")
         if lost := {machine.id for cloud in self.clouds for machine in cloud.created} - recorded:
@@ -188,7 +189,7 @@ class Soak:
             snapshot = fleet.collect(60)
         warned_of = {problem.name for problem in snapshot.problems if problem.kind == "unconfirmed"}
         for target in before.keys() & self._billing().keys():
-            node, name = snapshot.nodes_by_id.get(target), split_name(before[target].name)[0]
+            node, name = snapshot.find_node(target), split_name(before[target].name)[0]
             if node and node.cost_per_hour:
                 shown = "from the journal" if node.raw_status is None else "listed"
             elif name in warned_of:

@@ -24,6 +24,10 @@ class Cancelled(FleetError):
         super().__init__(cause)
 
 
+class NotListed(FleetError):
+    """No node or job has that name now."""
+
+
 class ProviderError(FleetError):
     """A source could not be reached, refused a request, or answered nonsense."""
 

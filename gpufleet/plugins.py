@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from gpufleet.config import Config, ProviderEntry
 from gpufleet.deadline import Deadline
 from gpufleet.documents import convert, nearest
 from gpufleet.errors import FleetError, ProviderError, UsageError, explain
+from gpufleet.sdk.actions import BUILT_IN, ActionSpec
 from gpufleet.sdk.plugin import Plugin, Search, Settings
 from gpufleet.sdk.protocols import Provider
 from gpufleet.storage import Folders
@@ -28,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Selection:
-    """The command line's say in which providers are used."""
+    """What the command line says of which providers to use."""
 
     simulated: bool = False
     contexts: Sequence[str] = ()
@@ -62,6 +64,11 @@ class Plugins:
         if type_name not in self._loaded:
             self._loaded[type_name] = _load(self._entry_points[type_name])
         return self._loaded[type_name]
+
+    def actions(self) -> list[ActionSpec]:
+        """Those that the plugins declare themselves."""
+        plugins = (plugin for plugin in map(self.get, self.types) if isinstance(plugin, Plugin))
+        return [spec.completed() for plugin in plugins for spec in plugin.actions]
 
     def places_searched(self) -> dict[str, str]:
         """Where discovery looks, by type."""
@@ -101,6 +108,7 @@ def _load(point: EntryPoint) -> Plugin[Any] | FleetError:
     fix = f"Update or uninstall {point.dist.name if point.dist else 'its package'}."
     try:
         loaded = _unless_hung(point.load)
+        _check_actions(loaded.actions if isinstance(loaded, Plugin) else ())
     except (Exception, SystemExit) as error:
         return _fault(point.name, "load", error, fix)
     if isinstance(loaded, Plugin):
@@ -108,6 +116,23 @@ def _load(point: EntryPoint) -> Plugin[Any] | FleetError:
     if isinstance(loaded, type) and issubclass(loaded, Provider):
         return Plugin(provider=point.value, settings=Settings, discover=lambda _: {point.name: Settings()})
     return ProviderError(f"The entry point {point.value} is neither a Plugin nor a Provider class", fix)
+
+
+def _check_actions(specs: Sequence[ActionSpec]) -> None:
+    """Their words go into shell scripts, so they must need no quotes."""
+    taken = {"logs", "shell", "lease", *(word for spec in BUILT_IN for word in (spec.name, spec.command))}
+    for spec in (one.completed() for one in specs):
+        if not all(
+            re.fullmatch(r"[a-z][a-z0-9-]*", word) for word in (spec.name, spec.command, spec.binding)
+        ):
+            raise ValueError(f"the action {spec.name!r} must be named in lower-case words joined by hyphens")
+        if not taken.isdisjoint((spec.name, spec.command)):
+            raise ValueError(f"the name of the action {spec.name!r} is taken")
+        if not (spec.help.strip() and f"{spec.help}{spec.verb}".isprintable() and callable(spec.run)):
+            raise ValueError(f"the action {spec.name!r} needs one line as `help`, and a function as `run`")
+        if spec.rows not in ("node", "job", "any"):
+            raise ValueError(f"`rows` of the action {spec.name!r} must be node, job or any")
+        taken |= {spec.name, spec.command}
 
 
 def _configure(plugins: Plugins, name: str, entry: ProviderEntry) -> Chosen:

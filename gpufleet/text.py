@@ -34,5 +34,12 @@ def counted(count: float, noun: str) -> str:
     return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
 
 
+def describe_gpus(gpus: float, model: str | None) -> str:
+    """`8x H100`, `2 GPUs` or `no GPUs`."""
+    if not gpus:
+        return "no GPUs"
+    return f"{gpus:g}x {model}" if model else counted(gpus, "GPU")
+
+
 def _without_controls(text: str) -> str:
     return _CONTROLS.sub("", _LINE_BREAKS.sub(" ", _ESCAPE_SEQUENCE.sub("", text))).strip()

@@ -1,5 +1,6 @@
 """Threads that can neither hold up the exit nor be waited on for ever."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
@@ -7,18 +8,44 @@ from functools import partial
 from typing import TypeVar
 
 from gpufleet.deadline import Deadline
+from gpufleet.errors import explain
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # Lets a provider that honours its deadline say in its own words what timed out.
 GRACE_SECONDS = 0.3
+LONGEST_RESTART_SECONDS = 60
+
+_log = logging.getLogger(__name__)
 
 
 def spawn(work: Callable[[], object], name: str) -> threading.Thread:
     thread = threading.Thread(target=work, name=name, daemon=True)
     thread.start()
     return thread
+
+
+def supervise(
+    work: Callable[[], object], name: str, running: Deadline, report: Callable[[str], object]
+) -> threading.Thread:
+    """As `spawn`, but a crash is reported, and the work starts again until `running` is cancelled."""
+
+    def run() -> None:
+        pause = 0.5
+        while True:
+            try:
+                work()
+                return
+            except BaseException as error:
+                if running.cancelled:
+                    return
+                _log.debug("the thread %r crashed", name, exc_info=error)
+                report(f"gpufleet's thread for {name} crashed, and is being restarted: {explain(error)}")
+            if not running.wait(pause := min(LONGEST_RESTART_SECONDS, 2 * pause)):
+                return
+
+    return spawn(run, name)
 
 
 def begin(call: Callable[[], R], name: str = "call") -> Future[R]:

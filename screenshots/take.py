@@ -13,7 +13,6 @@ from unittest import mock
 from textual.pilot import Pilot
 from textual.strip import Strip
 
-from gpufleet.fleet.actions import placing
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.demo.provider import DemoProvider
 from gpufleet.tui.app import FleetApp
@@ -104,7 +103,7 @@ def main() -> None:
             tempfile.TemporaryDirectory() as home,
             mock.patch.dict(os.environ, {"HOME": home, "TZ": "UTC", "COLORTERM": "truecolor"}, clear=True),
             mock.patch.object(DemoProvider, "clock", MOMENT.timestamp),
-            mock.patch.object(placing, "new_launch_id", return_value="5eed0c0ffee1"),
+            mock.patch("secrets.token_hex", return_value="5eed0c0ffee1"),
         ):
             time.tzset()
             svg = asyncio.run(take(name, tuple(arguments.size), arguments.theme))

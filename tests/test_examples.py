@@ -10,7 +10,10 @@ from tests.support.requirements import REPOSITORY, third_party
 
 def test_the_example_config_loads():
     with open_fleet(Options(config=REPOSITORY / "examples/config.yaml")) as fleet:
-        assert (list(fleet.sources), fleet.policy.max_gpus) == (["prod", "runpod", "lambda", "lab"], 16)
+        assert (list(fleet.provider_names), fleet.policy.max_gpus) == (
+            ["prod", "runpod", "lambda", "lab"],
+            16,
+        )
 
 
 @pytest.mark.parametrize("name", ["hello", "serve", "allreduce"])

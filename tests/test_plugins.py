@@ -25,7 +25,7 @@ def contexts(home, monkeypatch, undiscovered):
 
 def chosen(**options):
     with open_fleet(Options(**options)) as fleet:
-        return list(fleet.sources)
+        return list(fleet.provider_names)
 
 
 def test_without_a_config_the_current_context_and_keys_are_found(contexts):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from gpufleet import __version__
+from gpufleet.cli.action_commands import ActionCommand, action_commands, cached_action_commands
 
 VIEWS = ("overview", "nodes", "gpus", "jobs", "prices", "problems")
 GROUPS = ("owner", "namespace", "provider", "model")
@@ -22,22 +23,43 @@ _FORMATS_OF = {"launch": ("table", "json"), "history": ("table", "json", "csv")}
 # A subcommand's copy of a global option is stored under this prefix, so that neither hides the other.
 _AFTER = "after_"
 
+# A typo is led only to these commands, and to none of these flags: the rest can destroy or spend.
+_HARMLESS_COMMANDS = ("logs", "ssh", "history", "doctor", "init", "completion")
+_HARMFUL_FLAGS = ("--yes", "-y", "--down")
+
+
+class _UnknownCommand(Exception):
+    pass
+
 
 class _Parser(argparse.ArgumentParser):
+    knows_plugins = False
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self.register("type", None, _not_blank)  # for each argument that names no type of its own
 
     def error(self, message: str) -> NoReturn:
         if wrong := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
-            message += _suggestion(wrong[1], re.findall(r"[\w-]+", wrong[2]), 0.6)
+            valid = re.findall(r"[\w-]+", wrong[2])
+            if message.startswith("argument COMMAND"):
+                if not self.knows_plugins:
+                    raise _UnknownCommand
+                valid = list(_HARMLESS_COMMANDS)
+            message += _suggestion(wrong[1], valid, 0.7)
         super().error(message)
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = build_parser()
     words, program = _split_off_program(list(argv))
-    arguments, unknown = parser.parse_known_args(words)
+    only_asks = not {"-h", "--help", "--version"}.isdisjoint(words)
+    try:
+        parser = build_parser(cached_action_commands() if only_asks else action_commands(of_plugins=False))
+        arguments, unknown = parser.parse_known_args(words)
+    except _UnknownCommand:
+        parser = build_parser(action_commands(of_plugins=True))
+        parser.knows_plugins = True
+        arguments, unknown = parser.parse_known_args(words)
     if unknown:
         parser.error(
             f"unrecognized arguments: {' '.join(unknown)}{_advice(parser, arguments.command, unknown[0])}"
@@ -63,7 +85,9 @@ def _advice(parser: argparse.ArgumentParser, command: str | None, word: str) -> 
     if word.startswith("-"):
         commands = next(it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
         asked = commands.choices[command] if command else parser
-        flags = [flag for action in asked._actions for flag in action.option_strings]
+        flags = [
+            flag for action in asked._actions for flag in action.option_strings if flag not in _HARMFUL_FLAGS
+        ]
         return _suggestion(word.partition("=")[0], flags, 0.8)
     if command == "launch":
         return ". The job's command goes last, after `--`: gpufleet launch --gpus H100 -- python train.py"
@@ -92,7 +116,7 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     return f"`{command}` runs no command" if arguments.program and command != "launch" else None
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(actions: Sequence[ActionCommand]) -> _Parser:
     parser = _Parser(
         prog="gpufleet",
         usage="gpufleet [OPTIONS] [--once | COMMAND ...]",
@@ -114,6 +138,11 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     _add_commands(command)
+    for one in actions:
+        if one.command not in commands.choices:  # A command of gpufleet's own, or an earlier plugin's, wins.
+            names = _asking(command(one.command, one.help.replace("%", "%%")))
+            names.add_argument("names", nargs="+", metavar="NAME", help=_NAME)
+            names.set_defaults(action=one.action)
     _add_global_options(parser, "")
     _add_once_options(parser)
     return parser
@@ -172,12 +201,6 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
     ssh = command("ssh", "open a shell on a machine or in a job")
     ssh.add_argument("name", metavar="NAME", help=_NAME)
     ssh.add_argument("--rank", type=_count, metavar="R", help="in this rank (default: the first)")
-
-    down = _asking(command("down", "tear down jobs or rented machines"))
-    down.add_argument("names", nargs="+", metavar="NAME", help=_NAME)
-
-    for name, summary in (("stop", "stop a rented machine"), ("start", "start a stopped machine")):
-        _asking(command(name, summary)).add_argument("name", metavar="NAME", help=_NAME)
 
     lease = _asking(command("lease", "order a teardown for later"))
     lease.add_argument("name", metavar="NAME", help=_NAME)

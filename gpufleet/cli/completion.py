@@ -1,6 +1,6 @@
 """`gpufleet completion SHELL`: a script derived from the parser.
 
-A key press never runs gpufleet: the names of jobs and machines come from the file of `fleet.name_cache`.
+A key press never runs gpufleet: names come from the file that `fleet.completion_names` writes.
 """
 
 import argparse
@@ -9,18 +9,12 @@ from shlex import quote
 from typing import NamedTuple
 
 from gpufleet.cli import exit_codes
+from gpufleet.cli.action_commands import action_commands
 from gpufleet.cli.arguments import build_parser
 
 _FILE_METAVARS = ("FILE", "TASK.yaml")
-# What a row must offer, for each command that takes a name.
-_ACTIONS = {
-    "logs": "logs",
-    "ssh": "shell",
-    "down": "terminate",
-    "lease": "lease",
-    "stop": "stop",
-    "start": "start",
-}
+# What a row must offer, for each command that takes a name and is no declared action.
+_ACTIONS = {"logs": "logs", "ssh": "shell", "lease": "lease"}
 # Only what needs no quotes comes through, whatever the file holds.
 _PICK_NAMES = r"'s/^'$action' \([A-Za-z0-9._-]*\) .*/\1/p'"
 _NAMES_FUNCTION = f"""\
@@ -49,7 +43,7 @@ class _Command(NamedTuple):
 
 def completion(arguments: argparse.Namespace) -> int:
     script = {"bash": _bash, "zsh": _zsh, "fish": _fish}[arguments.shell]
-    print("\n".join(script(_commands(build_parser()))))
+    print("\n".join(script(_commands(build_parser(action_commands(of_plugins=True))))))
     return exit_codes.OK
 
 
@@ -58,12 +52,16 @@ def _commands(parser: argparse.ArgumentParser) -> list[_Command]:
     (choice,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
     summaries = {action.dest: action.help or "" for action in choice._choices_actions}
     return [
-        _Command(name, summaries.get(name, ""), [_argument(name, action) for action in one._actions])
+        _Command(
+            name,
+            summaries.get(name, ""),
+            [_argument(it, one.get_default("action") or _ACTIONS.get(name)) for it in one._actions],
+        )
         for name, one in {"": parser, **choice.choices}.items()
     ]
 
 
-def _argument(command: str, action: argparse.Action) -> _Argument:
+def _argument(action: argparse.Action, offered: str | None) -> _Argument:
     return _Argument(
         flags=action.option_strings,
         summary=action.help or "",
@@ -71,7 +69,7 @@ def _argument(command: str, action: argparse.Action) -> _Argument:
         choices=" ".join(action.choices or ()),
         is_file=action.metavar in _FILE_METAVARS,
         repeats=action.nargs == "+",
-        action=_ACTIONS.get(command) if action.metavar == "NAME" and not action.option_strings else None,
+        action=offered if action.metavar == "NAME" and not action.option_strings else None,
     )
 
 

@@ -12,7 +12,7 @@ from gpufleet.errors import FleetError, UsageError
 from gpufleet.text import plain, plain_lines
 
 if TYPE_CHECKING:
-    from gpufleet.fleet.actions.confirmation import Confirmation
+    from gpufleet.fleet.actions import Confirmation
 
 _CLEAR_LINE = "\r\x1b[K"
 

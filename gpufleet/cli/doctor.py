@@ -7,7 +7,6 @@ from gpufleet import __version__
 from gpufleet.cli import exit_codes
 from gpufleet.cli.session import require_providers
 from gpufleet.config import Config
-from gpufleet.fleet.diagnosis import diagnose_providers, diagnose_state
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Check
 from gpufleet.text import plain_lines
@@ -17,17 +16,17 @@ _MARKS = {"ok": "ok  ", "warning": "warn", "failed": "FAIL"}
 
 def doctor(fleet: Fleet, arguments: Namespace) -> int:
     _check_dashboard_settings(fleet.config)
-    own = diagnose_state(fleet)
+    own = fleet.doctor.check_state()
     _print_section(f"gpufleet {__version__}", own)
     require_providers(fleet)
-    by_provider = diagnose_providers(fleet, arguments.timeout)
-    for name, checks in by_provider.items():
-        state = fleet.sources[name].state()
+    by_provider = fleet.doctor.check_providers(arguments.timeout)
+    states = fleet.provider_states()
+    for state, (name, checks) in zip(states, by_provider.items(), strict=True):
         _print_section(f"\n{name} ({state.type}{', experimental' if state.experimental else ''})", checks)
     failing = [any(check.outcome == "failed" for check in checks) for checks in by_provider.values()]
     if all(failing) or any(check.outcome == "failed" for check in own):
         return exit_codes.FAILED
-    partial = any(source.state().status == "partial" for source in fleet.sources.values())
+    partial = any(state.status == "partial" for state in states)
     return exit_codes.PARTIAL if any(failing) or partial else exit_codes.OK
 
 

@@ -12,15 +12,12 @@ from gpufleet.cli import exit_codes
 from gpufleet.cli.arguments import parse_arguments
 from gpufleet.cli.streams import finish_messages, prepare_streams, write_output, write_utf8
 
-# Each is `module:function` in this package. These take the fleet and the arguments.
+# Each is `module:function` in this package. These take the fleet and the arguments, as do declared actions.
 _FLEET_COMMANDS = {
     None: "show:show",
     "launch": "launch:launch",
     "logs": "logs:logs",
     "ssh": "manage:ssh",
-    "down": "manage:down",
-    "stop": "manage:stop",
-    "start": "manage:start",
     "lease": "manage:lease",
     "reap": "manage:reap",
     "history": "history:history",
@@ -73,7 +70,7 @@ def _run(arguments: Namespace) -> int:
     from gpufleet.cli.session import open_session
 
     with open_session(arguments) as fleet:
-        return _load(_FLEET_COMMANDS[arguments.command])(fleet, arguments)
+        return _load(_FLEET_COMMANDS.get(arguments.command, "manage:act"))(fleet, arguments)
 
 
 def _load(place: str) -> Callable[..., int]:

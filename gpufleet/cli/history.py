@@ -6,8 +6,8 @@ from gpufleet.cli import exit_codes, records
 from gpufleet.cli.console import say
 from gpufleet.cli.formats import as_columns, as_csv, as_json
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.store.history import HistoryEntry, read_history
-from gpufleet.tasks.placement import describe_gpus
+from gpufleet.fleet.store import HistoryEntry
+from gpufleet.text import describe_gpus
 from gpufleet.units import dollars
 
 _KEYS = HistoryEntry.__struct_fields__
@@ -15,8 +15,7 @@ _KEYS = HistoryEntry.__struct_fields__
 
 def history(fleet: Fleet, arguments: Namespace) -> int:
     """Reads only the journal, so it works when no provider does."""
-    entries = read_history(fleet.journal, fleet.clock())
-    entries = [entry for entry in entries if not fleet.limited or entry.provider in fleet.sources]
+    entries = fleet.store.history()
     rows = [{key: records.tidy(getattr(entry, key)) for key in _KEYS} for entry in entries]
     if arguments.format == "json":
         print(as_json({"schema": records.SCHEMA, "history": rows}))

@@ -12,16 +12,14 @@ from gpufleet.cli.session import interruptible, look_up
 from gpufleet.cli.streams import only_data_on_stdout
 from gpufleet.documents import dump_yaml
 from gpufleet.errors import NoCapacity, UsageError
-from gpufleet.fleet.actions import launching
-from gpufleet.fleet.actions.launch_terms import confirm_launch, launch_warnings, masked_request
-from gpufleet.fleet.actions.placing import Placement, fetch_quotes, place, preview
+from gpufleet.fleet.actions.launch import Placement, masked_request
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
 from gpufleet.tasks.bundle import measure
-from gpufleet.tasks.placement import Candidate, describe_gpus
+from gpufleet.tasks.placement import Candidate
 from gpufleet.tasks.policy import apply_policy
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request
-from gpufleet.text import plain_lines
+from gpufleet.text import describe_gpus, plain_lines, plain_name
 from gpufleet.units import dollars
 
 MOST_CANDIDATES_SHOWN = 10
@@ -38,26 +36,31 @@ def launch(fleet: Fleet, arguments: Namespace) -> int:
 def _launch(fleet: Fleet, arguments: Namespace, output: TextIO) -> int:
     request = _request(arguments)
     if not arguments.dry_run:
-        fleet.require_writable("launch")
+        fleet.actions.require_writable("launch")
         require_a_way_to_confirm(arguments)
     if (task := request.tasks[0]).uploads:
         measure(task)  # Too much to upload is better heard before anything is rented.
     look_up(fleet, arguments)
     with fleet.running.within(arguments.timeout) as deadline:
-        fetch_quotes(fleet, apply_policy(request, fleet.policy), deadline)
+        fleet.launcher.fetch_quotes(apply_policy(request, fleet.policy), deadline)
     snapshot = fleet.snapshot()
-    placement = place(fleet, request, snapshot, wait=arguments.wait)
+    placement = fleet.launcher.place(request, snapshot, wait=arguments.wait)
     if arguments.dry_run:
         return _dry_run(fleet, placement, snapshot, output, as_data=arguments.format == "json")
-    confirm(confirm_launch(fleet, placement), arguments)
+    confirm(fleet.launcher.confirm(placement), arguments)
     with interruptible(fleet) as deadline, ProgressLine() as progress:
-        result = launching.launch(fleet, placement, progress, deadline)
+        result = fleet.launcher.launch(placement, progress, deadline)
     say(f"{result.message}\n  gpufleet logs {result.name} --follow\n  gpufleet down {result.name}")
     if arguments.format == "json":
-        launched = {"id": result.target_id, "name": result.name, "launch_id": result.launch_id}
+        launched = {
+            "id": result.target_ids[0],
+            "ids": result.target_ids,
+            "name": result.name,
+            "launch_id": result.launch_id,
+        }
         print(as_json(launched | _candidate_data(result.candidate, snapshot)), file=output)
     else:
-        print(result.target_id, file=output)
+        print(*map(plain_name, result.target_ids), sep="\n", file=output)
     return exit_codes.OK
 
 
@@ -92,12 +95,12 @@ def _dry_run(fleet: Fleet, placement: Placement, snapshot: Snapshot, output: Tex
         ],
     }
     try:
-        plan = preview(fleet, placement)
+        plan = fleet.launcher.preview(placement)
     except NoCapacity:
         if as_data:
             print(as_json(data), file=output)
         raise
-    data.update(request=masked_request(plan), warnings=launch_warnings(fleet, placement, plan))
+    data.update(request=masked_request(plan), warnings=fleet.launcher.warnings(placement, plan))
     data["changes"] += plan.changes
     if as_data:
         print(as_json(data), file=output)

@@ -10,11 +10,9 @@ from pathlib import Path
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import say
 from gpufleet.cli.session import interruptible, look_up_one
-from gpufleet.fleet.actions.log_queue import LogChunk
-from gpufleet.fleet.actions.logs import stream_logs
-from gpufleet.fleet.actions.saving_logs import find_saved_log
+from gpufleet.errors import NotListed
+from gpufleet.fleet.actions import LogChunk
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.names import NotListed
 from gpufleet.model import Job, Node, Target
 from gpufleet.sdk.protocols import LogOptions
 from gpufleet.views.logs import LogDecoder, LogLine
@@ -26,7 +24,7 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
     try:
         target = look_up_one(fleet, arguments)
     except NotListed:
-        if not (saved := find_saved_log(fleet, arguments.name)):
+        if not (saved := fleet.store.saved_log(arguments.name)):
             raise
         say(f"{arguments.name} is gone. This is its saved log, {saved}")
         _print_saved(saved, arguments.tail)
@@ -42,7 +40,7 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
     printer = _Printer(one_rank=arguments.rank is not None)
     code = exit_codes.OK
     with interruptible(fleet) as deadline:
-        for chunk in stream_logs(fleet, target, options, deadline, arguments.rank):
+        for chunk in fleet.logs.stream(target, options, deadline, arguments.rank):
             printer.write(chunk)
             if chunk.error:
                 named = chunk.replica.name in chunk.error

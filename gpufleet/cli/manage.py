@@ -1,72 +1,61 @@
-"""The commands that act on what already exists: ssh, down, stop, start, lease and reap."""
+"""The commands that act on what already exists: ssh, lease, reap and the declared actions."""
 
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import ProgressLine, confirm, require_a_way_to_confirm, say
 from gpufleet.cli.session import interruptible, look_up, look_up_one
 from gpufleet.errors import UsageError
-from gpufleet.fleet.actions import leasing, power, reaping, teardown
+from gpufleet.fleet.actions import Confirmation, Outcome
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.names import resolve
-from gpufleet.model import Job, Node
+from gpufleet.model import Job
 from gpufleet.units import parse_lease
-
-_CODES = {"unconfirmed": exit_codes.UNCERTAIN, "refused": exit_codes.FAILED, "failed": exit_codes.FAILED}
 
 
 def ssh(fleet: Fleet, arguments: Namespace) -> int:
-    fleet.require_writable("open a shell")
+    fleet.actions.require_writable("open a shell")
     target = look_up_one(fleet, arguments)
     replica = None
     if arguments.rank is not None:
         replicas = target.replicas if isinstance(target, Job) else ()
         if (replica := next((one for one in replicas if one.rank == arguments.rank), None)) is None:
             raise UsageError(f"{target.name} has no rank {arguments.rank}")
-    return fleet.shell(target, replica)
+    return fleet.actions.shell(target, replica)
 
 
-def down(fleet: Fleet, arguments: Namespace) -> int:
-    _require_consent(fleet, arguments, "tear down")
+def act(fleet: Fleet, arguments: Namespace) -> int:
+    """Any declared action: `down`, `stop`, `start`, or a plugin's."""
+    spec = fleet.actions.specs.get(arguments.action)
+    if spec is None:
+        cause = f"`{arguments.command}` comes from a plugin that no provider here uses"
+        raise UsageError(cause, "Run `gpufleet doctor` to see the providers.")
+    _require_consent(fleet, arguments, spec.verb)
     snapshot = look_up(fleet, arguments, *arguments.names)
-    named = [resolve(snapshot, name, fleet.journal.ledger.launches) for name in arguments.names]
-    targets = list({target.id: target for target in named}.values())
-    confirm(teardown.confirm_teardown(fleet, targets), arguments)
+    targets = list({it.id: it for name in arguments.names for it in fleet.resolve(snapshot, name)}.values())
+    confirm(fleet.actions.confirm(spec.name, targets, fleet.running), arguments)
     with interruptible(fleet) as deadline, ProgressLine() as progress:
-        outcomes = teardown.tear_down(fleet, targets, progress, deadline)
+        outcomes = fleet.actions.perform(spec.name, targets, progress, deadline)
     for outcome in outcomes:
         say(outcome.message)
-    return exit_codes.first_that_applies(*(_CODES.get(outcome.state, exit_codes.OK) for outcome in outcomes))
-
-
-def stop(fleet: Fleet, arguments: Namespace) -> int:
-    _require_consent(fleet, arguments, "stop a machine")
-    node = _named_machine(fleet, arguments)
-    confirm(power.confirm_stop(fleet, node), arguments)
-    say(power.stop(fleet, node, fleet.running))
-    return exit_codes.OK
-
-
-def start(fleet: Fleet, arguments: Namespace) -> int:
-    _require_consent(fleet, arguments, "start a machine")
-    node = _named_machine(fleet, arguments)
-    confirm(power.confirm_start(fleet, node, fleet.running), arguments)
-    say(power.start(fleet, node, fleet.running))
-    return exit_codes.OK
+    return _exit_code(outcomes)
 
 
 def lease(fleet: Fleet, arguments: Namespace) -> int:
-    seconds = parse_lease(arguments.duration)
+    seconds, leases = parse_lease(arguments.duration), fleet.leases
     _require_consent(fleet, arguments, "change a lease")
     snapshot = look_up(fleet, arguments, arguments.name)
-    if seconds is None and (stray := leasing.unreachable_lease(fleet, snapshot, arguments.name)):
-        confirm(leasing.confirm_forgetting(stray), arguments)
-        say(leasing.forget_lease(fleet, stray))
+    if seconds is None and (stray := leases.unreachable(snapshot, arguments.name)):
+        confirm(leases.confirm_forgetting(stray), arguments)
+        say(leases.forget(stray))
         return exit_codes.OK
-    target = resolve(snapshot, arguments.name, fleet.journal.ledger.launches)
-    confirm(leasing.confirm_lease(fleet, target, seconds), arguments)
-    say(leasing.set_lease(fleet, target, seconds, fleet.running))
+    targets = fleet.resolve(snapshot, arguments.name)
+    first, *others = (leases.confirm(target, seconds) for target in targets)
+    question = first.question.replace(targets[0].name, arguments.name, 1) if others else first.question
+    confirm(Confirmation(question, [one.items[0] for one in (first, *others)], first.warnings), arguments)
+    for target in targets:
+        say(leases.set(target, seconds, fleet.running))
     return exit_codes.OK
 
 
@@ -74,23 +63,22 @@ def reap(fleet: Fleet, arguments: Namespace) -> int:
     """Silent when nothing is due, so that cron sends mail only when there is news."""
     by_hand = bool(sys.stdin and sys.stdin.isatty())
     with interruptible(fleet) as deadline:
-        results = reaping.reap(fleet, deadline, dry_run=arguments.dry_run, recurs=not by_hand)
-    for result in results:
-        if result.state in _CODES:
-            say(result.message)
+        outcomes = fleet.reaper.reap(deadline, dry_run=arguments.dry_run, recurs=not by_hand)
+    for outcome in outcomes:
+        if outcome.went_wrong:
+            say(outcome.message)
         else:
-            print(result.message)
-    return exit_codes.first_that_applies(*(_CODES.get(result.state, exit_codes.OK) for result in results))
+            print(outcome.message)
+    return _exit_code(outcomes)
+
+
+def _exit_code(outcomes: Sequence[Outcome]) -> int:
+    if any(outcome.state == "unconfirmed" for outcome in outcomes):
+        return exit_codes.UNCERTAIN
+    return exit_codes.FAILED if any(outcome.went_wrong for outcome in outcomes) else exit_codes.OK
 
 
 def _require_consent(fleet: Fleet, arguments: Namespace, action: str) -> None:
     """Before any provider is asked, so that a command that cannot go ahead fails at once."""
-    fleet.require_writable(action)
+    fleet.actions.require_writable(action)
     require_a_way_to_confirm(arguments)
-
-
-def _named_machine(fleet: Fleet, arguments: Namespace) -> Node:
-    target = look_up_one(fleet, arguments)
-    if isinstance(target, Job):
-        raise UsageError(f"{arguments.name!r} is a job", "Only rented machines stop and start.")
-    return target

@@ -50,7 +50,7 @@ def print_once(fleet: Fleet, arguments: Namespace) -> int:
         )
     report = _Report(whole, views, arguments)
     # The bundled price list is worth printing to someone who has no key yet.
-    nothing_to_ask = not fleet.sources and (views != ["prices"] or arguments.check)
+    nothing_to_ask = not fleet.provider_names and (views != ["prices"] or arguments.check)
     # A script gets a well-formed document even then, as it does when every provider fails.
     if not (nothing_to_ask and arguments.format in (None, "table")):
         report.print()

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from gpufleet.cli.records import tidy
-from gpufleet.model import CardState, JobStatus, Node, ProblemKind, Snapshot, Totals
+from gpufleet.fleet.problems import KINDS
+from gpufleet.model import CardState, JobStatus, Node, Snapshot, Totals
 from gpufleet.tasks.fit import largest_fit
 from gpufleet.views.grouping import Group
 
@@ -92,7 +93,7 @@ def _prices(snapshot: Snapshot) -> Iterator[_Gauge]:
 
 def _problems(snapshot: Snapshot) -> Iterator[_Gauge]:
     counts = Counter(problem.kind for problem in snapshot.problems if problem.snoozed_until is None)
-    problems = [({"kind": kind}, counts[kind]) for kind in get_args(ProblemKind)]
+    problems = [({"kind": kind}, counts[kind]) for kind in KINDS]
     yield _Gauge("problems", "Problems that are not snoozed.", problems)
     wasted = snapshot.wasted_per_hour
     yield _Gauge("wasted_dollars_per_hour", "What the problems waste, each dollar once.", [({}, wasted)])

@@ -11,7 +11,6 @@ from gpufleet.cli.streams import only_data_on_stdout
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.names import resolve
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Snapshot, Target
 from gpufleet.threads import spawn
@@ -35,7 +34,7 @@ def open_session(arguments: Namespace) -> Fleet:
 
 
 def require_providers(fleet: Fleet) -> None:
-    if not fleet.sources:
+    if not fleet.provider_names:
         raise no_providers(fleet)
 
 
@@ -44,7 +43,7 @@ def no_providers(fleet: Fleet) -> FleetError:
         return FleetError(
             f"{fleet.config.path} lists no providers", "Add one, or remove its `providers` key."
         )
-    places = [f"  {name}: {place}" for name, place in fleet.looked_for.items()]
+    places = [f"  {name}: {place}" for name, place in fleet.looked_for().items()]
     advice = "Set one of these up, or start a config with `gpufleet init`. To look around: gpufleet --demo"
     return FleetError("\n".join(["No provider was found. Looked for:", *places, advice]))
 
@@ -58,7 +57,7 @@ def report_providers(snapshot: Snapshot, *, partial_too: bool = True) -> None:
 def look_up(fleet: Fleet, arguments: Namespace, *names: str) -> Snapshot:
     """A listing in which to resolve names. An id names its provider, so the others need not be waited for."""
     require_providers(fleet)
-    named = {next((one for one in fleet.sources if _is_id_of(one, name)), None) for name in names}
+    named = {next((one for one in fleet.provider_names if _is_id_of(one, name)), None) for name in names}
     only = None if None in named or not named else [name for name in named if name]
     snapshot = fleet.collect(arguments.timeout, only=only)
     report_providers(snapshot, partial_too=False)
@@ -66,8 +65,8 @@ def look_up(fleet: Fleet, arguments: Namespace, *names: str) -> Snapshot:
 
 
 def look_up_one(fleet: Fleet, arguments: Namespace) -> Target:
-    """What the command's NAME means."""
-    return resolve(look_up(fleet, arguments, arguments.name), arguments.name, fleet.journal.ledger.launches)
+    """What the command's NAME means. Of a launch's several machines, the first."""
+    return fleet.resolve(look_up(fleet, arguments, arguments.name), arguments.name)[0]
 
 
 def _is_id_of(provider: str, name: str) -> bool:

@@ -3,14 +3,19 @@
 import re
 from collections.abc import Iterator
 
+from gpufleet.config import Config
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
+from gpufleet.fleet.collect.collector import Collector
 from gpufleet.fleet.collect.source import Source
-from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.collect.validation import validated
+from gpufleet.fleet.store import Store
 from gpufleet.fleet.store.database import StateError
 from gpufleet.model import Check, Totals, shown_by_default
 from gpufleet.sdk import protocols
+from gpufleet.sdk.actions import BUILT_IN
 from gpufleet.tasks.hooks import load_hook
+from gpufleet.tasks.policy import Policy
 from gpufleet.text import counted
 from gpufleet.threads import in_parallel
 
@@ -26,37 +31,41 @@ _ABILITIES = {
 }
 
 
-def diagnose_providers(fleet: Fleet, seconds: float) -> dict[str, list[Check]]:
-    def diagnose(source: Source) -> list[Check]:
-        with fleet.running.within(seconds) as deadline:
-            listing, own = in_parallel(lambda part: list(part(source, deadline)), (_listing, _own_checks))
-        failures = {_gist(check) for check in own if check.outcome == "failed"}
-        return [*own, *(check for check in listing if _gist(check) not in failures)]
+class Doctor:
+    def __init__(self, collector: Collector, store: Store, config: Config, policy: Policy) -> None:
+        self._collector, self._store, self._config, self._policy = collector, store, config, policy
 
-    return dict(zip(fleet.sources, in_parallel(diagnose, fleet.sources.values()), strict=True))
+    def check_providers(self, seconds: float) -> dict[str, list[Check]]:
+        def diagnose(source: Source) -> list[Check]:
+            with self._collector.running.within(seconds) as deadline:
+                listing, own = in_parallel(lambda part: list(part(source, deadline)), (_listing, _own_checks))
+            failures = {_gist(check) for check in own if check.outcome == "failed"}
+            return [*own, *(check for check in listing if _gist(check) not in failures)]
 
+        return dict(
+            zip(self._collector.sources, in_parallel(diagnose, self._collector.sources.values()), strict=True)
+        )
 
-def diagnose_state(fleet: Fleet) -> list[Check]:
-    config = fleet.config.path
-    checks = [Check(outcome="ok", finding=f"Config: {config or 'none, so providers are discovered'}")]
-    for name in fleet.policy.hooks:
+    def check_state(
+        self,
+    ) -> list[Check]:
+        config = self._config.path
+        checks = [Check(outcome="ok", finding=f"Config: {config or 'none, so providers are discovered'}")]
+        for name in self._policy.hooks:
+            try:
+                load_hook(name)
+            except FleetError as error:
+                checks.append(_failure(error))
         try:
-            load_hook(name)
-        except FleetError as error:
-            checks.append(_failure(error))
-    try:
-        fleet.journal.check_writable()
-    except StateError as error:
-        return [*checks, _failure(error)]
-    checks.append(Check(outcome="ok", finding=f"State: {fleet.folders.state}"))
-    ledger, now = fleet.journal.ledger, fleet.clock()
-    if unenforced := [
-        one.name for one in ledger.leases.values() if not ledger.is_enforced(one.provider, one.account, now)
-    ]:
-        finding = f"Nothing is enforcing the leases of {', '.join(unenforced)}"
-        fix = "Keep a dashboard open, or run `gpufleet reap` from cron."
-        checks.append(Check(outcome="warning", finding=finding, fix=fix))
-    return checks
+            self._store.journal.check_writable()
+        except StateError as error:
+            return [*checks, _failure(error)]
+        checks.append(Check(outcome="ok", finding=f"State: {self._store.folder}"))
+        if unenforced := [lease.name for lease in self._store.unenforced_leases()]:
+            finding = f"Nothing is enforcing the leases of {', '.join(unenforced)}"
+            fix = "Keep a dashboard open, or run `gpufleet reap` from cron."
+            checks.append(Check(outcome="warning", finding=finding, fix=fix))
+        return checks
 
 
 def _own_checks(source: Source, deadline: Deadline) -> Iterator[Check]:
@@ -65,7 +74,7 @@ def _own_checks(source: Source, deadline: Deadline) -> Iterator[Check]:
     def gather(step: Deadline) -> None:
         if isinstance(provider := source.provider, protocols.Diagnoses):
             for check in provider.checks(step):
-                checks.append(check)  # One by one: those before a failure still count.
+                checks.append(validated(check, Check, "checks"))  # Those before a failure still count.
 
     try:
         source.call(gather, deadline)
@@ -76,18 +85,19 @@ def _own_checks(source: Source, deadline: Deadline) -> Iterator[Check]:
 
 def _listing(source: Source, deadline: Deadline) -> Iterator[Check]:
     try:
-        inventory = source.list_now(deadline).inventory
+        listing = source.list_now(deadline)
     except FleetError as error:
         yield _failure(error)
         return
-    nodes = [node for node in inventory.nodes if shown_by_default(node)]
-    jobs = counted(sum(map(shown_by_default, inventory.jobs)), "job")
+    nodes = [node for node in listing.nodes if shown_by_default(node)]
+    jobs = counted(sum(map(shown_by_default, listing.jobs)), "job")
     totals = Totals.of(nodes)
     hardware = f"{counted(len(nodes), 'node')}, {counted(totals.gpus, 'GPU')} and "
-    yield Check(outcome="ok", finding=f"Found {'' if inventory.nodes_hidden else hardware}{jobs}")
-    if inventory.partial:
-        yield Check(outcome="warning", finding=_POINTER_TO_DOCTOR.sub("", inventory.partial))
+    yield Check(outcome="ok", finding=f"Found {'' if listing.inventory.nodes_hidden else hardware}{jobs}")
+    if listing.partial:
+        yield Check(outcome="warning", finding=_POINTER_TO_DOCTOR.sub("", listing.partial))
     abilities = [name for protocol, name in _ABILITIES.items() if source.can(protocol)]
+    abilities += [spec.verb for spec in source.actions.values() if spec not in BUILT_IN]
     yield Check(outcome="ok", finding=f"Supports: {', '.join(['list', *abilities])}")
     # A node with an instance type may yet get a list price.
     unpriced = [it for it in nodes if it.cost_per_hour is None and not (it.rented or it.instance_type)]

@@ -26,15 +26,16 @@ from gpufleet.model.launching import (
 )
 from gpufleet.model.readings import NO_SAMPLE, CardHistory, Reading, Trace
 from gpufleet.model.record import job_id, node_id
+from gpufleet.model.rows import Overlay, Rows
 from gpufleet.model.snapshot import (
     Problem,
-    ProblemKind,
     ProviderState,
     ProviderStatus,
     Remedy,
     Snapshot,
     Totals,
     Waste,
+    node_ids_of,
     shown_by_default,
     total_waste,
 )
@@ -80,10 +81,10 @@ __all__ = [
     "NodeStatus",
     "Offer",
     "OfferSource",
+    "Overlay",
     "Plan",
     "Pool",
     "Problem",
-    "ProblemKind",
     "ProviderState",
     "ProviderStatus",
     "Quota",
@@ -92,6 +93,7 @@ __all__ = [
     "Remedy",
     "Replica",
     "Room",
+    "Rows",
     "Slice",
     "Snapshot",
     "Supply",
@@ -104,6 +106,7 @@ __all__ = [
     "cards",
     "job_id",
     "node_id",
+    "node_ids_of",
     "shown_by_default",
     "total_waste",
 ]

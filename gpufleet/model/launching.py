@@ -37,7 +37,8 @@ class Offer(Record, frozen=True, kw_only=True):
 
     @property
     def id(self) -> str:
-        return f"{self.provider}/offer/{self.key!a}/{self.gpus}/{self.region}/{self.tier}"
+        pool = f"/{self.pool}" if self.owned and self.pool not in (None, "default") else ""
+        return f"{self.provider}/offer/{self.key!a}/{self.gpus}/{self.region}/{self.tier}{pool}"
 
     @property
     def owned(self) -> bool:

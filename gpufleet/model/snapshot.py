@@ -1,5 +1,6 @@
 """The whole fleet at one moment: the only thing that views read."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -7,17 +8,15 @@ from typing import Literal
 
 import msgspec
 
-from gpufleet.model.hardware import Gpu, Node, Volume
-from gpufleet.model.inventory import Credit, Quota
+from gpufleet.model.hardware import CardCounts, Gpu, Node, Volume
+from gpufleet.model.inventory import Credit, Pool, Quota
 from gpufleet.model.launching import Offer
 from gpufleet.model.readings import CardHistory
 from gpufleet.model.record import Record
+from gpufleet.model.rows import Rows
 from gpufleet.model.work import Job, Target
 
 ProviderStatus = Literal["loading", "ok", "partial", "stale", "error"]
-ProblemKind = Literal[
-    "idle", "pending", "unhealthy", "stuck", "finished", "stopped", "lease", "unconfirmed", "budget"
-]
 Remedy = Literal["terminate", "launch", "lease", "logs", "describe"]
 # Dollars an hour by what is paid for. A longer key is part of a shorter one: node, card, a job's share of it.
 Waste = Mapping[tuple[str | int, ...], float]
@@ -33,8 +32,7 @@ class ProviderState(Record, frozen=True, kw_only=True):
     experimental: bool = False
     aliases: tuple[str, ...] = ()  # other names of its type
     can_launch: bool = False
-    sells: bool = False
-    queues: bool = False  # it accepts a job that does not fit yet
+    pools: Sequence[Pool] = ()
     nodes_hidden: bool = False
     credit: Credit | None = None
     quotas: Sequence[Quota] = ()
@@ -43,7 +41,7 @@ class ProviderState(Record, frozen=True, kw_only=True):
 
 
 class Problem(Record, frozen=True, kw_only=True):
-    kind: ProblemKind
+    kind: str  # one of `fleet.problems.KINDS`
     key: str  # stable while the problem lasts
     subject: str  # the id of a node, job or volume; otherwise a provider's name, or "fleet"
     name: str  # the subject, as people call it
@@ -75,19 +73,22 @@ class Totals(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, nodes: Iterable[Node]) -> "Totals":
-        nodes = list(nodes)
-        counts = [node.counts for node in nodes]
-        gpus, used, free, unavailable, unknown = map(sum, zip(*counts, strict=True)) if nodes else (0,) * 5
+        kinds = (nodes.tally(_summary) if isinstance(nodes, Rows) else Counter(map(_summary, nodes))).items()
+        cards = CardCounts(*(sum(counts[at] * n for (counts, _, _), n in kinds) for at in range(5)))
         return cls(
-            gpus=gpus,
-            gpus_used=used,
-            gpus_free=free,
-            gpus_unavailable=unavailable,
-            gpus_unknown=unknown,
-            gpus_unpriced=sum(node.counts.total for node in nodes if node.cost_per_hour is None),
-            nodes_uncounted=sum(node.cards is None for node in nodes),
-            cost_per_hour=round(sum((node.cost_per_hour or 0.0 for node in nodes), 0.0), 4),
+            gpus=cards.total,
+            gpus_used=cards.used,
+            gpus_free=cards.free,
+            gpus_unavailable=cards.unavailable,
+            gpus_unknown=cards.unknown,
+            gpus_unpriced=sum(counts.total * n for (counts, cost, _), n in kinds if cost is None),
+            nodes_uncounted=sum(n for (_, _, uncounted), n in kinds if uncounted),
+            cost_per_hour=round(sum(((cost or 0.0) * n for (_, cost, _), n in kinds), 0.0), 4),
         )
+
+
+def _summary(node: Node) -> tuple[CardCounts, float | None, bool]:
+    return node.counts, node.cost_per_hour, node.cards is None
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -95,8 +96,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     taken_at: datetime
     providers: Sequence[ProviderState] = ()
-    nodes: Sequence[Node] = ()  # with and without GPUs
-    jobs: Sequence[Job] = ()  # likewise
+    nodes: Rows[Node] = msgspec.field(default_factory=Rows)  # with and without GPUs
+    jobs: Rows[Job] = msgspec.field(default_factory=Rows)  # likewise
     volumes: Sequence[Volume] = ()
     offers: Sequence[Offer] = ()
     problems: Sequence[Problem] = ()  # costliest first, snoozed ones last
@@ -104,47 +105,38 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     idle_below: float = 5  # percent of load
     history: Mapping[tuple[str, int], CardHistory] = {}  # by node id and card index
 
+    def __post_init__(self) -> None:
+        for name in ("nodes", "jobs"):
+            if not isinstance(rows := getattr(self, name), Rows):
+                msgspec.structs.force_setattr(self, name, Rows(rows))
+
     @cached_property
     def totals(self) -> Totals:
-        return Totals.of(node for node in self.nodes if shown_by_default(node))
+        return Totals.of(self.nodes.where(shown_by_default))
 
-    @cached_property
-    def shown_jobs(self) -> Sequence[Job]:
-        """Those that are `shown_by_default`: on most clusters, a small part."""
-        return [job for job in self.jobs if job.gpus != 0 or job.launch_id is not None]
-
-    @cached_property
-    def nodes_by_id(self) -> Mapping[str, Node]:
-        return {node.id: node for node in self.nodes}
-
-    @cached_property
-    def jobs_by_id(self) -> Mapping[str, Job]:
-        return {job.id: job for job in self.jobs}
-
-    @cached_property
-    def _shown_jobs_by_id(self) -> Mapping[str, Job]:
-        return {job.id: job for job in self.shown_jobs}
-
-    @cached_property
-    def _jobs_by_node(self) -> Mapping[str, list[Job]]:
-        return by_node(self.jobs)
+    @property
+    def shown_jobs(self) -> Rows[Job]:
+        """On most clusters, a small part."""
+        return self.jobs.where(shown_by_default)
 
     def find(self, target_id: str) -> Target | None:
-        return self.nodes_by_id.get(target_id) or self.find_job(target_id)
+        return self.find_node(target_id) or self.find_job(target_id)
+
+    def find_node(self, node_id: str) -> Node | None:
+        return self.nodes.get(node_id)
 
     def find_job(self, job_id: str) -> Job | None:
-        """The far longer list of hidden jobs is indexed only once one of them is wanted."""
-        return self._shown_jobs_by_id.get(job_id) or self.jobs_by_id.get(job_id)
+        return self.jobs.get(job_id)
 
     def provider(self, name: str) -> ProviderState | None:
         return next((provider for provider in self.providers if provider.name == name), None)
 
     def jobs_on(self, node: Node) -> Sequence[Job]:
         """Finished jobs included."""
-        return self._jobs_by_node.get(node.id, ())
+        return self.jobs.grouped(node_ids_of).get(node.id, ())
 
     def nodes_of(self, job: Job) -> list[Node]:
-        return [self.nodes_by_id[node] for node in job.nodes if node in self.nodes_by_id]
+        return list(filter(None, map(self.find_node, job.nodes)))
 
     def cards_of(self, job: Job) -> list[tuple[Node, Gpu]]:
         return [
@@ -164,19 +156,15 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         cost = 0.0
         for replica in job.replicas:
             if replica.gpus:
-                node = self.nodes_by_id.get(replica.node or "")
+                node = self.find_node(replica.node or "")
                 if node is None or node.cost_per_gpu_hour is None:
                     return None
                 cost += replica.gpus * node.cost_per_gpu_hour
         return None if job.gpus is None and not job.gpus_held and not job.finished else cost
 
 
-def by_node(jobs: Iterable[Job]) -> dict[str, list[Job]]:
-    placed: dict[str, list[Job]] = {}
-    for job in jobs:
-        for node in job.nodes:
-            placed.setdefault(node, []).append(job)
-    return placed
+def node_ids_of(job: Job) -> Sequence[str]:
+    return job.nodes
 
 
 def total_waste(problems: Iterable[Problem]) -> float:

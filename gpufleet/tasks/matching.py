@@ -13,14 +13,14 @@ def could_hold(node: Node, task: Task, *, in_slices: bool) -> bool:
         return True
     slices = (kind.total for kind in node.slices if in_slices)
     has_enough = node.cards is None or max([len(node.cards), *slices]) >= task.gpus
-    return has_enough and _is_right_card(task, node.gpu_model, card_memory(node))
+    return has_enough and is_right_card(task, node.gpu_model, card_memory(node))
 
 
 def card_memory(node: Node) -> float | None:
     return node.cards[0].memory_gib if node.cards else None
 
 
-def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> bool:
+def is_right_card(task: Task, model: str | None, memory_gib: float | None) -> bool:
     known = spec(model)
     memory_gib = memory_gib or (known.memory_gib if known else None)
     if task.gpu_memory_gib and (memory_gib or 0) < task.gpu_memory_gib * _LEAST_MEMORY_SHARE:
@@ -32,7 +32,7 @@ def _is_right_card(task: Task, model: str | None, memory_gib: float | None) -> b
 
 def is_big_enough(offer: Offer, task: Task) -> bool:
     if task.gpus:
-        right_cards = offer.gpus >= task.gpus and _is_right_card(task, offer.gpu_model, offer.gpu_memory_gib)
+        right_cards = offer.gpus >= task.gpus and is_right_card(task, offer.gpu_model, offer.gpu_memory_gib)
     else:  # Nobody means to rent GPUs for a task that asks for none, unless it names their machine.
         right_cards = offer.gpus == 0 or bool(task.instance_type)
     if task.instance_type:

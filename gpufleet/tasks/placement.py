@@ -6,21 +6,22 @@ from functools import cached_property
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from gpufleet.errors import FleetError, explain
-from gpufleet.model import OWNED_TIER, Demand, Node, Offer, Plan, ProviderState, Snapshot, Task
+from gpufleet.model import OWNED_TIER, Demand, Node, Offer, Plan, Pool, ProviderState, Snapshot, Task
 from gpufleet.tasks.fit import fits_now, free_units
-from gpufleet.tasks.matching import card_memory, could_hold, is_big_enough, is_where_asked
+from gpufleet.tasks.matching import card_memory, could_hold, is_big_enough, is_right_card, is_where_asked
 from gpufleet.tasks.policy import Policy
 from gpufleet.tasks.request import LaunchRequest
-from gpufleet.text import counted, plain
+from gpufleet.text import counted, describe_gpus, plain
 from gpufleet.units import dollars
 
-# "maybe": own nodes that the user may not see. "queue": own nodes that are full, on a provider that queues.
+# "maybe": own nodes that the user may not see, or that are yet to be added. "queue": a full pool that queues.
 Outlook = Literal["now", "maybe", "queue", "sold out"]
 Planner = Callable[[Task, Offer], Plan]
 
-CANDIDATES_PER_PROVIDER = 12
+CANDIDATES_PER_POOL = 12
 _HALF_A_CENT = 0.005
 
 
@@ -58,7 +59,7 @@ def rank(
 ) -> Ranking:
     """Own free capacity first, then live stock by price, then own queues.
 
-    `planner` gives the provider its say: it raises its reason against an offer, or tells what it would send.
+    `planner` asks the provider, which raises its reason against an offer, or returns what it would send.
     """
     found: list[Candidate] = []
     ruled_out = []
@@ -91,13 +92,6 @@ def rank(
     )
 
 
-def describe_gpus(gpus: float, model: str | None) -> str:
-    """`8x H100`, `2 GPUs` or `no GPUs`."""
-    if not gpus:
-        return "no GPUs"
-    return f"{gpus:g}x {model}" if model else counted(gpus, "GPU")
-
-
 class _Search:
     """One provider's candidates, and along the way the reasons against the rest."""
 
@@ -124,19 +118,27 @@ class _Search:
         if reason := self._provider_objection(task):
             self._reasons.append(reason)
             return []
-        matching = list(self._for_rent(task) if self._provider.sells else self._on_own_nodes(task))
+        pools = self._provider.pools
+        named = [pool for pool in pools if pool.name == task.queue]
+        return [candidate for pool in named or pools for candidate in self._in_pool(task, pool)]
+
+    def _in_pool(self, task: Task, pool: Pool) -> list[Candidate]:
+        if reason := self._pool_objection(task, pool):
+            self._reasons.append(reason)
+            return []
+        matching = list(self._for_rent(task, pool) if pool.rents else self._on_own_nodes(task, pool))
         if not matching:
-            self._reasons.append(self._nothing_matches(task))
+            self._reasons.append(_nothing_matches(task, pool))
             return []
         matching.sort(key=lambda one: (one.outlook == "sold out", _price(one)))
         accepted: list[Candidate] = []
         objections = []
         for candidate in matching:
             try:
-                accepted.append(self._examined(candidate))
+                accepted.append(_within_quota(self._examined(candidate, pool), pool))
             except FleetError as error:
                 objections.append(explain(error))
-            if len(accepted) == CANDIDATES_PER_PROVIDER:
+            if len(accepted) == CANDIDATES_PER_POOL:
                 break
         self._reasons += objections[:1]
         return accepted
@@ -149,10 +151,16 @@ class _Search:
             return provider.error
         if provider.status == "loading":
             return "has not answered yet"
-        if not provider.can_launch:
-            return "cannot launch"
-        if provider.offers_error:
-            return f"no live prices: {provider.offers_error}"
+        return None if provider.can_launch else "cannot launch"
+
+    def _pool_objection(self, task: Task, pool: Pool) -> str | None:
+        if pool.rents and self._provider.offers_error:
+            return f"no live prices: {self._provider.offers_error}"
+        most = pool.max_nodes or (math.inf if self._planner else 1)
+        if task.nodes > most:
+            return f"runs a job on {'one node' if most == 1 else f'at most {most:g} nodes'}, not {task.nodes}"
+        if pool.gpus_limit is not None and task.gpus * task.nodes > pool.gpus_limit:
+            return f"the quota of {pool.name} is {counted(pool.gpus_limit, 'GPU')}"
         return None
 
     def _is_named(self, infra: str) -> bool:
@@ -161,16 +169,16 @@ class _Search:
         names = (self._provider.name, self._provider.type, *self._provider.aliases)
         return infra.lower() in (name.lower() for name in names)
 
-    def _examined(self, candidate: Candidate) -> Candidate:
+    def _examined(self, candidate: Candidate, pool: Pool) -> Candidate:
         """Raises the reason against it."""
         if reason := self._policy.objection(candidate.task, candidate.offer, self._provider):
             raise FleetError(reason)
         plan = self._planner(candidate.task, candidate.offer) if self._planner else None
         if reason := self._price_objection(candidate):
             raise FleetError(reason)
-        if plan and plan.demand and not self._provider.nodes_hidden:
+        if plan and plan.demand and not (pool.rents or self._provider.nodes_hidden):
             try:
-                return self._fitted(candidate.task, candidate.offer, self._own_nodes, plan.demand)
+                return _fitted(candidate.task, candidate.offer, pool, self._nodes_of(pool), plan.demand)
             except (Exception, SystemExit) as error:  # A demand's constraints are a plugin's code.
                 raise FleetError(f"its plugin failed to say where it may run: {explain(error)}") from error
         return candidate
@@ -182,27 +190,36 @@ class _Search:
             return "its price is unknown, and a highest price is set"
         return f"{dollars(candidate.rent_per_hour)}/h is over the limit of {dollars(self._max_price)}/h"
 
-    def _for_rent(self, task: Task) -> Iterator[Candidate]:
+    def _for_rent(self, task: Task, pool: Pool) -> Iterator[Candidate]:
         for offer in self._snapshot.offers:
             live_here = offer.provider == self._provider.name and offer.source == "live" and not offer.owned
-            if live_here and is_big_enough(offer, task) and is_where_asked(offer, task):
-                yield Candidate(
-                    task=task, offer=offer, outlook="sold out" if offer.available is False else "now"
-                )
+            fits = live_here and is_big_enough(offer, task) and is_where_asked(offer, task)
+            if fits and self._pool_of(offer) is pool:
+                outlook: Outlook = _full(pool) if offer.available is False else "now"
+                yield Candidate(task=task, offer=replace(offer, pool=pool.name or None), outlook=outlook)
 
-    def _on_own_nodes(self, task: Task) -> Iterator[Candidate]:
+    def _pool_of(self, offer: Offer) -> Pool | None:
+        pools = [pool for pool in self._provider.pools if pool.rents and offer.pool in (None, pool.name)]
+        return min(pools, key=lambda pool: (pool.payment == "spot") != (offer.tier == "spot"), default=None)
+
+    def _on_own_nodes(self, task: Task, pool: Pool) -> Iterator[Candidate]:
         gpus = math.ceil(task.gpus)
         if self._provider.nodes_hidden:
-            yield Candidate(task=task, offer=self._own_offer(task, task.gpu_model, []), outlook="maybe")
+            yield Candidate(task=task, offer=self._own_offer(task, pool, task.gpu_model, []), outlook="maybe")
             return
         groups: dict[str | None, list[Node]] = {}
-        for node in self._own_nodes:
-            # Only a scheduler answers a request for GPUs with slices or shares.
-            if could_hold(node, task, in_slices=self._provider.queues):
+        for node in self._nodes_of(pool):
+            if could_hold(node, task, in_slices=pool.shares):
                 groups.setdefault(node.gpu_model if gpus else None, []).append(node)
+        for addable in pool.grows if gpus else ():
+            if is_right_card(task, addable, None):
+                groups.setdefault(addable, [])
         demand = Demand(replicas=task.nodes, gpus=gpus, cpus=task.cpus or 0, memory_gib=task.memory_gib or 0)
         for model, nodes in groups.items():
-            yield self._fitted(task, self._own_offer(task, model, nodes), nodes, demand)
+            yield _fitted(task, self._own_offer(task, pool, model, nodes), pool, nodes, demand)
+
+    def _nodes_of(self, pool: Pool) -> list[Node]:
+        return [node for node in self._own_nodes if not node.pools or pool.name in node.pools]
 
     @cached_property
     def _own_nodes(self) -> list[Node]:
@@ -210,15 +227,7 @@ class _Search:
             node for node in self._snapshot.nodes if node.provider == self._provider.name and not node.rented
         ]
 
-    def _fitted(self, task: Task, offer: Offer, nodes: Sequence[Node], demand: Demand) -> Candidate:
-        full: Outlook = "queue" if self._provider.queues else "sold out"
-        outlooks: dict[bool | None, Outlook] = {True: "now", None: "maybe", False: full}
-        fits = fits_now(nodes, demand)
-        stock = f"{sum(free_units(nodes, demand))} free" if demand.gpus and fits is not None else None
-        offer = msgspec.structs.replace(offer, available=fits, stock=stock)
-        return Candidate(task=task, offer=offer, outlook=outlooks[fits])
-
-    def _own_offer(self, task: Task, model: str | None, nodes: Sequence[Node]) -> Offer:
+    def _own_offer(self, task: Task, pool: Pool, model: str | None, nodes: Sequence[Node]) -> Offer:
         gpus = math.ceil(task.gpus)
         rate = next((node.cost_per_gpu_hour for node in nodes if node.cost_per_gpu_hour is not None), None)
         return Offer(
@@ -227,36 +236,55 @@ class _Search:
             gpu_model=model,
             gpus=gpus,
             tier=OWNED_TIER,
+            pool=pool.name or None,
             price_per_hour=None if rate is None else rate * gpus,
             gpu_memory_gib=card_memory(nodes[0]) if nodes and gpus else None,
             as_of=self._provider.as_of,
         )
 
-    def _nothing_matches(self, task: Task) -> str:
-        wishes = [
-            f"{task.gpu_memory_gib:g} GB or more a card" if task.gpu_memory_gib else None,
-            task.gpu_vendor,
-            task.instance_type,
-        ]
-        if not self._provider.sells:
-            return f"no node has {_with_wishes(describe_gpus(task.gpus, task.gpu_model), wishes)}"
+
+def _fitted(task: Task, offer: Offer, pool: Pool, nodes: Sequence[Node], demand: Demand) -> Candidate:
+    fits = fits_now(nodes, demand)
+    stock = f"{sum(free_units(nodes, demand))} free" if demand.gpus and fits is not None else None
+    if fits is False and offer.gpu_model in pool.grows:
+        fits, stock = None, "adds nodes"
+    outlooks: dict[bool | None, Outlook] = {True: "now", None: "maybe", False: _full(pool)}
+    return Candidate(task=task, offer=replace(offer, available=fits, stock=stock), outlook=outlooks[fits])
+
+
+def _within_quota(candidate: Candidate, pool: Pool) -> Candidate:
+    left = math.inf if pool.gpus_limit is None else pool.gpus_limit - (pool.gpus_used or 0)
+    if candidate.offer.gpus * candidate.task.nodes <= max(0, left):
+        return candidate
+    offer = replace(candidate.offer, available=False, stock=f"{max(0, left):g} left of its quota")
+    return Candidate(task=candidate.task, offer=offer, outlook=_full(pool))
+
+
+def _full(pool: Pool) -> Outlook:
+    return "queue" if pool.queues else "sold out"
+
+
+def _nothing_matches(task: Task, pool: Pool) -> str:
+    wishes = [
+        describe_gpus(task.gpus, task.gpu_model),
+        f"{task.gpu_memory_gib:g} GB or more a card" if task.gpu_memory_gib else None,
+        task.gpu_vendor,
+        task.instance_type,
+    ]
+    if pool.rents:
         wishes += [
             f"{task.cpus:g} CPUs" if task.cpus else None,
             f"{task.memory_gib:g} GiB of memory" if task.memory_gib else None,
             task.tier,
             f"in {task.region}" if task.region else None,
         ]
-        return f"sells no machine with {_with_wishes(describe_gpus(task.gpus, task.gpu_model), wishes)}"
-
-
-def _with_wishes(gpus: str, wishes: Sequence[str | None]) -> str:
-    return ", ".join([gpus, *filter(None, wishes)])
+    return f"{'sells no machine with' if pool.rents else 'no node has'} {', '.join(filter(None, wishes))}"
 
 
 def _no_room(candidates: Sequence[Candidate]) -> str:
     cheapest = min(candidates, key=_price)
     gpus = describe_gpus(cheapest.offer.gpus, cheapest.offer.gpu_model)
-    if cheapest.offer.owned:
+    if cheapest.offer.owned or "quota" in (cheapest.offer.stock or ""):
         return f"no room for {gpus} now" + (f" ({cheapest.offer.stock})" if cheapest.offer.stock else "")
     return f"{gpus} is sold out"
 

@@ -3,7 +3,8 @@
 import msgspec
 from textual.message import Message
 
-from gpufleet.fleet.fleet import Fleet, Notice
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.notices import Notice
 from gpufleet.model import Snapshot
 from gpufleet.tui.dashboard import Dashboard
 from gpufleet.tui.feed import Feed
@@ -31,7 +32,7 @@ class FleetApp(ThemedApp[None]):
         self._keys = Keymap(fleet.config.keys, read_only=fleet.read_only)
         self._feed = Feed(fleet, lambda snapshot: self.post_message(Fresh(snapshot)), self._fail)
         self.navigator = Navigator(
-            Snapshot(taken_at=fleet.clock(), providers=[source.state() for source in fleet.sources.values()]),
+            Snapshot(taken_at=fleet.clock(), providers=fleet.provider_states()),
             self._keys,
             _starting_point(load_preferences(fleet.folders), options),
             filter_text=options.filter_text,

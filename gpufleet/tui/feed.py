@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable
 
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.model import Snapshot
-from gpufleet.model.snapshot import by_node
+from gpufleet.model import Snapshot, node_ids_of
 from gpufleet.threads import spawn
 from gpufleet.views.context import ViewContext
 from gpufleet.views.jobs import JOBS
@@ -73,7 +72,7 @@ class Feed:
 def _warm_up(snapshot: Snapshot) -> None:
     """Work that is done once for all that was loaded, and would otherwise stall the first keys."""
     JOBS.rows(ViewContext(snapshot, show_all=True))  # Each record keeps its sort key,
-    by_node(snapshot.jobs)  # and the ids of its nodes.
+    snapshot.jobs.grouped(node_ids_of)
     gc.collect(1)
 
 

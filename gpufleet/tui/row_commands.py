@@ -83,13 +83,13 @@ class RowCommands:
             targets = list({target.id: target for target in found if target}.values())
             yield Choice(
                 "teardown",
-                partial(self._tear_down, targets),
+                partial(self._act, "terminate", targets),
                 f"tear down {len(targets)} marked",
                 foremost=True,
             )
 
     def _on_target(self, target: Target, record: object) -> Iterator[Choice]:
-        actions = self._fleet.actions(target)
+        actions = self._fleet.actions.allowed(target)
         replica = record.replica if isinstance(record, Rank) else None
         if "logs" in actions:
             yield Choice("logs", partial(self._logs, target, replica), "logs")
@@ -98,15 +98,14 @@ class RowCommands:
         if replica:
             return  # Ending one replica would end its whole job, which is not what its row names.
         if "terminate" in actions:
-            yield Choice("teardown", partial(self._tear_down, [target]), "tear down")
+            yield Choice("teardown", partial(self._act, "terminate", [target]), "tear down")
             if isinstance(page := self._navigator.page, TablePage):
                 yield Choice("mark", page.cursor.toggle_mark)
         if "lease" in actions:
             yield Choice("lease", partial(self._edit_lease, target), "lease")
-        if isinstance(target, Node) and actions & {"stop", "start"}:
-            yield Choice(
-                "stop-start", partial(self._stop_or_start, target), "stop" if "stop" in actions else "start"
-            )
+        for spec in self._fleet.actions.specs.values():
+            if spec.binding == "stop-start" and spec.name in actions:
+                yield Choice(spec.binding, partial(self._act, spec.name, [target]), spec.verb)
 
     def _looking(self, record: object, target: Target | None) -> Iterator[Choice]:
         navigator = self._navigator
@@ -114,7 +113,7 @@ class RowCommands:
         if isinstance(navigator.page, TablePage):
             if view := inside(record):
                 yield Choice("open", lambda: navigator.enter(TablePage(view, navigator.context)), "open")
-            if isinstance(record, Rank) and "logs" in self._fleet.actions(record.job):
+            if isinstance(record, Rank) and "logs" in self._fleet.actions.allowed(record.job):
                 yield Choice("open", partial(self._logs, record.job, record.replica))
             if subject:
                 yield Choice("open", partial(self._describe, subject))
@@ -126,7 +125,7 @@ class RowCommands:
     def _on_problem(self, problem: Problem) -> Iterator[Choice]:
         def snooze() -> None:
             try:
-                self._fleet.snooze(problem, 0 if problem.snoozed_until else SNOOZE_SECONDS)
+                self._fleet.store.snooze(problem, 0 if problem.snoozed_until else SNOOZE_SECONDS)
             except FleetError as error:
                 self._app.notify(str(error), severity="error")
                 return
@@ -156,20 +155,15 @@ class RowCommands:
 
         self._app.push_screen(LogScreen(self._fleet, target, replica))
 
-    def _tear_down(self, targets: Sequence[Target]) -> None:
-        from gpufleet.tui.dialogs.actions import tear_down
+    def _act(self, name: str, targets: Sequence[Target]) -> None:
+        from gpufleet.tui.dialogs.actions import act
 
-        tear_down(self._app, self._fleet, targets, self._navigator.unmark)
+        act(self._app, self._fleet, name, targets, self._navigator.unmark)
 
     def _edit_lease(self, target: Target) -> None:
         from gpufleet.tui.dialogs.actions import edit_lease
 
         edit_lease(self._app, self._fleet, target)
-
-    def _stop_or_start(self, node: Node) -> None:
-        from gpufleet.tui.dialogs.actions import stop_or_start
-
-        stop_or_start(self._app, self._fleet, node)
 
 
 def _addresses(record: object, target: Target | None) -> list[str]:

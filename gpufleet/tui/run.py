@@ -15,7 +15,7 @@ WANTS_DEMO = -1  # No exit code: the user has no provider and chose the demo, wh
 
 def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
     """The exit code, or WANTS_DEMO."""
-    if not fleet.sources:
+    if not fleet.provider_names:
         from gpufleet.tui.welcome import WelcomeApp
 
         welcome = WelcomeApp(fleet, ascii=options.ascii)
@@ -37,9 +37,7 @@ def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
 
 
 def _unenforced_leases(fleet: Fleet) -> str | None:
-    ledger, now = fleet.journal.ledger, fleet.clock()
-    standing = (lease for lease in ledger.leases.values() if not lease.missing_since)
-    names = [it.name for it in standing if not ledger.is_enforced(it.provider, it.account, now)]
+    names = [lease.name for lease in fleet.store.unenforced_leases() if not lease.missing_since]
     if not names or fleet.simulated:
         return None
     return plain(

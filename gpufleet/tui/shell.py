@@ -29,7 +29,7 @@ def _run(fleet: Fleet, target: Target, replica: Replica | None) -> str | None:
     # Ctrl-C while connecting is for the shell. The event loop's own handler would end the dashboard.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        code = fleet.shell(target, replica)
+        code = fleet.actions.shell(target, replica)
     except KeyboardInterrupt:
         return None
     except Exception as error:

@@ -26,7 +26,7 @@ def _looked_for(places: Mapping[str, str], width: int) -> list[Cell]:
 def _text(fleet: Fleet, width: int) -> list[Cell]:
     path = plain(str(fleet.config.path or default_config_path()))
     if fleet.config.providers is None:
-        found = [cell("No provider was found. It looked for:"), (), *_looked_for(fleet.looked_for, width)]
+        found = [cell("No provider was found. It looked for:"), (), *_looked_for(fleet.looked_for(), width)]
     else:
         found = [cell("The config file lists no providers.")]
     advice = f"Set one of these up, or name your clusters, clouds and SSH hosts under providers in {path}"

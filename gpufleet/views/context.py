@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 
-from gpufleet.model import CardHistory, Gpu, Job, Node, Problem, ProviderState, Target, Totals
-from gpufleet.model.snapshot import by_node
+from gpufleet.model import CardHistory, Gpu, Job, Node, Problem, ProviderState, Target, Totals, node_ids_of
 from gpufleet.views.filtering import Selection
 
 
@@ -52,16 +51,16 @@ class ViewContext(Selection):
         dearest_first = sorted(priced, key=lambda it: (it.price_per_gpu_hour, it.gpus, it.id), reverse=True)
         return set({offer.gpu_model: offer.id for offer in dearest_first}.values())
 
-    @cached_property
-    def _shown_by_node(self) -> Mapping[str, list[Job]]:
-        return by_node(self.whole.shown_jobs)
-
     def seconds_since(self, moment: datetime | None) -> float | None:
         return None if moment is None else (self.now - moment).total_seconds()
 
     def tenants(self, node: Node) -> list[Job]:
         """The jobs that hold a node now, the largest first."""
-        jobs = self.snapshot.jobs_on(node) if self.show_all else self._shown_by_node.get(node.id, ())
+        jobs = (
+            (self.whole.jobs if self.show_all else self.whole.shown_jobs)
+            .grouped(node_ids_of)
+            .get(node.id, ())
+        )
         return sorted((job for job in jobs if not job.finished), key=lambda job: (-job.gpus_held, job.name))
 
     def concerns(self, target: Target) -> list[str]:

@@ -23,7 +23,7 @@ def _only(view: View[Any], title: str, keep: Callable[[Any, ViewContext], bool])
 def _cards_of(node_id: str, context: ViewContext) -> list[Row]:
     if context.filtered:
         return [row for row in GPUS.rows(context) if row.record[0].id == node_id]
-    node = context.snapshot.nodes_by_id.get(node_id)
+    node = context.snapshot.find_node(node_id)
     return card_rows(node) if node else []
 
 
@@ -32,7 +32,7 @@ def jobs_on(node: Node) -> View[Job]:
 
 
 def _holds(job: Job, node_id: str, index: int, context: ViewContext) -> bool:
-    node = context.snapshot.nodes_by_id.get(node_id) if node_id in job.nodes else None
+    node = context.snapshot.find_node(node_id) if node_id in job.nodes else None
     return any(card.index == index and job.id in card.jobs for card in (node.cards if node else None) or ())
 
 

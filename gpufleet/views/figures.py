@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from gpufleet.fleet.problems.journal_problems import ENDING_SOON
-from gpufleet.model import CardHistory, CardState, Gpu, Problem, ProblemKind
+from gpufleet.fleet.problems import ENDING_SOON, KINDS
+from gpufleet.model import CardHistory, CardState, Gpu, Problem
 from gpufleet.units import brief_duration
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, merged
@@ -37,7 +37,6 @@ _STATUS_TONES: Mapping[str, Tone] = {
     "down": "bad",
     "failed": "bad",
 }
-_SEVERE: frozenset[ProblemKind] = frozenset({"unhealthy", "stuck", "unconfirmed", "budget"})
 
 
 def status(word: str, raw: str | None = None) -> Cell:
@@ -182,7 +181,7 @@ def has_history(context: ViewContext) -> bool:
 
 
 def problem_tone(problem: Problem) -> Tone:
-    return "muted" if problem.snoozed_until else "bad" if problem.kind in _SEVERE else "warning"
+    return "muted" if problem.snoozed_until else "bad" if KINDS[problem.kind].severe else "warning"
 
 
 def alert(context: ViewContext, provider: str, problem: Problem | None = None) -> Cell:

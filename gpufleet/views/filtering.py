@@ -152,13 +152,11 @@ class _Narrowed(Snapshot, frozen=True, kw_only=True, dict=True):
 
     whole: Snapshot
 
-    @cached_property
-    def nodes_by_id(self) -> Mapping[str, Node]:
-        return self.whole.nodes_by_id
+    def find_node(self, node_id: str) -> Node | None:
+        return self.whole.find_node(node_id)
 
-    @cached_property
-    def jobs_by_id(self) -> Mapping[str, Job]:
-        return self.whole.jobs_by_id
+    def find_job(self, job_id: str) -> Job | None:
+        return self.whole.find_job(job_id)
 
     def jobs_on(self, node: Node) -> Sequence[Job]:
         return self.whole.jobs_on(node)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpufleet.errors import UsageError
-from gpufleet.model import Job, Node, Snapshot
+from gpufleet.model import Job, Node, Rows, Snapshot
 from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures
 from gpufleet.views.cells import Cell, cell
@@ -89,7 +89,7 @@ def _add_holdings(groups: _Groups, context: ViewContext) -> None:
     for job in context.whole.shown_jobs:  # Filtered out or not, a job holds its cards.
         for replica in job.replicas:
             held[replica.node] = held.get(replica.node, 0) + replica.gpus
-    nodes = context.snapshot.nodes_by_id
+    nodes = context.whole.nodes
     for job in context.jobs:
         if job.gpus_held or job.cost_per_hour:
             group = groups[job_group(job, groups.key, context)]
@@ -99,7 +99,7 @@ def _add_holdings(groups: _Groups, context: ViewContext) -> None:
         _add_remainder(groups, node, held.get(node.id, 0))
 
 
-def _add_job(group: Group, job: Job, nodes: Mapping[str, Node], held: Mapping[str | None, float]) -> None:
+def _add_job(group: Group, job: Job, nodes: Rows[Node], held: Mapping[str | None, float]) -> None:
     if job.cost_per_hour is not None:
         group.add_cards(job.gpus_held, 0, used=True)
         group.add_cost(job.cost_per_hour)

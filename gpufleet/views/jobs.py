@@ -33,7 +33,7 @@ def _standing(status: str, gpus: float | None) -> str:
 
 def model_of(job: Job, context: ViewContext) -> str | None:
     """The model that it holds, or else the one that it asks for."""
-    node = context.snapshot.nodes_by_id.get(job.nodes[0]) if job.nodes else None
+    node = context.snapshot.find_node(job.nodes[0]) if job.nodes else None
     return (node and node.gpu_model) or job.gpu_model
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpufleet.fleet.problems import KINDS
 from gpufleet.model import Problem
 from gpufleet.units import brief_duration, dollars
 from gpufleet.views import figures, glyphs
@@ -17,7 +18,7 @@ def _kind(problem: Problem, context: ViewContext) -> Cell:
 
 def _amount(problem: Problem, amount: float | None, hours: int = 1) -> Cell:
     """A job that only waits loses no money; elsewhere a missing figure is unknown."""
-    if amount is None and problem.kind not in ("pending", "lease", "budget"):
+    if amount is None and KINDS[problem.kind].wastes:
         return figures.UNKNOWN
     return cell(dollars(amount * hours)) if amount else figures.NOTHING
 
@@ -79,7 +80,7 @@ def _headlines(context: ViewContext) -> list[Row]:
     """The costliest first. A waiting job and an ending lease cost nothing yet, but one of each comes next."""
     rows = [row for row in PROBLEMS.rows(context) if not row.record.snoozed_until]
     firsts = {row.record.kind: row.id for row in reversed(rows)}
-    urgent = {firsts.get("pending"), firsts.get("lease")}
+    urgent = {row_id for kind, row_id in firsts.items() if KINDS[kind].headline}
     return rows[:1] + sorted(rows[1:], key=lambda row: row.id not in urgent)
 
 

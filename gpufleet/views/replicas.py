@@ -25,7 +25,7 @@ class Rank(NamedTuple):
 
 
 def _rank(job: Job, replica: Replica, context: ViewContext) -> Rank:
-    node = context.snapshot.nodes_by_id.get(replica.node or "")
+    node = context.snapshot.find_node(replica.node or "")
     cards = (
         [(node, card) for card in node.cards or () if job.id in card.jobs] if node and replica.gpus else []
     )

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from gpufleet.fleet.actions import launching
+from gpufleet.fleet.actions.launch import attempt
 from gpufleet.secret import MASK
 from tests.support.command import COMMAND, gpufleet
 from tests.support.spending import (
@@ -94,7 +94,7 @@ def test_a_machine_whose_answer_was_lost_is_found_and_not_rented_again(vendor, r
 
 
 def test_a_launch_that_times_out_is_found(pods, run, monkeypatch):
-    monkeypatch.setattr(launching, "SUBMIT_SECONDS", 2)
+    monkeypatch.setattr(attempt, "SUBMIT_SECONDS", 2)
     pods.fail("launch", "hang", after=True)
     assert run(*LAUNCH).out.strip() == id_of(pods, pods.created[0])
 
@@ -114,7 +114,7 @@ def test_the_id_is_kept_though_every_listing_after_the_launch_is_turned_away(lam
 def test_an_unknown_outcome_holds_the_name_until_the_launch_cannot_come_any_more(
     pods, run, clock, monkeypatch
 ):
-    monkeypatch.setattr(launching, "SEARCH_SECONDS", 0.2)
+    monkeypatch.setattr(attempt, "SEARCH_SECONDS", 0.2)
     pods.fail("launch", 500)
     assert "may exist and be billing ($35.12/h" in run(*LAUNCH, expect=5).err
     assert "unknown outcome" in said_of(next_run(), "unconfirmed")

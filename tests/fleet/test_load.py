@@ -66,7 +66,7 @@ def test_nodes_that_have_left_are_forgotten(folders):
     monitor = load.LoadMonitor(LoadHistory(folders.state, pytest.fail), lambda: NOW, lambda: None)
     with fleet_over(folders, Polled("prod", node("gone"), NODE, readings=at(50))) as fleet:
         fleet.collect(90)
-        monitor.probe(fleet.sources["prod"], Deadline(90))
+        monitor.probe(fleet.provider_names["prod"], Deadline(90))
     monitor.forget_all_but({NODE.id})
     assert [bool(monitor.readings(it.id, NOW)) for it in (node("gone"), NODE)] == [False, True]
 

@@ -2,11 +2,12 @@ import threading
 from datetime import datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.fleet import fleet as fleet_module
-from gpufleet.fleet.collect import polling, source
-from gpufleet.model import Gpu, Inventory
+from gpufleet.fleet.collect import collector, polling, source
+from gpufleet.model import Changes, Demand, Gpu, Inventory, Replica, Room, Slice
 from tests.support.rows import job, node, offer
 from tests.support.sources import JumpingClock, Polled, Watched, fleet_over, hang, once_it_is, started
 from tests.support.waiting import wait_for
@@ -15,11 +16,15 @@ from tests.support.waiting import wait_for
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
     monkeypatch.setattr(polling, "LONGEST_BACKOFF_SECONDS", 0.05)
-    monkeypatch.setattr(fleet_module, "SILENCE_TICK_SECONDS", 0.02)
+    monkeypatch.setattr(collector, "SILENCE_TICK_SECONDS", 0.02)
 
 
 def bad_node(**fields):
     return Inventory(nodes=[node("n", provider="bad", **fields)])
+
+
+def bad_job(**fields):
+    return Inventory(jobs=[job("j", provider="bad", **fields)])
 
 
 def names(snapshot):
@@ -33,15 +38,52 @@ FAULTS = {
     "claims to be cancelled": (Cancelled(), "Cancelled"),
     "returns nothing": (None, "NoneType, not an Inventory"),
     "lists no list": (Inventory(nodes=iter([])), "a list of Node"),
-    "lists dicts": (Inventory(jobs=[{"name": "j"}]), "dict in place of Job"),
-    "lists another's rows": (Inventory(nodes=[node("n", provider="good")]), "provider='bad'"),
-    "prices in text": (bad_node(cost_per_hour="2.10"), "wrong type"),
-    "counts in place of cards": (bad_node(cards=8), "wrong type"),
-    "has None for no actions": (bad_node(actions=None), "wrong type"),
-    "invents a state": (bad_node(cards=(Gpu(index=0, state="busy"),)), "in Node n"),
-    "has no time zone": (bad_node(created_at=datetime.fromisoformat("2026-01-01")), "without a zone"),
-    "counts in text": (Inventory(jobs=[job("j", provider="bad", gpus="8")]), "in Job j"),
+    "lists a pool in words": (Inventory(pools=["gpu"]), "`pools` in Inventory"),
+    "begins with changes": (Changes(), "Changes before any Inventory"),
 }
+BAD_ROWS = {
+    "dicts": (Inventory(jobs=[{"name": "j"}]), "dict in place of Job"),
+    "another's": (Inventory(nodes=[node("n", provider="good")]), "provider='bad'"),
+    "a price in text": (bad_node(cost_per_hour="2.10"), "`cost_per_hour` in Node n"),
+    "a count in place of cards": (bad_node(cards=8), "`cards` in Node n"),
+    "None for no actions": (bad_node(actions=None), "`actions`"),
+    "an invented state": (bad_node(cards=(Gpu(index=0, state="busy"),)), "`cards`"),
+    "no time zone": (bad_node(created_at=datetime.fromisoformat("2026-01-01")), "without a zone"),
+    "a dict as room": (bad_node(room={"cpus": 4}), "`room`"),
+    "room in text": (bad_node(room=Room(cpus="4")), "`room`"),
+    "slices in text": (bad_node(slices=(Slice(name="1g", total="7", used=0),)), "`slices`"),
+    "numbers as labels": (bad_node(labels={"rack": 4}), "`labels`"),
+    "a key that is no text": (Inventory(nodes=[replace(node("n", provider="bad"), key=None)]), "`key`"),
+    "a count in text": (bad_job(gpus="8"), "`gpus` in Job j"),
+    "a demand in text": (bad_job(demand=Demand(gpus="8")), "`demand`"),
+    "half a rank": (bad_job(replicas=(Replica(name="r", rank=0.5),)), "`replicas`"),
+}
+
+
+@pytest.mark.parametrize(("answer", "message"), BAD_ROWS.values(), ids=BAD_ROWS)
+def test_a_faulty_row_is_left_out_and_makes_its_provider_partial(folders, answer, message):
+    answer = replace(answer, nodes=[*answer.nodes, node("fine", provider="bad")])
+    with fleet_over(folders, Polled("bad", inventory=answer), Polled("good")) as fleet:
+        snapshot = fleet.collect(90, offers=True, load=True)
+    assert [it.status for it in snapshot.providers] == ["partial", "ok"]
+    assert message in snapshot.provider("bad").error
+    assert (names(snapshot), list(snapshot.jobs)) == (["fine", "good-1"], [])
+
+
+def test_two_nodes_with_one_key_count_once(folders):
+    twins = [node("n", provider="bad"), node("n", provider="bad")]
+    with fleet_over(folders, Polled("bad", *twins)) as fleet:
+        snapshot = fleet.collect(90)
+    assert (snapshot.totals.gpus, snapshot.provider("bad").status) == (8, "partial")
+    assert "two Node records with the key n" in snapshot.provider("bad").error
+
+
+def test_lists_and_whole_floats_pass_for_tuples_and_integers(folders):
+    loose = node(
+        "n", provider="bad", cards=[Gpu(index=0, state="free")], actions=["logs"], room=Room(replicas=2.0)
+    )
+    with fleet_over(folders, Polled("bad", loose)) as fleet:
+        assert fleet.collect(90).provider("bad").status == "ok"
 
 
 @pytest.mark.parametrize(("answer", "message"), FAULTS.values(), ids=FAULTS)
@@ -91,7 +133,7 @@ def test_calls_that_never_return_do_not_pile_up(folders, monkeypatch, method):
 
 
 @pytest.mark.parametrize("kind", [Polled, Watched])
-def test_a_hung_plugin_is_marked_and_not_called_again_while_the_others_go_on(folders, kind):
+def test_a_hung_plugin_is_marked_and_retried_while_the_others_go_on(folders, kind):
     clock, bad, good = JumpingClock(), kind("bad", inventory=hang), Polled("good")
     with started(fleet_over(folders, bad, good, clock=clock)) as fleet:
         wait_for(lambda: "inventory" in bad.calls)
@@ -100,7 +142,40 @@ def test_a_hung_plugin_is_marked_and_not_called_again_while_the_others_go_on(fol
         assert "No answer for 11m" in once_it_is("error", fleet, "bad").provider("bad").error
         good.answers["inventory"] = Inventory(nodes=[node("new", provider="good")])
         wait_for(lambda: names(fleet.snapshot()) == ["new"])
-        assert bad.calls.count("inventory") == 1
+        wait_for(lambda: bad.calls.count("inventory") == 2)
+        bad.answers["inventory"] = bad_node()
+        clock.jump(minutes=11)
+        assert "n" in names(once_it_is("ok", fleet, "bad"))
+
+
+def test_a_plugin_that_always_hangs_is_said_to_and_asked_again_once_a_call_returns(folders):
+    clock, release = JumpingClock(), threading.Event()
+    bad = Polled("bad", inventory=lambda _: release.wait() and bad_node())
+    with started(fleet_over(folders, bad, clock=clock)) as fleet:
+        for calls in range(1, polling.MOST_HUNG_CALLS + 1):
+            wait_for(lambda calls=calls: bad.calls.count("inventory") == calls)
+            clock.jump(minutes=11)
+        wait_for(lambda: "Its plugin hangs" in fleet.snapshot().provider("bad").error)
+        assert bad.calls.count("inventory") == polling.MOST_HUNG_CALLS
+        release.set()
+        once_it_is("ok", fleet, "bad")
+
+
+def test_a_thread_that_crashes_is_reported_and_restarted(folders, monkeypatch):
+    notices, provider, pause = [], Polled("prod"), polling.Poller._poll_rows
+    crashes = [ZeroDivisionError("oops")]
+
+    def crash_once(poller):
+        if crashes:
+            raise crashes.pop()
+        return pause(poller)
+
+    monkeypatch.setattr(polling.Poller, "_poll_rows", crash_once)
+    with fleet_over(folders, provider) as fleet:
+        fleet.on_notice = notices.append
+        once_it_is("ok", started(fleet), "prod")
+    (notice,) = notices
+    assert "the rows of prod crashed, and is being restarted: ZeroDivisionError: oops" in notice.message
 
 
 @pytest.mark.parametrize("kind", [Polled, Watched])

@@ -1,5 +1,6 @@
 """Finding the problems of made-up rows, at a time of the test's choosing."""
 
+import math
 from datetime import timedelta
 
 from msgspec.structs import replace
@@ -7,12 +8,14 @@ from msgspec.structs import replace
 from gpufleet.config import Config
 from gpufleet.fleet.problems import Analyst
 from gpufleet.fleet.store.entries import Ledger
-from gpufleet.model import Problem, ProviderState
+from gpufleet.model import Pool, Problem, ProviderState
 from gpufleet.tasks.policy import Policy
 from tests.support.rows import NOW, snapshot
 
 ENDS = frozenset({"terminate"})
-SCHEDULER = ProviderState(name="k8s", type="kubernetes", status="ok", can_launch=True, queues=True)
+CLUSTER = Pool(queues=True, shares=True, max_nodes=math.inf)
+RENTED = Pool(payment="rented")
+SCHEDULER = ProviderState(name="k8s", type="kubernetes", status="ok", can_launch=True, pools=[CLUSTER])
 
 
 def ago(**duration):
@@ -21,7 +24,13 @@ def ago(**duration):
 
 def analysed(nodes=(), jobs=(), *, at=NOW, ledger=None, config=None, accounts=None, **more):
     rows = replace(snapshot(nodes, jobs, **more), taken_at=at)
-    return Analyst(config or Config(), Policy()).analyse(rows, ledger or Ledger(), accounts or {})
+    return explained(Analyst(config or Config(), Policy()), rows, ledger, accounts)
+
+
+def explained(analyst, rows, ledger=None, accounts=None):
+    for provider in rows.providers:
+        analyst.explain_waits(rows, provider.name)
+    return analyst.analyse(rows, ledger or Ledger(), accounts or {})
 
 
 def only_problem(*rows, **more) -> Problem:

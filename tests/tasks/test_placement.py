@@ -2,19 +2,19 @@ import pytest
 from msgspec.structs import replace
 
 from gpufleet.errors import Rejected
-from gpufleet.model import Demand, Plan, ProviderState, Task
+from gpufleet.model import Demand, Plan, Pool, ProviderState, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
-from gpufleet.providers.kubernetes.launch.planning import Destination, make_plan
+from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
 from gpufleet.tasks.placement import rank
 from gpufleet.tasks.policy import Policy
 from gpufleet.tasks.request import LaunchRequest
 from tests.support import manifests
-from tests.support.analysis import mapped_rows
+from tests.support.analysis import CLUSTER, RENTED, mapped_rows
 from tests.support.manifests import GPU, H100, PRODUCT, Mapped
 from tests.support.rows import node, offer, snapshot
 
-OWN = ProviderState(name="prod", type="cluster", status="ok", can_launch=True, queues=True)
-CLOUD = ProviderState(name="cloud", type="shop", status="ok", can_launch=True, sells=True)
+OWN = ProviderState(name="prod", type="cluster", status="ok", can_launch=True, pools=[CLUSTER])
+CLOUD = ProviderState(name="cloud", type="shop", status="ok", can_launch=True, pools=[RENTED])
 OFFERS = [
     offer("H100-SXM", 30.0, 8),
     offer("H100-PCIe", 24.0, 8),
@@ -97,7 +97,7 @@ def test_every_provider_without_a_candidate_says_why():
     assert reasons(ranked(task(infra="shop"))) == {"prod": "the task asks for shop"}
     assert "one node only" in reasons(ranked(task(), planner=refuse))["cloud"]
     assert "allowed_providers" in reasons(ranked(task(), policy=Policy(allowed_providers=("prod",))))["cloud"]
-    no_queue = [replace(OWN, queues=False)]
+    no_queue = [replace(OWN, pools=[Pool()])]
     assert reasons(ranked(task(), free=5, providers=no_queue)) == {
         "prod": "no room for 8x H100-SXM now (5 free)"
     }

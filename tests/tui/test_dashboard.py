@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.config import Idle
 from gpufleet.errors import ProviderError
-from gpufleet.fleet.fleet import Notice
+from gpufleet.fleet.notices import Notice
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Credit, Details, Event
 from tests.support.dashboard import Scripted, dashboard, fleet_of

@@ -1,4 +1,9 @@
 """Everything that spends, destroys or reads on request. Keys and subcommands both come here.
 
-Each action that needs consent comes as a pair: `confirm_x` says what would happen, and `x` does it.
+What needs consent has two steps: `confirm` says what would happen, and a second call does it.
 """
+
+from gpufleet.fleet.actions.confirmation import Confirmation, Item, Outcome
+from gpufleet.fleet.actions.log_queue import LogChunk
+
+__all__ = ["Confirmation", "Item", "LogChunk", "Outcome"]

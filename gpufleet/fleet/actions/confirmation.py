@@ -1,11 +1,11 @@
-"""What the user is shown before anything is spent or destroyed."""
+"""What the user is shown before anything is spent or destroyed, and afterwards."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from gpufleet.model import Node, Target
-from gpufleet.tasks.placement import describe_gpus
-from gpufleet.text import plain
+from gpufleet.text import describe_gpus, plain
 from gpufleet.units import dollars
 
 
@@ -24,6 +24,18 @@ class Confirmation:
     question: str
     items: Sequence[Item]
     warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    # "due" and "kept" are a lease's: it would be torn down, or it was changed in time.
+    state: Literal["done", "gone", "unconfirmed", "refused", "failed", "due", "kept"]
+    message: str
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.state in ("unconfirmed", "refused", "failed")
 
 
 def price_text(per_hour: float | None) -> str:

@@ -1,85 +1,116 @@
-"""The logs of all of a job's replicas, as one stream."""
+"""Reading the logs of all of a job's replicas as one stream, and saving them."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, UsageError, explain
 from gpufleet.fleet.actions.log_queue import LogChunk, LogQueue
-from gpufleet.fleet.collect.validation import validate_log_data
-from gpufleet.fleet.fleet import Fleet
+from gpufleet.fleet.collect.collector import Collector
+from gpufleet.fleet.collect.source import Source
+from gpufleet.fleet.collect.validation import validated
+from gpufleet.fleet.store import StateError, Store
 from gpufleet.fleet.store.entries import is_same
 from gpufleet.model import Job, Node, Replica, Target
 from gpufleet.sdk.protocols import LogOptions, TailsLogs
+from gpufleet.secret import Secret, redact
+from gpufleet.storage import write_private_parts
 from gpufleet.threads import spawn
 
 MOST_REPLICAS = 256
+MAX_LINE_BYTES = 16 * 2**20  # A longer one is masked in parts.
 
 
-def job_for_logs(fleet: Fleet, target: Target) -> Job:
-    """A machine stands for the job that it was launched with, or else for its only one."""
-    if isinstance(target, Job):
-        return target
-    jobs = [job for job in fleet.jobs_on(target) if "logs" in job.actions]
-    launched = [job for job in jobs if job.launch_id and job.launch_id == target.launch_id]
-    if launched or len(jobs) == 1:
-        return (launched or jobs)[0]
-    if jobs:
-        raise UsageError(
-            f"Several jobs are on {target.name}", f"Name one: {', '.join(job.id for job in jobs)}"
+class Logs:
+    def __init__(self, collector: Collector, store: Store) -> None:
+        self._collector, self._store = collector, store
+
+    def stream(
+        self, target: Target, options: LogOptions, deadline: Deadline, rank: int | None = None
+    ) -> Iterator[LogChunk]:
+        """Until every log has ended or `deadline` is cancelled. Following waits for replicas to come."""
+        source = self._collector.sources[target.provider]
+        provider = source.able_to(TailsLogs, "read logs")
+        if options.follow:
+            self._collector.keep_rows_current(source.name)
+        with deadline.within() as reading:
+            try:
+                job = self._wait_for_job(target, reading) if options.follow else self._job_of(target)
+                yield from _Streams(source, provider, job, options, rank, reading).chunks()
+            except Cancelled:
+                return
+            finally:
+                reading.cancel()
+
+    def save(self, job: Job, secret_names: Sequence[str], deadline: Deadline, seconds: float) -> Path:
+        """The file appears only once it is whole and on disk."""
+        source, path = self._collector.sources[job.provider], self._store.log_path(job)
+        provider = source.able_to(TailsLogs, "read logs")
+        for secret_name in secret_names:  # Their values are stored nowhere, but may be exported here too.
+            Secret(os.environ.get(secret_name, ""))
+
+        def download(step: Deadline) -> None:
+            logs = (provider.logs(job, replica, LogOptions(), step) for replica in job.replicas)
+            try:
+                write_private_parts(path, (text for log in logs for text in _masked(log)))
+            except OSError as error:
+                raise StateError(f"Cannot write {path}: {error.strerror or error}") from error
+
+        source.call(download, deadline, seconds)
+        return path
+
+    def _job_of(self, target: Target) -> Job:
+        """A machine stands for the job that it was launched with, or else for its only one."""
+        if isinstance(target, Job):
+            return target
+        jobs = [job for job in self._collector.jobs_on(target) if "logs" in job.actions]
+        launched = [job for job in jobs if job.launch_id and job.launch_id == target.launch_id]
+        if launched or len(jobs) == 1:
+            return (launched or jobs)[0]
+        if jobs:
+            raise UsageError(
+                f"Several jobs are on {target.name}", f"Name one: {', '.join(job.id for job in jobs)}"
+            )
+        if target.status in ("stopped", "stopping"):
+            raise FleetError(f"{target.name} is {target.status}, so no log on it can be read")
+        raise FleetError(f"No job with a log is on {target.name}")
+
+    def _wait_for_job(self, target: Target, deadline: Deadline) -> Job:
+        """A machine that is still booting has no job yet."""
+        while (
+            isinstance(target, Node)
+            and not self._collector.jobs_on(target)
+            and self._is_being_launched(target)
+        ):
+            deadline.sleep(1)
+            self._store.journal.reload()
+        return self._job_of(target)
+
+    def _is_being_launched(self, node: Node) -> bool:
+        launches = self._store.journal.ledger.launches
+        listing = self._collector.sources[node.provider].listing
+        listed = listing.find(node.id) if listing else None
+        in_progress = any(
+            one.launch_id == node.launch_id and one.in_progress(self._collector.clock()) for one in launches
         )
-    if target.status in ("stopped", "stopping"):
-        raise FleetError(f"{target.name} is {target.status}, so no log on it can be read")
-    raise FleetError(f"No job with a log is on {target.name}")
-
-
-def stream_logs(
-    fleet: Fleet, target: Target, options: LogOptions, deadline: Deadline, rank: int | None = None
-) -> Iterator[LogChunk]:
-    """Until every log has ended or `deadline` is cancelled. Following waits for replicas to come."""
-    source = fleet.sources[target.provider]
-    provider = source.able_to(TailsLogs, "read logs")
-    if options.follow:
-        fleet.pollers[source.name].keep_rows_current()
-    with deadline.within() as reading:
-        try:
-            job = _wait_for_job(fleet, target, reading) if options.follow else job_for_logs(fleet, target)
-            yield from _Streams(fleet, provider, job, options, rank, reading).chunks()
-        except Cancelled:
-            return
-        finally:
-            reading.cancel()
-
-
-def _wait_for_job(fleet: Fleet, target: Target, deadline: Deadline) -> Job:
-    """A machine that is still booting has no job yet."""
-    while isinstance(target, Node) and not fleet.jobs_on(target) and _is_being_launched(fleet, target):
-        deadline.sleep(1)
-        fleet.journal.reload()
-    return job_for_logs(fleet, target)
-
-
-def _is_being_launched(fleet: Fleet, node: Node) -> bool:
-    launches = fleet.journal.ledger.launches
-    listing = fleet.sources[node.provider].listing
-    listed = listing.find(node.id) if listing else None
-    in_progress = any(one.id == node.launch_id and one.in_progress(fleet.clock()) for one in launches)
-    return in_progress or (
-        listed is not None and listed.launch_id is not None and listed.status == "starting"
-    )
+        return in_progress or (
+            listed is not None and listed.launch_id is not None and listed.status == "starting"
+        )
 
 
 class _Streams:
     def __init__(
         self,
-        fleet: Fleet,
+        source: Source,
         provider: TailsLogs,
         job: Job,
         options: LogOptions,
         rank: int | None,
         deadline: Deadline,
     ) -> None:
-        self._fleet = fleet
+        self._source = source
         self._provider = provider
         self._job = job
         self._options = options
@@ -88,7 +119,7 @@ class _Streams:
         self._queue = LogQueue(deadline)
         self._opened: set[str] = set()
         self._open = 0
-        self._listing = fleet.sources[job.provider].listing
+        self._listing = source.listing
         self._job_is_gone = False
 
     def chunks(self) -> Iterator[LogChunk]:
@@ -101,7 +132,7 @@ class _Streams:
                 failed |= chunk.error is not None
                 self._open -= chunk.ended
                 if not self._open:
-                    self._fleet.pollers[self._job.provider].hurry_rows()
+                    self._source.rows_wanted.set()
                 yield chunk
             if self._options.follow:
                 self._follow_listing()
@@ -133,7 +164,7 @@ class _Streams:
         return bool(mine) and all(replica.status in ("succeeded", "failed") for replica in mine)
 
     def _follow_listing(self) -> None:
-        listing = self._fleet.sources[self._job.provider].listing
+        listing = self._source.listing
         if listing is None or listing is self._listing or listing.inventory.loading:
             return
         self._listing = listing
@@ -159,8 +190,24 @@ class _Streams:
         error = None
         try:
             for data in self._provider.logs(self._job, replica, self._options, self._deadline):
-                if not self._queue.put(LogChunk(self._job, replica, validate_log_data(data))):
+                data = validated(bytes(data) if isinstance(data, bytearray) else data, bytes, "logs")
+                if not self._queue.put(LogChunk(self._job, replica, data)):
                     return
         except (Exception, SystemExit) as failure:
             error = explain(failure)
         self._queue.put(LogChunk(self._job, replica, ended=True, error=error))
+
+
+def _masked(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """In whole lines, since a chunk can end inside a secret."""
+    rest = b""
+    for chunk in chunks:
+        rest += chunk
+        end = len(rest) if len(rest) > MAX_LINE_BYTES else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+        yield _without_secrets(rest[:end])
+        rest = rest[end:]
+    yield _without_secrets(rest)
+
+
+def _without_secrets(data: bytes) -> bytes:
+    return redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")

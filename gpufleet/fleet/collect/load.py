@@ -1,15 +1,17 @@
 """The latest load readings, and their way into the history."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
+from itertools import takewhile
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, explain
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.collect.source import Source
-from gpufleet.fleet.collect.validation import validate_reading
+from gpufleet.fleet.collect.validation import validated
 from gpufleet.fleet.store.load_history import LoadHistory
-from gpufleet.model import Node, Reading
+from gpufleet.model import Node, Reading, Rows
 from gpufleet.sdk.protocols import ReadsLoad
 
 READING_LASTS = timedelta(minutes=5)
@@ -23,14 +25,24 @@ class LoadMonitor:
         self._history = history
         self._clock = clock
         self._on_change = on_change
-        self._latest: dict[str, tuple[datetime, Mapping[int, Reading]]] = {}
+        self._latest: dict[str, tuple[datetime, Mapping[int, Reading]]] = {}  # oldest first
+        self._changed: set[str] = set()
+        self._lock = threading.Lock()
         self._probed_at: dict[str, float] = {}
         self._sampled: dict[str, tuple[Node, datetime]] = {}
 
-    def readings(self, node_id: str, now: datetime) -> Mapping[int, Reading] | None:
-        """By card index; the same object until the node is probed again."""
-        latest = self._latest.get(node_id)
-        return latest[1] if latest and now - latest[0] < READING_LASTS else None
+    def readings(self, node_id: str) -> Mapping[int, Reading]:
+        """By card index."""
+        return self._latest.get(node_id, (None, {}))[1]
+
+    def take_changed(self, now: datetime) -> set[str]:
+        """The ids of the nodes whose readings were renewed, or have expired, since the last call."""
+        with self._lock:
+            changed, self._changed = self._changed, set()
+            expired = [*takewhile(lambda it: abs(now - self._latest[it][0]) >= READING_LASTS, self._latest)]
+            for node_id in expired:
+                del self._latest[node_id]
+        return changed.union(expired)
 
     def probe(self, source: Source, deadline: Deadline, focus: Sequence[str] | None = None) -> None:
         """Read the nodes in `focus` and those whose turn it is, or without `focus` all of them."""
@@ -39,7 +51,7 @@ class LoadMonitor:
 
         def gather(step: Deadline) -> None:
             for reading in source.able_to(ReadsLoad, "measure load").readings(nodes, step):
-                read.append(validate_reading(reading))  # One by one: what came before a failure still counts.
+                read.append(validated(reading, Reading, "readings"))  # Those before a failure still count.
 
         earlier_error = source.load_error
         try:
@@ -54,12 +66,10 @@ class LoadMonitor:
         if read or source.load_error != earlier_error:
             self._on_change()
 
-    def sample_cards(self, nodes: Sequence[Node]) -> None:
-        """Some providers' cards come with their load on them."""
+    def sample_cards(self, nodes: Rows[Node]) -> None:
+        """Records the load that some providers list on their cards."""
         now, readings = self._clock(), []
-        for node in nodes:
-            if node.load is None:
-                continue
+        for node in nodes.where(_has_load):
             last = self._sampled.get(node.id)
             if last and (last[0] is node or timedelta(0) < now - last[1] < timedelta(seconds=5)):
                 continue
@@ -76,15 +86,15 @@ class LoadMonitor:
             ]
         self._history.add(readings, now)
 
-    def forget_all_but(self, node_ids: Container[str]) -> None:
+    def forget_all_but(self, nodes: Rows[Node]) -> None:
         """Nodes come and go for as long as a dashboard is open."""
-        for memory in (self._latest, self._probed_at, self._sampled):
+        for memory in (self._probed_at, self._sampled):
             for node_id in [*memory]:
-                if node_id not in node_ids:
+                if not nodes.get(node_id):
                     memory.pop(node_id, None)
 
     def _due(self, source: Source, focus: Sequence[str] | None) -> list[Node]:
-        listed = source.listing.inventory.nodes if source.listing else ()
+        listed = source.listing.nodes if source.listing else ()
         nodes = [node for node in listed if node.has_gpus and node.status in ("ready", "cordoned", "unknown")]
         nodes.sort(key=lambda node: self._probed_at.get(node.id, 0))
         if focus is None:
@@ -104,5 +114,13 @@ class LoadMonitor:
         answered = [place for place, node in enumerate(nodes) if node.id in by_node]
         for node in nodes[: answered[-1] + 1] if answered else nodes:
             self._probed_at[node.id] = now.timestamp()
-        self._latest.update({node: (now, cards) for node, cards in by_node.items()})
+        with self._lock:
+            for node_id, cards in by_node.items():
+                self._latest.pop(node_id, None)
+                self._latest[node_id] = now, cards
+            self._changed.update(by_node)
         self._history.add(readings, now)
+
+
+def _has_load(node: Node) -> bool:
+    return node.load is not None

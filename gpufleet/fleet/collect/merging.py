@@ -1,69 +1,57 @@
 """Lays what the fleet knows over the providers' rows: readings, list prices, leases, open entries."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpufleet.catalogs.list_prices import ListPrices
+from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.collect.load import LoadMonitor
 from gpufleet.fleet.collect.reconciling import LISTING_LAG
-from gpufleet.fleet.collect.source import Listing, Source
 from gpufleet.fleet.store.entries import Entry, Launch, Ledger, Teardown
-from gpufleet.model import Gpu, Job, Node, Reading, Target, cards
-
-RowT = TypeVar("RowT", Node, Job)
+from gpufleet.model import Gpu, Job, Node, Overlay, Reading, Rows, Target, cards
 
 
 class RowMerger:
-    """Remembers its results, so that a row whose inputs did not change stays the same object."""
+    """Visits only the rows that changed, and those that the journal names."""
 
     def __init__(self, prices: ListPrices, load: LoadMonitor) -> None:
         self._prices = prices
         self._load = load
-        self._merged: dict[str, tuple[Target, object, dict[str, Any], Any]] = {}
+        self._nodes: Overlay[Node] = Overlay()
+        self._jobs: Overlay[Job] = Overlay()
+        self._unlisted: Rows[Node] = Rows()
 
-    def merge(self, sources: Sequence[Source], ledger: Ledger, now: datetime) -> tuple[list[Node], list[Job]]:
-        earlier, self._merged = self._merged, {}
-        noted = {*ledger.leases, *(teardown.target for teardown in ledger.teardowns)}
-        nodes: list[Node] = []
-        jobs: list[Job] = []
-        for source in sources:
-            if listing := source.listing:
-                for node in listing.inventory.nodes:
-                    changes = _journal_notes(node, listing, ledger, now) if node.id in noted else {}
-                    nodes.append(self._remembered(earlier, node, self._load.readings(node.id, now), changes))
-                listed = listing.inventory.jobs
-                if noted:
-                    listed = [
-                        self._remembered(earlier, job, None, _journal_notes(job, listing, ledger, now))
-                        if job.id in noted
-                        else job
-                        for job in listed
-                    ]
-                jobs += listed
-            nodes += _unlisted_machines(source.name, listing, ledger)
-        return nodes, jobs
+    def merge(
+        self, listings: Mapping[str, Listing | None], ledger: Ledger, now: datetime
+    ) -> tuple[Rows[Node], Rows[Job]]:
+        listed = {name: listing for name, listing in listings.items() if listing}
+        noted = {*ledger.leases, *filter(None, (teardown.target for teardown in ledger.teardowns))}
 
-    def _remembered(
-        self,
-        earlier: Mapping[str, tuple[Target, object, dict[str, Any], Any]],
-        row: RowT,
-        readings: Mapping[int, Reading] | None,
-        changes: dict[str, Any],
-    ) -> RowT:
-        known = earlier.get(row.id)
-        if not (known and known[0] is row and known[1] is readings and known[2] == changes):
-            everything = changes | (self._node_changes(row, readings) if isinstance(row, Node) else {})
-            known = row, readings, changes, replace(row, **everything) if everything else row
-        self._merged[row.id] = known
-        merged: RowT = known[3]
-        return merged
+        def notes(row: Target) -> dict[str, Any]:
+            if row.id not in noted or self._unlisted.get(row.id):
+                return {}
+            return _journal_notes(row, listed[row.provider], ledger, now)
 
-    def _node_changes(self, node: Node, readings: Mapping[int, Reading] | None) -> dict[str, Any]:
+        unlisted = (node for name, one in listings.items() for node in _unlisted_machines(name, one, ledger))
+        known = self._unlisted.get
+        self._unlisted = Rows(old if (old := known(new.id)) and old == new else new for new in unlisted)
+        nodes = {name: listing.nodes for name, listing in listed.items()} | {"": self._unlisted}
+        renewed = noted | self._load.take_changed(now)
+        return (
+            self._nodes.apply(nodes, lambda node: notes(node) | self._load_and_price(node), renewed),
+            self._jobs.apply({name: listing.jobs for name, listing in listed.items()}, notes, noted),
+        )
+
+    def _load_and_price(self, node: Node) -> dict[str, Any]:
         changes: dict[str, Any] = {}
-        if readings and node.cards and node.status not in ("down", "stopped"):
+        if (
+            (readings := self._load.readings(node.id))
+            and node.cards
+            and node.status not in ("down", "stopped")
+        ):
             changes["cards"] = tuple(_measured(card, readings.get(card.index)) for card in node.cards)
         unpriced = node.cost_per_hour is None and node.instance_type and node.has_gpus and not node.rented
         if unpriced and (price := self._prices.price(node)) is not None:

@@ -1,14 +1,15 @@
 """Everything that could be launched on: the user's own free cards, and what the clouds sell."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gpufleet.catalogs.bundled_prices import bundled_offers
 from gpufleet.fleet.collect.source import Source
-from gpufleet.model import OWNED_TIER, Node, Offer, ProviderState
+from gpufleet.model import OWNED_TIER, Node, Offer, ProviderState, Rows
 
 
 def all_offers(
-    sources: Sequence[Source], states: Sequence[ProviderState], nodes: Sequence[Node], *, bundled: bool
+    sources: Sequence[Source], states: Sequence[ProviderState], nodes: Rows[Node], *, bundled: bool
 ) -> list[Offer]:
     offers = list(_owned_offers(states, nodes))
     offers += [offer for source in sources for offer in source.offers]
@@ -18,17 +19,38 @@ def all_offers(
     return offers
 
 
-def _owned_offers(states: Sequence[ProviderState], nodes: Sequence[Node]) -> Iterator[Offer]:
+class _Spare(NamedTuple):
+    """All that an offer takes from an owned node. Most nodes are alike in it."""
+
+    provider: str
+    model: str | None
+    free: int
+    some_unknown: bool
+    region: str | None
+    rate: float | None
+    memory_gib: float | None
+
+
+def _spare(node: Node) -> _Spare | None:
+    if not node.cards or node.rented:
+        return None
+    counts, rate, memory_gib = node.counts, node.cost_per_gpu_hour, node.cards[0].memory_gib
+    return _Spare(
+        node.provider, node.gpu_model, counts.free, counts.unknown > 0, node.region, rate, memory_gib
+    )
+
+
+def _owned_offers(states: Sequence[ProviderState], nodes: Rows[Node]) -> Iterator[Offer]:
     """One per provider and model, sized to the most cards that are free on one node."""
-    groups: dict[tuple[str, str | None], list[Node]] = {}
-    for node in nodes:
-        if node.cards and not node.rented:
-            groups.setdefault((node.provider, node.gpu_model), []).append(node)
+    groups: dict[tuple[str, str | None], dict[_Spare, int]] = {}
+    for spare, count in nodes.tally(_spare).items():
+        if spare:
+            groups.setdefault((spare.provider, spare.model), {})[spare] = count
     by_name = {state.name: state for state in states}
     for (provider, model), group in groups.items():
-        roomiest = max(group, key=lambda node: node.counts.free)
-        free, unknown = sum(node.counts.free for node in group), any(node.counts.unknown for node in group)
-        gpus, rate, state = roomiest.counts.free or 1, roomiest.cost_per_gpu_hour, by_name[provider]
+        roomiest, state = max(group, key=lambda spare: spare.free), by_name[provider]
+        gpus, free = roomiest.free or 1, sum(spare.free * count for spare, count in group.items())
+        unknown = not free and any(spare.some_unknown for spare in group)
         yield Offer(
             provider=provider,
             key=model or "",
@@ -36,10 +58,10 @@ def _owned_offers(states: Sequence[ProviderState], nodes: Sequence[Node]) -> Ite
             gpus=gpus,
             region=roomiest.region,
             tier=OWNED_TIER,
-            price_per_hour=None if rate is None else rate * gpus,
-            available=None if unknown and not free else free > 0,
-            stock=None if unknown and not free else f"{free} free",
-            gpu_memory_gib=roomiest.cards[0].memory_gib if roomiest.cards else None,
+            price_per_hour=None if roomiest.rate is None else roomiest.rate * gpus,
+            available=None if unknown else free > 0,
+            stock=None if unknown else f"{free} free",
+            gpu_memory_gib=roomiest.memory_gib,
             source="cache" if state.status == "stale" else "live",
             as_of=state.as_of,
         )

@@ -4,17 +4,17 @@ import logging
 import random
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import datetime
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, TimedOut
 from gpufleet.fleet.clock import Clock
+from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.collect.load import LoadMonitor
 from gpufleet.fleet.collect.source import Source
-from gpufleet.model import Inventory
+from gpufleet.model import Changes, Inventory
 from gpufleet.sdk.protocols import ReadsLoad, Sells, Watches
-from gpufleet.threads import spawn
+from gpufleet.threads import abandonable, supervise
 from gpufleet.units import brief_duration
 
 OFFERS_EVERY_SECONDS = 180
@@ -23,36 +23,37 @@ LONGEST_BACKOFF_SECONDS = 30
 STARTING_SECONDS = 30  # to import a plugin
 LATE_SECONDS = 2  # Lets a provider that honours its deadline say in its own words what timed out.
 REWATCH_SECONDS = 1
+MOST_HUNG_CALLS = 3
 
 _log = logging.getLogger(__name__)
 
 
 class Poller:
-    def __init__(self, source: Source, load: LoadMonitor, clock: Clock, running: Deadline) -> None:
+    def __init__(
+        self, source: Source, load: LoadMonitor, clock: Clock, running: Deadline, warn: Callable[[str], None]
+    ) -> None:
         self._source = source
         self._load = load
         self._clock = clock
         self._running = running
-        self._alarms: list[threading.Event] = []
-        self._threads: dict[str, threading.Thread] = {}
-        self._rows_alarm = self._new_alarm()
+        self._warn = warn
+        self._alarms = {"rows": source.rows_wanted, "prices": threading.Event(), "load": threading.Event()}
+        self._started: set[str] = set()
+        self._failures = 0
+        self._calls = threading.Semaphore(MOST_HUNG_CALLS)
         self._attempt = Deadline()  # the present call or watch
         self._expected: tuple[datetime, float] | None = None  # since when, and within how many seconds
 
     def keep_rows_current(self) -> None:
-        self._once("rows", self._follow_rows)
+        self._repeat("rows", self._poll_rows)
 
     def keep_all_current(self, focus: Callable[[], Sequence[str]]) -> None:
         self.keep_rows_current()
-        self._once("offers", self._follow_offers)
-        self._once("load", lambda: self._follow_load(focus))
-
-    def hurry_rows(self) -> None:
-        """Cuts the pause between two listings short. A watch has none: it reports each change by itself."""
-        self._rows_alarm.set()
+        self._repeat("prices", self._poll_offers)
+        self._repeat("load", lambda: self._poll_load(focus()))
 
     def hurry(self) -> None:
-        for alarm in self._alarms:
+        for alarm in self._alarms.values():
             alarm.set()
 
     def notice_silence(self) -> None:
@@ -68,31 +69,54 @@ class Poller:
                 self._attempt.cancel()
                 self.hurry()
 
-    def _follow_rows(self) -> None:
-        failures = 0
-        while not self._running.cancelled:
-            started = self._expect_within(STARTING_SECONDS)
-            with self._running.within() as attempt:
-                self._attempt = attempt
-                try:
-                    pause, failures = self._fetch_rows(attempt), 0
-                except (Exception, SystemExit) as error:
-                    if not attempt.cancelled:
-                        _log.debug("%s failed", self._source.name, exc_info=error)
-                        self._source.fail(error)
-                    failures = 1 if self._was_listed_since(started) else failures + 1
-                    pause = min(LONGEST_BACKOFF_SECONDS, 2 ** min(failures - 1, 5)) * random.uniform(0.8, 1.2)
-            self._expect_within(pause)
-            self._pause(self._rows_alarm, pause)
+    def _repeat(self, what: str, step: Callable[[], float | None]) -> None:
+        """`step` returns how long to pause, or None if the provider has no such thing."""
+        alarm = self._alarms[what]
+
+        def loop() -> None:
+            while not self._running.cancelled and (pause := step()) is not None:
+                with self._running.on_cancel(alarm.set):
+                    alarm.wait(pause)
+                alarm.clear()
+
+        if what not in self._started:
+            self._started.add(what)
+            supervise(loop, f"the {what} of {self._source.name}", self._running, self._warn)
+
+    def _poll_rows(self) -> float:
+        started = self._expect_within(STARTING_SECONDS)
+        with self._running.within() as attempt:
+            self._attempt = attempt
+            try:
+                pause = abandonable(lambda: self._fetch_unless_hung(attempt), attempt, self._source.name)
+                self._failures = 0
+            except (Exception, SystemExit) as error:
+                if not attempt.cancelled:
+                    _log.debug("%s failed", self._source.name, exc_info=error)
+                    self._source.fail(error)
+                self._failures = 1 if self._was_listed_since(started) else self._failures + 1
+                backoff = min(LONGEST_BACKOFF_SECONDS, 2 ** min(self._failures - 1, 5))
+                pause = backoff * random.uniform(0.8, 1.2)
+        self._expect_within(pause)
+        return pause
+
+    def _fetch_unless_hung(self, attempt: Deadline) -> float:
+        """A call that hangs keeps its thread for good, so only a few are left behind."""
+        if not self._calls.acquire(blocking=False):
+            cause = f"Its plugin hangs: {MOST_HUNG_CALLS} calls have never returned"
+            raise TimedOut(cause, "It is not asked again until one does. Restart gpufleet.")
+        try:
+            return self._fetch_rows(attempt)
+        finally:
+            self._calls.release()
 
     def _fetch_rows(self, attempt: Deadline) -> float:
-        """Returns how long to pause. A plugin that hangs keeps this thread, so it is never called twice."""
         provider = self._source.provider
         if isinstance(provider, Watches):
-            timeout = provider.timeout_seconds + 2 * provider.refresh_seconds
+            timeout, watched = provider.timeout_seconds + 2 * provider.refresh_seconds, None
             self._expect_within(timeout)
-            for inventory in provider.watch(attempt):
-                self._record(inventory, self._clock(), attempt)
+            for report in provider.watch(attempt):
+                watched = self._record(report, self._clock(), attempt, watched)
                 self._expect_within(timeout)
             return REWATCH_SECONDS
         asked_at = self._expect_within(provider.timeout_seconds)
@@ -100,11 +124,17 @@ class Poller:
             self._record(provider.inventory(step), asked_at, attempt)
         return provider.refresh_seconds
 
-    def _record(self, inventory: Inventory, asked_at: datetime, attempt: Deadline) -> None:
-        """What comes first after a sleep is from before it: a watch has yet to find its connection dead."""
+    def _record(
+        self,
+        report: Inventory | Changes,
+        asked_at: datetime,
+        attempt: Deadline,
+        watched: Listing | None = None,
+    ) -> Listing:
+        # The first report after a laptop's sleep is from before it, and must not pass for current.
         self.notice_silence()
         attempt.check()
-        self._source.record(inventory, asked_at)
+        return self._source.record(report, asked_at, watched)
 
     def _expect_within(self, seconds: float) -> datetime:
         """Returns the time. Silence is told by the wall clock, which runs on while a laptop sleeps."""
@@ -116,39 +146,22 @@ class Poller:
         listing = self._source.listing
         return bool(listing and listing.as_of > moment and not listing.inventory.loading)
 
-    def _follow_offers(self) -> None:
-        alarm = self._new_alarm()
-        with suppress(FleetError):  # A plugin that cannot start is reported with the rows.
-            if isinstance(self._source.provider, Sells):
-                self._source.show_cached_offers()
-                while not self._running.cancelled:
-                    self._source.quote(self._running)
-                    self._pause(
-                        alarm, LONGEST_BACKOFF_SECONDS if self._source.offers_error else OFFERS_EVERY_SECONDS
-                    )
+    def _poll_offers(self) -> float | None:
+        try:
+            if not isinstance(self._source.provider, Sells):
+                return None
+        except FleetError:  # A plugin that cannot start is reported with the rows.
+            return LONGEST_BACKOFF_SECONDS
+        self._source.show_cached_offers()
+        self._source.quote(self._running)
+        return LONGEST_BACKOFF_SECONDS if self._source.offers_error else OFFERS_EVERY_SECONDS
 
-    def _follow_load(self, focus: Callable[[], Sequence[str]]) -> None:
-        alarm = self._new_alarm()
-        with suppress(FleetError):
-            while isinstance(self._source.provider, ReadsLoad) and not self._running.cancelled:
-                listing = self._source.listing
-                if listing is None or listing.inventory.loading:
-                    self._pause(alarm, 1 if self._source.error else 0.1)
-                    continue
-                with self._running.within(LOAD_EVERY_SECONDS) as round_of_probes:
-                    self._load.probe(self._source, round_of_probes, focus())
-                    self._pause(alarm, max(1, round_of_probes.remaining(LOAD_EVERY_SECONDS)))
-
-    def _once(self, job: str, work: Callable[[], None]) -> None:
-        if job not in self._threads:
-            self._threads[job] = spawn(work, f"{self._source.name} {job}")
-
-    def _new_alarm(self) -> threading.Event:
-        alarm = threading.Event()
-        self._alarms.append(alarm)
-        return alarm
-
-    def _pause(self, alarm: threading.Event, seconds: float) -> None:
-        with self._running.on_cancel(alarm.set):
-            alarm.wait(seconds)
-        alarm.clear()
+    def _poll_load(self, focus: Sequence[str]) -> float | None:
+        listing = self._source.listing
+        if listing is None or listing.inventory.loading:
+            return 1 if self._source.error else 0.1
+        if not self._source.can(ReadsLoad):
+            return None
+        with self._running.within(LOAD_EVERY_SECONDS) as round_of_probes:
+            self._load.probe(self._source, round_of_probes, focus)
+            return max(1, round_of_probes.remaining(LOAD_EVERY_SECONDS))

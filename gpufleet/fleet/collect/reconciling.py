@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from gpufleet.fleet.collect.source import Listing
+from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.store.entries import Launch, Lease, Teardown, is_same
 from gpufleet.fleet.store.journal import Journal
 from gpufleet.model import Job, Target
@@ -32,22 +32,23 @@ def doubt_about_absence(entry: Teardown | Lease, listing: Listing) -> str | None
     if listing.account != entry.account:
         return f"{entry.provider} now uses another key or account"
     if not listing.is_complete(for_machines=entry.rented):
-        return f"the listing is incomplete: {listing.inventory.partial or 'it is still loading'}"
+        return f"the listing is incomplete: {listing.partial or 'it is still loading'}"
     if not listing.inventory.jobs_unread_on.isdisjoint(entry.hosts):
         return "its machine does not answer"
     return None
 
 
 def target_of(lease: Lease, listing: Listing) -> Target | None:
-    """Only the very thing that the lease was set on, in the account that it was set in."""
+    """The lease's own target, not a later one with its id, nor one in another account."""
     target = listing.find(lease.id) if lease.account == listing.account else None
     return target if target and lease.covers(target) else None
 
 
 def _settle_launch(journal: Journal, launch: Launch, listing: Listing) -> None:
-    found = listing.find_launch(launch.id)
-    if found and launch.target is None:
-        journal.record_created(launch.id, found.id, found.key)
+    rows = listing.find_launch(launch.launch_id)
+    if rows and launch.lacks({row.id for row in rows}):
+        journal.record_created(launch.id, {row.id: row.key for row in rows})
+    found = next((row for row in rows if launch.machines == 1 or launch.target in (None, row.id)), None)
     if found and launch.account != listing.account:  # A new key to the same account.
         journal.amend(Launch, launch.id, account=listing.account)
     if isinstance(found, Job) and found.finished and not launch.rented:

@@ -1,10 +1,10 @@
 """One provider, and the last that was heard from it."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -14,9 +14,11 @@ from gpufleet.catalogs.offer_cache import OfferCache
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, ProviderError, Rejected, TimedOut, explain
 from gpufleet.fleet.clock import Clock
-from gpufleet.fleet.collect.validation import validate_inventory, validate_offers
-from gpufleet.model import Inventory, Offer, ProviderState, ProviderStatus, Target
+from gpufleet.fleet.collect.listing import Listing
+from gpufleet.fleet.collect.validation import validated
+from gpufleet.model import Changes, Inventory, Offer, Pool, ProviderState, ProviderStatus, Target
 from gpufleet.plugins import Chosen
+from gpufleet.sdk.actions import BUILT_IN, ActionCall, ActionSpec, Progress
 from gpufleet.sdk.protocols import Launches, Provider, Sells
 from gpufleet.storage import Folders
 from gpufleet.threads import GRACE_SECONDS, bounded
@@ -27,30 +29,6 @@ ProtocolT = TypeVar("ProtocolT")
 MOST_OPEN_CALLS = 8  # of one routine
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Listing:
-    inventory: Inventory
-    account: str
-    asked_at: datetime  # it says nothing about what happened after this
-    as_of: datetime
-
-    def find(self, target_id: str) -> Target | None:
-        rows: tuple[Target, ...] = (*self.inventory.nodes, *self.inventory.jobs)
-        return next((row for row in rows if row.id == target_id), None)
-
-    def find_launch(self, launch_id: str) -> Target | None:
-        """The machine that a launch rented, or else its job."""
-        rows: tuple[Target, ...] = (*self.inventory.nodes, *self.inventory.jobs)
-        return next((row for row in rows if row.launch_id == launch_id), None)
-
-    def is_complete(self, *, for_machines: bool) -> bool:
-        """Whether absence from this listing means that something is gone."""
-        inventory = self.inventory
-        # A user who may not list nodes still sees all of their own jobs.
-        unaffected = inventory.nodes_complete if for_machines else inventory.nodes_hidden
-        return not inventory.loading and (not inventory.partial or unaffected)
 
 
 class Source:
@@ -64,11 +42,18 @@ class Source:
         self.offers: Sequence[Offer] = ()
         self.offers_error: str | None = None
         self.load_error: str | None = None
+        own_actions = (spec.completed() for spec in chosen.plugin.actions) if chosen.plugin else ()
+        self.actions = {spec.name: spec for spec in (*BUILT_IN, *own_actions)}
+        self.rows_wanted = threading.Event()  # cuts the pause between two listings short
         self._chosen = chosen
         self._folders = folders
         self._clock = clock
         self._on_change = on_change
         self._provider: Provider[Any] | None = None
+        # What `state` needs of the provider. It is read beforehand, so that `state` runs no plugin's code.
+        self._aliases = chosen.plugin.aliases if chosen.plugin else ()
+        self._implied_pools: Sequence[Pool] = ()
+        self._can_launch = False
         self._building = threading.Lock()
         self._recording = threading.Lock()
         self._slots: dict[str, threading.Semaphore] = {}
@@ -80,7 +65,9 @@ class Source:
         with self._building:
             if self._provider is None:
                 try:
-                    self._provider = self._chosen.build(self._folders)
+                    provider = self._chosen.build(self._folders)
+                    self._aliases = (*self._aliases, *getattr(provider, "aliases", ()))
+                    self._can_launch, self._provider = isinstance(provider, Launches), provider
                 except FleetError:
                     raise
                 except (Exception, SystemExit) as error:
@@ -93,7 +80,7 @@ class Source:
         return isinstance(self._provider, protocol)
 
     def able_to(self, protocol: Callable[..., ProtocolT], what: str) -> ProtocolT:
-        """The provider as one of its optional protocols."""
+        """The provider, as one of its optional protocols."""
         provider: Any = self.provider
         if not self.can(protocol):  # type: ignore[arg-type]
             raise Rejected(f"{self.name} cannot {what}")
@@ -106,7 +93,7 @@ class Source:
         seconds: float | None = None,
         grace: float = GRACE_SECONDS,
     ) -> R:
-        """One call into the provider, within its own time limit. Whatever goes wrong is a FleetError."""
+        """One call into the provider, within its own time limit. It raises only FleetError."""
         with self.wrap_errors():
             bounded(lambda _: self.provider, deadline, self.name)
             with deadline.within(seconds or self.provider.timeout_seconds) as step:
@@ -137,6 +124,15 @@ class Source:
 
         return self.call(in_a_slot, deadline)
 
+    def run(self, spec: ActionSpec, target: Target, progress: Progress, deadline: Deadline) -> list[str]:
+        """Send an action's request, and return what it has to tell the user."""
+
+        def send(step: Deadline) -> list[str]:
+            said = spec.run(self.provider, ActionCall(target, step, progress))
+            return [said] if isinstance(said, str) else [str(note) for note in said or ()]
+
+        return self.call(send, deadline)
+
     def list_now(self, deadline: Deadline, seconds: float | None = None) -> Listing:
         asked_at = self._clock()
         try:
@@ -148,14 +144,22 @@ class Source:
                 self.fail(error)
             raise
 
-    def record(self, inventory: Inventory, asked_at: datetime) -> Listing:
-        validate_inventory(inventory, self.name, self.listing.inventory if self.listing else None)
-        listing = Listing(inventory, self.provider.account(), asked_at, self._clock())
+    def record(
+        self, report: Inventory | Changes, asked_at: datetime, watched: Listing | None = None
+    ) -> Listing:
+        """`watched` is what the same watch reported last: a listing in between is no base for its changes."""
+        provider = self.provider
+        listing = Listing(provider.account(), asked_at, self._clock())
+        if isinstance(report, Changes):
+            listing = listing.with_changes(report, self.name, watched)
+        else:
+            listing = listing.with_inventory(report, self.name, self.listing)
+            self._implied_pools = () if report.pools else (_implied_pool(provider),)
         with self._recording:
             known = self.listing
             overtaken = known and asked_at < known.asked_at <= listing.as_of
             # While a watch starts again, the whole of the old rows beats the first few of the new.
-            premature = known and inventory.loading and not known.inventory.loading
+            premature = known and listing.inventory.loading and not known.inventory.loading
             if overtaken or premature:
                 return listing
             self.listing, self.error = listing, None
@@ -171,7 +175,10 @@ class Source:
         try:
             fetched = self.call_routinely(
                 "prices",
-                lambda step: validate_offers(self.able_to(Sells, "list prices").offers(step, gpus)),
+                lambda step: [
+                    validated(offer, Offer, "offers")
+                    for offer in self.able_to(Sells, "list prices").offers(step, gpus)
+                ],
                 deadline,
             )
         except FleetError as error:
@@ -195,27 +202,25 @@ class Source:
 
     def state(self) -> ProviderState:
         listing, plugin = self.listing, self._chosen.plugin
-        inventory = listing.inventory if listing else Inventory()
+        inventory, partial = (listing.inventory, listing.partial) if listing else (Inventory(), None)
         status: ProviderStatus
         if self.error:
             status = "stale" if listing else "error"
         elif listing is None or inventory.loading:
             status = "loading"
         else:
-            status = "partial" if inventory.partial else "ok"
+            status = "partial" if partial else "ok"
         return ProviderState(
             name=self.name,
             type=self.type,
             status=status,
-            error=self.error or inventory.partial,
+            error=self.error or partial,
             as_of=listing.as_of if listing else None,
             simulated=bool(plugin and plugin.simulated),
             experimental=bool(plugin and plugin.experimental),
-            aliases=(*(plugin.aliases if plugin else ()), *getattr(self._provider, "aliases", ())),
-            can_launch=self.can(Launches),
-            sells=self.can(Sells),
-            queues=any(pool.queues for pool in inventory.pools)
-            or bool(getattr(self._provider, "queues", False)),
+            aliases=self._aliases,
+            can_launch=self._can_launch,
+            pools=inventory.pools or self._implied_pools,
             nodes_hidden=inventory.nodes_hidden,
             credit=inventory.credit,
             quotas=inventory.quotas,
@@ -227,3 +232,12 @@ class Source:
         if self._provider is not None:
             with suppress(Exception):  # Nothing is left to do about it, and the others must close too.
                 self._provider.close()
+
+
+def _implied_pool(provider: Provider[Any]) -> Pool:
+    """For a provider that lists none, such as one written against `gpufleet.providers.api`."""
+    queues = bool(getattr(provider, "queues", False))
+    pool = Pool(name="", queues=queues, shares=queues, max_nodes=math.inf if queues else None)
+    return (
+        msgspec.structs.replace(pool, payment="rented", queues=False) if isinstance(provider, Sells) else pool
+    )

@@ -1,159 +1,93 @@
-"""Records do not check their own types. A plugin's slip must fail that provider, not the screen later."""
+"""Checks a plugin's records against their annotations, so that its mistake cannot crash the screen later."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import datetime
-from typing import Any, TypeVar, get_args
+from functools import cache
+from numbers import Real
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from msgspec.structs import astuple
 
 from gpufleet.errors import ProviderError
-from gpufleet.model import (
-    CardState,
-    Credit,
-    Gpu,
-    Inventory,
-    Job,
-    Launched,
-    Node,
-    Offer,
-    Plan,
-    Reading,
-    Replica,
-    Volume,
-)
+from gpufleet.model import CardState, Launched
+from gpufleet.model.record import Record
 
 RecordT = TypeVar("RecordT")
 
-_FIX = "This is a fault of its plugin."
-_CARD_STATES = get_args(CardState)
-_NUMBER = (int, float, type(None))
-_TEXT = (str, type(None))
-_COLLECTION = (frozenset, set, tuple, list)
+FIX = "This is a fault of its plugin."
+
+_Test = Callable[[Any], object]
 
 
-def validate_inventory(inventory: object, provider: str, earlier: Inventory | None) -> None:
-    """Rows that were in the `earlier` one have been looked at already."""
-    if not isinstance(inventory, Inventory):
-        raise ProviderError(f"inventory() returned {type(inventory).__name__}, not an Inventory", _FIX)
-    earlier = earlier or Inventory()
-    lists: Sequence[tuple[Sequence[Any], Sequence[Any], type, Callable[[Any], bool]]] = (
-        (inventory.nodes, earlier.nodes, Node, _is_valid_node),
-        (inventory.jobs, earlier.jobs, Job, _is_valid_job),
-        (inventory.volumes, earlier.volumes, Volume, _is_valid_volume),
-    )
-    for rows, known, kind, is_valid in lists:
-        if not isinstance(rows, Sequence):
-            raise ProviderError(f"inventory() must hold a list of {kind.__name__} records", _FIX)
-        for row in _new_among(rows, known):
-            if _validated(row, kind, is_valid, "inventory").provider != provider:
-                raise ProviderError(f"inventory() must list records with provider={provider!r}", _FIX)
-    if inventory.credit is not None:
-        _validated(inventory.credit, Credit, lambda it: isinstance(it.balance, int | float), "inventory")
+def validated(value: object, kind: type[RecordT], method: str) -> RecordT:
+    """`method` is the provider's, for the message."""
+    if fault := fault_in(value, kind):
+        raise ProviderError(f"{method}() gave {fault}", FIX)
+    assert isinstance(value, kind)
+    return value
 
 
-def validate_offers(offers: Iterable[object]) -> list[Offer]:
-    return [_validated(offer, Offer, _is_valid_offer, "offers") for offer in offers]
+def fault_in(value: Any, kind: type) -> str | None:
+    """What is wrong with it, as a noun phrase."""
+    if not isinstance(value, kind):
+        return f"{type(value).__name__} in place of {kind.__name__}"
+    if issubclass(kind, Record) and (field := _bad_field(value, kind)):
+        which = f"{kind.__name__} {getattr(value, 'key', '')}".rstrip()
+        return f"a value of the wrong type, or a time without a zone, as `{field}` in {which}"
+    return None
 
 
-def validate_reading(reading: object) -> Reading:
-    return _validated(reading, Reading, _is_valid_reading, "readings")
+def _bad_field(record: Any, kind: type) -> str | None:
+    values = astuple(record)
+    for place, test in _tests(kind, record.__struct_fields__, tuple(map(type, values))):
+        if not test(values[place]):
+            return str(record.__struct_fields__[place])
+    return None
 
 
-def validate_plan(plan: object) -> Plan:
-    return _validated(plan, Plan, lambda _: True, "plan")
+@cache
+def _tests(kind: type, names: tuple[str, ...], found: tuple[type, ...]) -> list[tuple[int, _Test]]:
+    """The fields that their values' types do not settle. Thousands of rows share a few sets of types."""
+    hints = _hints(kind)
+    tests = (_test(hints.get(name, Any), actual) for name, actual in zip(names, found, strict=True))
+    return [(place, test or (lambda _: False)) for place, test in enumerate(tests) if test is not True]
 
 
-def validate_launched(launched: object) -> Launched:
-    return _validated(launched, Launched, _is_valid_launched, "submit")
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind)
 
 
-def validate_log_data(data: object) -> bytes:
-    return _validated(bytes(data) if isinstance(data, bytearray) else data, bytes, lambda _: True, "logs")
+@cache
+def _test(hint: Any, actual: Any) -> _Test | Any:
+    """Whether a value of the type `actual` suits `hint`: True, False, or a test of the value itself."""
+    origin, inner = get_origin(hint), get_args(hint)
+    if hint in (Any, bool) or getattr(hint, "_is_protocol", False):
+        return True
+    if origin in (Union, types.UnionType):
+        return next(filter(None, (_test(option, actual) for option in reversed(inner))), False)
+    if origin is Literal:
+        is_closed = hint in (CardState, _hints(Launched)["kind"])  # Other unknown words are only shown.
+        return issubclass(actual, str) and (inner.__contains__ if is_closed else True)
+    if origin is Mapping:
+        return issubclass(actual, Mapping) and (lambda labels: _are_all(str, (*labels, *labels.values())))
+    if origin:
+        is_list = issubclass(actual, Collection) and not issubclass(actual, str | Mapping)
+        return is_list and (lambda items: not items or _are_all(inner[0], items))
+    if hint in (int, float):
+        return float.is_integer if (hint, actual) == (int, float) else issubclass(actual, Real)
+    if not issubclass(actual, hint):
+        return False
+    if issubclass(hint, Record):
+        return lambda record: not _bad_field(record, hint)
+    return (lambda moment: moment.tzinfo) if hint is datetime else True
 
 
-def _new_among(rows: Sequence[object], known: Sequence[Node | Job | Volume]) -> Iterator[object]:
-    """One walk along both, since rows keep their order. Where they do not, more are looked at again."""
-    earlier = iter(known)
-    for row in rows:
-        for old in earlier:
-            if old is row:
-                break
-            if old.key == getattr(row, "key", None):
-                yield row
-                break
-        else:
-            yield row
-
-
-def _validated(
-    record: object, kind: type[RecordT], is_valid: Callable[[RecordT], bool], method: str
-) -> RecordT:
-    if not isinstance(record, kind):
-        raise ProviderError(f"{method}() gave {type(record).__name__} in place of {kind.__name__}", _FIX)
-    if not is_valid(record):
-        which = f"{kind.__name__} {getattr(record, 'key', '')}".rstrip()
-        raise ProviderError(
-            f"{method}() gave a value of the wrong type, or a time without a zone, in {which}", _FIX
-        )
-    return record
-
-
-def _is_valid_node(node: Node) -> bool:
-    cards = () if node.cards is None else node.cards
-    return (
-        _is_valid_row(node)
-        and _are_moments(node.status_since)
-        and isinstance(cards, tuple | list)
-        and all(type(it) is Gpu and it.state in _CARD_STATES and _is_measured(it) for it in cards)
-    )
-
-
-def _is_valid_job(job: Job) -> bool:
-    return (
-        _is_valid_row(job)
-        and _are_moments(job.started_at, job.finished_at)
-        and isinstance(job.gpus, _NUMBER)
-        and isinstance(job.replicas, tuple | list)
-        and all(type(it) is Replica and isinstance(it.gpus, (int, float)) for it in job.replicas)
-    )
-
-
-def _is_valid_row(row: Node | Job) -> bool:
-    return (
-        type(row.key) is type(row.name) is type(row.status) is str
-        and isinstance(row.gpu_model, _TEXT)
-        and isinstance(row.owner, _TEXT)
-        and isinstance(row.actions, _COLLECTION)
-        and isinstance(row.cost_per_hour, _NUMBER)
-        and _are_moments(row.created_at, row.lease_expires_at)
-    )
-
-
-def _is_valid_volume(volume: Volume) -> bool:
-    return type(volume.key) is type(volume.name) is str and isinstance(volume.cost_per_hour, _NUMBER)
-
-
-def _is_valid_offer(offer: Offer) -> bool:
-    return type(offer.gpus) is int and isinstance(offer.price_per_hour, _NUMBER) and _are_moments(offer.as_of)
-
-
-def _is_valid_launched(launched: Launched) -> bool:
-    return launched.kind in ("node", "job") and type(launched.key) is type(launched.name) is str
-
-
-def _is_valid_reading(reading: Reading) -> bool:
-    return type(reading.node) is str and _is_measured(reading) and _are_moments(reading.at)
-
-
-def _is_measured(card: Gpu | Reading) -> bool:
-    return (
-        type(card.index) is int
-        and isinstance(card.load, _NUMBER)
-        and isinstance(card.memory_gib, _NUMBER)
-        and isinstance(card.memory_used_gib, _NUMBER)
-    )
-
-
-def _are_moments(*values: object) -> bool:
-    for value in values:  # `all` takes twice as long, and this runs for every row.
-        if value is not None and not (isinstance(value, datetime) and value.tzinfo):
+def _are_all(hint: Any, items: Iterable[Any]) -> bool:
+    for item in items:  # `all` takes twice as long, and this runs for every row.
+        if type(item) is hint is str:
+            continue
+        if not ((test := _test(hint, item.__class__)) is True or (test and test(item))):
             return False
     return True

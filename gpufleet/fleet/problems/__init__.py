@@ -1,5 +1,6 @@
-"""What is wrong and what it costs: pure functions over a Snapshot, with no provider's name in them."""
+"""What is wrong and what it costs: functions over a Snapshot, with no provider's name in them."""
 
-from gpufleet.fleet.problems.analyst import Analyst
+from gpufleet.fleet.problems.analyst import KINDS, Analyst
+from gpufleet.fleet.problems.journal_problems import ENDING_SOON
 
-__all__ = ["Analyst"]
+__all__ = ["ENDING_SOON", "KINDS", "Analyst"]

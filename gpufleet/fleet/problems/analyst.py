@@ -1,65 +1,83 @@
-"""Adds the problems to a Snapshot, ranked by dollars."""
+"""The kinds of problem, and adding them to a Snapshot, ranked by dollars."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpufleet.config import Config
+from gpufleet.fleet.problems.finding import Evidence
 from gpufleet.fleet.problems.idle import find_idle
 from gpufleet.fleet.problems.journal_problems import find_journal_problems
 from gpufleet.fleet.problems.machines import find_machine_problems
 from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
-from gpufleet.fleet.problems.waiting import WaitingJobs
+from gpufleet.fleet.problems.waiting import Explainer, find_waiting_jobs, waiting_jobs
 from gpufleet.fleet.store.entries import Ledger
-from gpufleet.model import Job, Problem, Snapshot, total_waste
+from gpufleet.model import Job, Overlay, Problem, Snapshot, total_waste
 from gpufleet.tasks.policy import Policy
 
 
-class Analyst:
-    """It remembers the jobs that it has given a reason, so that they stay the same objects."""
+class Kind(NamedTuple):
+    finders: Sequence[Callable[[Evidence], Iterable[Problem]]]  # One may find several kinds; it runs once.
+    severe: bool = False  # shown as an error, not a warning
+    wastes: bool = True  # so a missing cost is unknown, not nothing
+    headline: bool = False  # the Overview shows one early, though it costs nothing yet
+    explains_idle: bool = False  # its subject is not also reported as idle
 
+
+# Every kind of problem. Of two problems with one key, the earlier finder's is kept.
+KINDS: Mapping[str, Kind] = {
+    "unconfirmed": Kind([find_journal_problems], severe=True),
+    "lease": Kind([find_journal_problems], wastes=False, headline=True),
+    "unhealthy": Kind([find_machine_problems], severe=True),
+    "finished": Kind([find_machine_problems], explains_idle=True),
+    "stopped": Kind([find_machine_problems]),
+    "stuck": Kind(
+        [find_journal_problems, find_machine_problems, find_stuck_jobs], severe=True, explains_idle=True
+    ),
+    "pending": Kind([find_waiting_jobs], wastes=False, headline=True),
+    "budget": Kind([find_overspending], severe=True, wastes=False),
+    "idle": Kind([find_idle]),
+}
+
+
+class Analyst:
     def __init__(self, config: Config, policy: Policy) -> None:
         self._config = config
-        self._waiting = WaitingJobs(policy)
-        self._explained: dict[str, tuple[Job, Job]] = {}
+        self._explainers: defaultdict[str, Explainer] = defaultdict(partial(Explainer, policy))
+        self._with_reasons: Overlay[Job] = Overlay()
+        self._waiting: Container[str] = ()
 
     def analyse(self, rows: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Snapshot:
-        found = [
-            *find_journal_problems(rows, ledger, accounts),
-            *find_machine_problems(rows, self._config.idle),
-            *find_stuck_jobs(rows),
-            *self._waiting.find(rows),
-            *find_overspending(rows, self._config.budget),
-        ]
-        # Idleness is no news where its cause is already named.
-        causes = {problem.subject: problem for problem in found if problem.kind in ("finished", "stuck")}
-        found += [
-            idle
-            for idle in find_idle(rows, self._config.idle)
-            if not _explains(causes.get(idle.subject), idle)
-        ]
+        """It runs no plugin's code: why a job waits is as `explain_waits` last found it."""
+        self._waiting = {job.provider for job in waiting_jobs(rows) if job.demand}
+        explanations = {name: self._explainers[name].by_job for name in self._waiting}
+        evidence = Evidence(rows, self._config, ledger, accounts, explanations)
+        finders = dict.fromkeys(finder for kind in KINDS.values() for finder in kind.finders)
+        found = [problem for finder in finders for problem in finder(evidence)]
+        causes = {problem.subject: problem for problem in found if KINDS[problem.kind].explains_idle}
+        found = [it for it in found if not (it.kind == "idle" and _explains(causes.get(it.subject), it))]
         distinct = {problem.key: problem for problem in reversed(found)}
         problems = [_with_snooze(problem, rows, ledger) for problem in distinct.values()]
+        reasons = {it.subject: {"reason": it.summary} for it in problems if it.kind == "pending"}
         return replace(
             rows,
-            jobs=self._with_reasons(rows.jobs, problems),
+            jobs=self._with_reasons.apply({"": rows.jobs}, lambda job: reasons.get(job.id, {}), reasons),
             problems=sorted(problems, key=_urgency),
             wasted_per_hour=total_waste(problems),
         )
 
-    def _with_reasons(self, jobs: Sequence[Job], problems: Sequence[Problem]) -> Sequence[Job]:
-        reasons = {problem.subject: problem.summary for problem in problems if problem.kind == "pending"}
-        earlier, self._explained = self._explained, {}
+    def has_waits(self, provider: str) -> bool:
+        """Whether the snapshot last analysed has anything for `explain_waits`."""
+        return provider in self._waiting
 
-        def explained(job: Job) -> Job:
-            known = earlier.get(job.id)
-            if not (known and known[0] is job and known[1].reason == reasons[job.id]):
-                known = job, replace(job, reason=reasons[job.id])
-            self._explained[job.id] = known
-            return known[1]
-
-        return [explained(job) if job.id in reasons else job for job in jobs] if reasons else jobs
+    def explain_waits(self, snapshot: Snapshot, provider: str, *, sparingly: bool = False) -> bool:
+        """Runs the provider's `Constraints`, which may be slow. Returns whether anything changed."""
+        jobs = [job for job in waiting_jobs(snapshot) if job.provider == provider and job.demand]
+        return self._explainers[provider].renew(snapshot, jobs, sparingly=sparingly)
 
 
 def _explains(cause: Problem | None, idle: Problem) -> bool:

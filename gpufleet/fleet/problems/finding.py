@@ -1,15 +1,17 @@
 """What the finders share: building a problem, itemising the money that it wastes, and wording."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from gpufleet.config import Config
+from gpufleet.fleet.store.entries import Ledger
 from gpufleet.model import (
     Gpu,
     Job,
     Node,
+    Offer,
     Problem,
-    ProblemKind,
     Remedy,
     Replica,
     Snapshot,
@@ -20,8 +22,27 @@ from gpufleet.model import (
 from gpufleet.units import dollars
 
 
-def about(subject: Target | Volume, kind: ProblemKind, *, aspect: str = "", **fields: Any) -> Problem:
-    """`aspect` makes it another problem than one of the same kind, which may have been snoozed."""
+class Explanation(NamedTuple):
+    """Why a job waits."""
+
+    why: str | None = None  # None where the nodes show no reason
+    details: tuple[str, ...] = ()
+    offer: Offer | None = None
+    fits: bool = False
+
+
+class Evidence(NamedTuple):
+    """What a finder is given. It runs on every change, so it takes its rows from `Rows.where`."""
+
+    snapshot: Snapshot
+    config: Config
+    ledger: Ledger
+    accounts: Mapping[str, str]  # by provider
+    explanations: Mapping[str, Mapping[str, Explanation]]  # by provider and job id
+
+
+def about(subject: Target | Volume, kind: str, *, aspect: str = "", **fields: Any) -> Problem:
+    """`aspect` gives it a key of its own, so that snoozing another of its kind does not hide it."""
     return Problem(
         kind=kind,
         key=f"{kind}{aspect and '-' + aspect}:{subject.id}",
@@ -34,7 +55,7 @@ def about(subject: Target | Volume, kind: ProblemKind, *, aspect: str = "", **fi
 
 
 def wholly_wasted(
-    snapshot: Snapshot, target: Target, kind: ProblemKind, since: datetime | None, **fields: Any
+    snapshot: Snapshot, target: Target, kind: str, since: datetime | None, **fields: Any
 ) -> Problem:
     """A problem that wastes all that its subject costs."""
     if isinstance(target, Node):
@@ -48,12 +69,12 @@ def wholly_wasted(
         waste=waste,
         cost_so_far=cost_since(cost, since, snapshot.taken_at),
         since=since,
-        remedy=ending(target),
+        remedy=teardown_or_describe(target),
         **fields,
     )
 
 
-def ending(target: Target) -> Remedy:
+def teardown_or_describe(target: Target) -> Remedy:
     owned_node = isinstance(target, Node) and not target.rented
     return "terminate" if "terminate" in target.actions and not owned_node else "describe"
 

@@ -1,22 +1,31 @@
 """Cards that are paid for or held, and measured to be doing nothing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import cache
 
 from gpufleet.config import Idle
-from gpufleet.fleet.problems.finding import about, cost_since, ending, lost, share_of_card
+from gpufleet.fleet.problems.finding import (
+    Evidence,
+    about,
+    cost_since,
+    lost,
+    share_of_card,
+    teardown_or_describe,
+)
 from gpufleet.model import Gpu, Node, Problem, Snapshot, Target, Trace
 from gpufleet.units import brief_duration
 
 _IdleCard = tuple[Node, Gpu, datetime]
 
 
-def find_idle(snapshot: Snapshot, idle: Idle) -> Iterator[Problem]:
+def find_idle(evidence: Evidence) -> Iterator[Problem]:
+    snapshot, idle = evidence.snapshot, evidence.config.idle
     current = {provider.name for provider in snapshot.providers if provider.status in ("ok", "partial")}
     by_subject: dict[str, list[_IdleCard]] = {}
-    for node in snapshot.nodes:
-        if node.load is None or node.provider not in current:
+    for node in snapshot.nodes.where(_has_quiet_card(idle.load_percent)):
+        if node.provider not in current:
             continue
         for card in node.cards or ():
             if card.state == "used" and (since := _idle_since(snapshot, node, card, idle)):
@@ -26,6 +35,16 @@ def find_idle(snapshot: Snapshot, idle: Idle) -> Iterator[Problem]:
     for subject, cards in by_subject.items():
         if (target := snapshot.find(subject)) and (problem := _problem(snapshot, target, cards, idle)):
             yield problem
+
+
+@cache
+def _has_quiet_card(threshold: float) -> Callable[[Node], bool]:
+    def test(node: Node) -> bool:
+        return any(
+            it.state == "used" and it.load is not None and it.load < threshold for it in node.cards or ()
+        )
+
+    return test
 
 
 def quiet_since(trace: Trace, threshold: float, now: datetime) -> datetime | None:
@@ -82,7 +101,7 @@ def _problem(snapshot: Snapshot, target: Target, cards: Sequence[_IdleCard], idl
         waste=waste,
         cost_so_far=so_far if priced else None,
         since=since,
-        remedy="describe" if part else ending(target),
+        remedy="describe" if part else teardown_or_describe(target),
     )
 
 

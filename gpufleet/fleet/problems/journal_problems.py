@@ -1,9 +1,9 @@
 """What the journal is still waiting on: leases, and launches and teardowns with no known outcome."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import timedelta
 
-from gpufleet.fleet.problems.finding import about, ending, sentence, wholly_wasted
+from gpufleet.fleet.problems.finding import Evidence, about, sentence, teardown_or_describe, wholly_wasted
 from gpufleet.fleet.store.entries import Entry, Launch, Lease, Ledger, Teardown
 from gpufleet.model import Job, Node, Problem, Snapshot, Target
 from gpufleet.units import brief_duration
@@ -11,9 +11,8 @@ from gpufleet.units import brief_duration
 ENDING_SOON = timedelta(minutes=30)
 
 
-def find_journal_problems(
-    snapshot: Snapshot, ledger: Ledger, accounts: Mapping[str, str]
-) -> Iterator[Problem]:
+def find_journal_problems(evidence: Evidence) -> Iterator[Problem]:
+    snapshot, ledger, accounts = evidence.snapshot, evidence.ledger, evidence.accounts
     now, in_use = snapshot.taken_at, {provider.name for provider in snapshot.providers}
     entries: list[Launch | Teardown] = [*ledger.launches, *ledger.teardowns]
     torn_down = {teardown.target for teardown in ledger.teardowns}
@@ -33,14 +32,19 @@ def find_journal_problems(
             )
         elif not entry.handed_over and entry.target not in torn_down:
             yield from _never_started(snapshot, entry)
-    targets: list[Target] = [*snapshot.nodes, *snapshot.jobs]
-    for target in targets if ledger.leases else [it for it in targets if it.lease_expires_at]:
+    leased: list[Target] = [*snapshot.nodes.where(_has_an_end), *snapshot.jobs.where(_has_an_end)]
+    leased += [it for it in map(snapshot.find, ledger.leases) if it and not it.lease_expires_at]
+    for target in leased:
         lease = ledger.leases.get(target.id)
         if lease and lease.rented and accounts.get(lease.provider, lease.account) != lease.account:
             message = "Its lease was set under another API key, and no longer holds. Set it again."
             yield about(target, "lease", message=message, summary="lease void", remedy="lease")
-        elif target.lease_expires_at or lease:
+        else:
             yield from _lease(snapshot, target, lease, ledger)
+
+
+def _has_an_end(target: Target) -> bool:
+    return target.lease_expires_at is not None
 
 
 def _unconfirmed(entry: Entry, message: str) -> Problem:
@@ -90,7 +94,7 @@ def _never_started(snapshot: Snapshot, launch: Launch) -> Iterator[Problem]:
             summary="launch not completed",
             details=("Nothing will send them now. Tear it down, and launch it again.",),
             since=launch.at,
-            remedy=ending(target),
+            remedy=teardown_or_describe(target),
         )
 
 

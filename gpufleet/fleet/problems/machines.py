@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from gpufleet.config import Idle
 from gpufleet.fleet.problems.finding import (
+    Evidence,
     about,
     cost_since,
     lost,
@@ -13,23 +14,26 @@ from gpufleet.fleet.problems.finding import (
     waste_of_whole,
     wholly_wasted,
 )
-from gpufleet.model import Node, Problem, ProblemKind, Snapshot, Volume, shown_by_default
+from gpufleet.model import Node, Problem, Snapshot, Volume, shown_by_default
 from gpufleet.text import counted
 from gpufleet.units import brief_duration
 
 BOOTS_WITHIN = timedelta(minutes=15)
 
 
-def find_machine_problems(snapshot: Snapshot, idle: Idle) -> Iterator[Problem]:
-    for node in snapshot.nodes:
-        if node.status == "ready" and not (node.rented or node.fault or node.counts.unavailable):
-            continue  # Most of any fleet.
-        if shown_by_default(node) or node.rented:
-            rent = _rent(snapshot, node, idle) if node.rented else None
-            yield from filter(None, (_health(snapshot, node), rent))
+def find_machine_problems(evidence: Evidence) -> Iterator[Problem]:
+    snapshot = evidence.snapshot
+    for node in snapshot.nodes.where(_may_have_a_problem):
+        rent = _rent(snapshot, node, evidence.config.idle) if node.rented else None
+        yield from filter(None, (_health(snapshot, node), rent))
     for volume in snapshot.volumes:
         if volume.attached is False and volume.cost_per_hour != 0:
             yield _unattached(volume)
+
+
+def _may_have_a_problem(node: Node) -> bool:
+    is_troubled = node.status != "ready" or node.fault or node.counts.unavailable
+    return node.rented or bool(is_troubled and shown_by_default(node))
 
 
 def _health(snapshot: Snapshot, node: Node) -> Problem | None:
@@ -81,7 +85,7 @@ def _rent(snapshot: Snapshot, node: Node, idle: Idle) -> Problem | None:
 
 
 def _whole(
-    snapshot: Snapshot, node: Node, kind: ProblemKind, message: str, summary: str, since: datetime | None
+    snapshot: Snapshot, node: Node, kind: str, message: str, summary: str, since: datetime | None
 ) -> Problem:
     so_far = cost_since(node.cost_per_hour, since, snapshot.taken_at)
     if since:

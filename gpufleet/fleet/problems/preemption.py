@@ -36,7 +36,7 @@ def jobs_to_end(snapshot: Snapshot, nodes: Sequence[Node], demand: Demand, waiti
     lacks = ((node, shortfall(node, demand)) for node in nodes)
     usable = [node for node, lack in lacks if lack is None or lack.obstacle in _CAN_BE_CLEARED]
     search = _Search([_site(snapshot, node, demand, waiting) for node in usable], demand)
-    return [snapshot.jobs_by_id[job] for job in sorted(search.fewest())]
+    return list(filter(None, map(snapshot.find_job, sorted(search.fewest()))))
 
 
 def _site(snapshot: Snapshot, node: Node, demand: Demand, waiting: Job) -> _Site:

@@ -2,26 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from msgspec.structs import replace
 
+from gpufleet.fleet.problems.finding import Explanation
 from gpufleet.fleet.problems.preemption import jobs_to_end
 from gpufleet.model import Demand, Job, Node, Offer, Snapshot, Task
 from gpufleet.tasks.fit import Obstacle, Shortfall, free_units, replicas_that_fit, shortfall, supply
 from gpufleet.tasks.policy import Policy
-from gpufleet.text import counted
+from gpufleet.text import counted, describe_gpus
 from gpufleet.units import dollars
 
 MOST_NODES_LISTED = 40
 _NEARNESS = get_args(Obstacle)
-
-
-class Explanation(NamedTuple):
-    why: str | None = None  # None where the nodes show no reason
-    details: tuple[str, ...] = ()
-    offer: Offer | None = None
-    fits: bool = False
 
 
 def explain_wait(snapshot: Snapshot, job: Job, policy: Policy) -> Explanation:
@@ -40,8 +34,6 @@ def explain_wait(snapshot: Snapshot, job: Job, policy: Policy) -> Explanation:
         details += _per_node(lacks)
     offer = _cheapest_elsewhere(snapshot, job, demand, policy)
     if offer:
-        from gpufleet.tasks.placement import describe_gpus
-
         price = "your own GPUs" if offer.owned else f"{dollars(offer.price_per_hour)}/h"
         details.insert(
             0, f"It fits now on {offer.provider}: {describe_gpus(offer.gpus, offer.gpu_model)}, {price}."
@@ -123,10 +115,6 @@ def _cheapest_elsewhere(snapshot: Snapshot, job: Job, demand: Demand, policy: Po
     if not demand.gpus or demand.slice:
         return None
     task = Task(name=job.name, nodes=demand.replicas, gpus=demand.gpus, gpu_model=demand.gpu_model)
-    # Only a provider that queues runs one job on several nodes.
-    providers = [
-        one for one in snapshot.providers if one.name != job.provider and (one.queues or task.nodes == 1)
-    ]
-    elsewhere = replace(snapshot, providers=providers)
+    elsewhere = replace(snapshot, providers=[one for one in snapshot.providers if one.name != job.provider])
     ranking = rank(LaunchRequest(tasks=(task,)), elsewhere, policy)
     return next((one.offer for one in ranking.candidates if one.outlook == "now"), None)

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from gpufleet.config import Budget
-from gpufleet.model import Problem, Snapshot
+from gpufleet.fleet.problems.finding import Evidence
+from gpufleet.model import Problem
 from gpufleet.text import counted
 from gpufleet.units import HOURS_PER_MONTH, brief_duration, dollars
 
 CREDIT_WARNING_HOURS = 24
 
 
-def find_overspending(snapshot: Snapshot, budget: Budget) -> Iterator[Problem]:
+def find_overspending(evidence: Evidence) -> Iterator[Problem]:
+    snapshot, budget = evidence.snapshot, evidence.config.budget
     periods = (
         ("hour", 1, budget.per_hour),
         ("day", 24, budget.per_day),

@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
-from gpufleet.fleet.problems.finding import about, cost_since, ending, lost, sentence, waste_of_replicas
+from gpufleet.fleet.problems.finding import (
+    Evidence,
+    about,
+    cost_since,
+    lost,
+    sentence,
+    teardown_or_describe,
+    waste_of_replicas,
+)
 from gpufleet.model import HindranceKind, Job, Problem, Replica, Snapshot
 from gpufleet.text import counted
 from gpufleet.units import brief_duration
@@ -18,10 +26,13 @@ _CAUSES: dict[HindranceKind, str] = {
 }
 
 
-def find_stuck_jobs(snapshot: Snapshot) -> Iterator[Problem]:
-    for job in snapshot.shown_jobs:
-        if (job.hindrance or job.status in ("queued", "starting")) and (problem := _stuck(snapshot, job)):
-            yield problem
+def find_stuck_jobs(evidence: Evidence) -> Iterator[Problem]:
+    snapshot = evidence.snapshot
+    return filter(None, (_stuck(snapshot, job) for job in snapshot.shown_jobs.where(_may_be_stuck)))
+
+
+def _may_be_stuck(job: Job) -> bool:
+    return bool(job.gpus_held and (job.hindrance or job.status in ("queued", "starting")))
 
 
 def _stuck(snapshot: Snapshot, job: Job) -> Problem | None:
@@ -56,7 +67,7 @@ def _stuck(snapshot: Snapshot, job: Job) -> Problem | None:
         waste=waste,
         cost_so_far=so_far,
         since=since,
-        remedy=ending(job) if held == job.gpus_held else "describe",
+        remedy=teardown_or_describe(job) if held == job.gpus_held else "describe",
     )
 
 

@@ -1,18 +1,21 @@
 """Jobs that wait, each with the reason."""
 
 import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 
 from gpufleet.errors import explain
-from gpufleet.fleet.problems.finding import about, sentence
-from gpufleet.fleet.problems.shortage import Explanation, explain_wait
+from gpufleet.fleet.problems.finding import Evidence, Explanation, about, sentence
+from gpufleet.fleet.problems.shortage import explain_wait
 from gpufleet.model import Demand, HindranceKind, Job, Problem, Snapshot
 from gpufleet.tasks.policy import Policy
 
 PLACED_WITHIN = timedelta(minutes=1)
-# Explaining a demand walks every node. These bound the nodes walked for one snapshot.
+# Explaining a demand walks every node. These bound the nodes walked in one renewal.
 WALK_FOR_NEW_DEMANDS = 20_000
 WALK_FOR_KNOWN_DEMANDS = 2_000
+QUICK_SECONDS, REST_PER_SECOND_OF_WORK, LONGEST_REST_SECONDS = 0.005, 100, 10
 
 # A sweep queues hundreds of jobs that ask for the same. One that is partly placed is a case of its own.
 _Case = tuple[str, Demand | None]
@@ -28,31 +31,45 @@ _HELD_BACK: dict[HindranceKind, str] = {
 _log = logging.getLogger(__name__)
 
 
-class WaitingJobs:
-    """Remembers its explanations, so that on a large fleet they can take turns to be renewed."""
+def waiting_jobs(snapshot: Snapshot) -> Sequence[Job]:
+    return snapshot.shown_jobs.where(_is_waiting)
+
+
+def find_waiting_jobs(evidence: Evidence) -> Iterator[Problem]:
+    for job in waiting_jobs(evidence.snapshot):
+        # A new job is not called a problem before anything is known against it.
+        unexplained = Explanation(fits=job.demand is not None)
+        known = evidence.explanations.get(job.provider, {})
+        explanation = known.get(job.id, unexplained) if job.demand else unexplained
+        if not (explanation.fits and _is_about_to_be_placed(job, evidence.snapshot)):
+            yield _problem(job, explanation)
+
+
+class Explainer:
+    """Works out why one provider's jobs wait. On a large fleet, the explanations are renewed in turns."""
 
     def __init__(self, policy: Policy) -> None:
+        self.by_job: Mapping[str, Explanation] = {}
         self._policy = policy
-        self._explanations: dict[_Case, Explanation] = {}  # the longest unrenewed first
+        self._by_case: dict[_Case, Explanation] = {}  # the longest unrenewed first
+        self._rests_until = 0.0
 
-    def find(self, snapshot: Snapshot) -> list[Problem]:
-        waiting = [(_case(job), job) for job in snapshot.shown_jobs if _is_waiting(job)]
-        self._renew(snapshot, dict(waiting))
-        explained = ((job, self._explanations.get(case, Explanation())) for case, job in waiting)
-        return [
-            _problem(job, explanation)
-            for job, explanation in explained
-            if not (explanation.fits and _is_about_to_be_placed(job, snapshot))
-        ]
-
-    def _renew(self, snapshot: Snapshot, cases: dict[_Case, Job]) -> None:
-        known = {case: explanation for case, explanation in self._explanations.items() if case in cases}
+    def renew(self, snapshot: Snapshot, jobs: Sequence[Job], *, sparingly: bool) -> bool:
+        """Returns whether anything changed. `sparingly`, a slow renewal is followed by a longer rest."""
+        waiting = [(_case(job), job) for job in jobs]
+        cases, began = dict(waiting), time.monotonic()
+        known = {case: explanation for case, explanation in self._by_case.items() if case in cases}
         new = [case for case in cases if case not in known]
-        for due, walk in ((list(known), WALK_FOR_KNOWN_DEMANDS), (new, WALK_FOR_NEW_DEMANDS)):
+        old = [] if sparingly and began < self._rests_until else list(known)
+        for due, walk in ((old, WALK_FOR_KNOWN_DEMANDS), (new, WALK_FOR_NEW_DEMANDS)):
             for case in due[: max(1, walk // max(1, len(snapshot.nodes)))]:
                 known.pop(case, None)
                 known[case] = self._explain(snapshot, cases[case])
-        self._explanations = known
+        if old and (spent := time.monotonic() - began) > QUICK_SECONDS:
+            self._rests_until = began + min(LONGEST_REST_SECONDS, spent * REST_PER_SECOND_OF_WORK)
+        before, self._by_case = self.by_job, known
+        self.by_job = {job.id: known[case] for case, job in waiting if case in known}
+        return self.by_job != before
 
     def _explain(self, snapshot: Snapshot, job: Job) -> Explanation:
         try:

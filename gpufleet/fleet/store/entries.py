@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Literal
@@ -71,7 +71,11 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Launch(Entry, frozen=True, kw_only=True):
-    """Written before the paid call. `sending` means that its outcome is not known."""
+    """Written before the paid call. `sending` means that its outcome is not known.
+
+    One that rents several machines becomes an entry for each, so that each is followed to its own end.
+    The first keeps the launch's id, and the others have `ID-1`, `ID-2` and so on.
+    """
 
     state: Literal["sending", "created", "refused", "absent", "ended"] = "sending"
     handed_over: bool = False
@@ -79,10 +83,21 @@ class Launch(Entry, frozen=True, kw_only=True):
     lease_seconds: int | None = None  # only a lease that gpufleet must enforce
     down: bool = False
     secret_names: tuple[str, ...] = ()
+    machines: int = 1  # how many the whole launch asked to rent
+    siblings: tuple[str, ...] = ()  # on the first entry, the targets of the others
 
     @property
     def open(self) -> bool:
         return self.state in ("sending", "created")
+
+    @property
+    def launch_id(self) -> str:
+        return self.id.partition("-")[0]
+
+    def lacks(self, target_ids: Set[str]) -> bool:
+        """Whether the journal is missing some of these, which the launch created."""
+        expects_more = self.id == self.launch_id and 1 + len(self.siblings) < self.machines
+        return self.target is None or (expects_more and bool(target_ids - {self.target, *self.siblings}))
 
     @property
     def longest_work(self) -> timedelta:

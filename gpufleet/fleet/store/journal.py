@@ -82,15 +82,41 @@ class Journal:
 
         self._write(change)
 
-    def record_created(self, launch_id: str, target_id: str, key: str) -> None:
-        """Store what a launch created and, in the same step, the lease that it was launched with."""
+    def amend_launch(self, launch_id: str, **changes: Any) -> None:
+        """Changes the entries of all its machines."""
 
         def change(database: sqlite3.Connection) -> None:
-            for launch in self._select(database, Launch, "id = ?", launch_id):
-                if launch.target is None:
-                    _put(database, replace(launch, state="created", target=target_id, key=key))
-                    if launch.lease_seconds or launch.down:
-                        _put(database, _lease_of(launch, target_id))
+            for entry in self._entries_of(database, launch_id):
+                _put(database, replace(entry, **changes))
+
+        self._write(change)
+
+    def record_created(self, launch_id: str, keys: Mapping[str, str]) -> None:
+        """Store what a launch created and, in the same step, its leases. `keys` is by target id."""
+
+        def change(database: sqlite3.Connection) -> None:
+            stored = self._entries_of(database, launch_id)
+            entries = [entry for entry in stored if entry.target]
+            known = {entry.target for entry in entries}
+            if not stored or known >= keys.keys():
+                return
+            for target, key in keys.items():
+                if target not in known:
+                    entry_id = f"{launch_id}-{len(entries)}" if entries else launch_id
+                    entry = replace(
+                        stored[0], id=entry_id, state="created", target=target, key=key, siblings=()
+                    )
+                    entries.append(entry)
+                    if entry.lease_seconds or entry.down:
+                        _put(database, _lease_of(entry, target))
+            # Until now, the size and price of the whole launch were divided among fewer entries.
+            shares: dict[str, Any] = {"machines": max(stored[0].machines, len(entries))}
+            for name in ("gpus", "price_per_hour"):
+                if (each := getattr(stored[0], name)) is not None:
+                    shares[name] = each * len(stored) / len(entries)
+            entries[0] = replace(entries[0], siblings=tuple(entry.target or "" for entry in entries[1:]))
+            for entry in entries:
+                _put(database, replace(entry, **shares))
 
         self._write(change)
 
@@ -139,10 +165,10 @@ class Journal:
 
         self._write(change)
 
-    def promise_enforcement(
+    def record_heartbeat(
         self, enforcer: str, accounts: Mapping[str, str], until: datetime, now: datetime
     ) -> None:
-        """`accounts` is by provider."""
+        """Say that `enforcer` enforces leases until then, in these accounts, which are by provider."""
 
         def change(database: sqlite3.Connection) -> None:
             rows = [(enforcer, *where, until.timestamp()) for where in accounts.items()]
@@ -151,7 +177,7 @@ class Journal:
 
         self._write(change)
 
-    def withdraw_promises(self, enforcer: str) -> None:
+    def clear_heartbeats(self, enforcer: str) -> None:
         with suppress(StateError):  # They run out by themselves.
             self._write(
                 lambda database: database.execute("DELETE FROM enforcers WHERE name = ?", (enforcer,))
@@ -188,9 +214,13 @@ class Journal:
                 )
         return entries
 
+    def _entries_of(self, database: sqlite3.Connection, launch_id: str) -> list[Launch]:
+        found = self._select(database, Launch, "id = ? OR id GLOB ?", launch_id, f"{launch_id}-*")
+        return sorted(found, key=lambda entry: (len(entry.id), entry.id))
+
     def _read_ledger(self, database: sqlite3.Connection) -> Ledger:
         snoozes = database.execute("SELECT problem, until FROM snoozes")
-        promises = database.execute("SELECT provider, account, max(until) FROM enforcers GROUP BY 1, 2")
+        heartbeats = database.execute("SELECT provider, account, max(until) FROM enforcers GROUP BY 1, 2")
         return Ledger(
             launches=self._select(database, Launch, "open = 1"),
             teardowns=self._select(database, Teardown, "open = 1"),
@@ -198,7 +228,7 @@ class Journal:
             snoozed_until={problem: datetime.fromtimestamp(until, UTC) for problem, until in snoozes},
             enforced_until={
                 (provider, account): datetime.fromtimestamp(until, UTC)
-                for provider, account, until in promises
+                for provider, account, until in heartbeats
             },
         )
 
@@ -213,7 +243,7 @@ def _lease_of(launch: Launch, target_id: str) -> Lease:
         rented=launch.rented,
         expires_at=launch.at + timedelta(seconds=launch.lease_seconds) if launch.lease_seconds else None,
         down=launch.down,
-        launch_id=launch.id,
+        launch_id=launch.launch_id,
         secret_names=launch.secret_names,
     )
 

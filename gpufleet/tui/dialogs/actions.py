@@ -8,8 +8,7 @@ from typing import Any
 from textual.app import App
 
 from gpufleet.errors import FleetError, NoCapacity, Rejected, UsageError, explain
-from gpufleet.fleet.actions import leasing, power, teardown
-from gpufleet.fleet.actions.confirmation import Confirmation
+from gpufleet.fleet.actions import Confirmation, Outcome
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node, Target
 from gpufleet.tui.active_operations import Operation
@@ -24,63 +23,60 @@ OUTCOME_SECONDS = 10
 SUGGESTED_LEASE = "4h"
 
 
-def tear_down(
-    app: App[Any], fleet: Fleet, targets: Sequence[Target], on_confirmed: Callable[[], object]
+def act(
+    app: App[Any],
+    fleet: Fleet,
+    name: str,
+    targets: Sequence[Target],
+    on_confirmed: Callable[[], object] = bool,
 ) -> None:
-    def begin() -> None:
-        on_confirmed()
-        work = partial(teardown.tear_down, fleet, targets, _ProgressNotices(app), fleet.running)
-        in_background(
-            app,
-            work,
-            partial(_report_teardown, app),
-            partial(_report_failure, app, "teardown"),
-            action=Operation(f"The teardown of {', '.join(target.name for target in targets)}"),
-        )
-
+    """Confirm a declared action, and then perform it."""
     try:
-        confirm(app, teardown.confirm_teardown(fleet, targets), "tear down", begin)
+        spec = fleet.actions.spec_for(name, targets[0])
+        what = "teardown" if spec.removes else spec.verb
+        confirmation = partial(fleet.actions.confirm, name, targets, fleet.running)
+
+        def begin() -> None:
+            on_confirmed()
+            work = partial(fleet.actions.perform, name, targets, _ProgressNotices(app), fleet.running)
+            operation = Operation(f"The {what} of {', '.join(target.name for target in targets)}")
+            failed = partial(_report_failure, app, what)
+            in_background(app, work, partial(_report, app, what), failed, action=operation)
+
+        def ask(question: Confirmation) -> None:
+            if spec.destroys or spec.removes:
+                confirm(app, question, spec.verb, begin)
+            else:
+                confirm(app, question, spec.verb, begin, "warning")
+
+        if spec.price:
+            _ask_once_priced(app, targets[0], confirmation, ask)
+        else:
+            ask(confirmation())
     except FleetError as error:
         _refuse(app, error)
 
 
-def stop_or_start(app: App[Any], fleet: Fleet, node: Node) -> None:
-    if "start" in node.actions:
-        _start(app, fleet, node)
-        return
-    try:
-        stop = partial(_perform, app, f"stop of {node.name}", partial(power.stop, fleet, node, fleet.running))
-        confirm(app, power.confirm_stop(fleet, node), "stop", stop)
-    except FleetError as error:
-        _refuse(app, error)
-
-
-def _start(app: App[Any], fleet: Fleet, node: Node) -> None:
+def _ask_once_priced(
+    app: App[Any], target: Target, fetch: Callable[[], Confirmation], ask: Callable[[Confirmation], None]
+) -> None:
     """A dialog is up while the price is fetched, so the confirmation never lands on other typing."""
-    waiting = Dialog(f"Asking {node.provider} what {node.name} would cost")
+    waiting = Dialog(f"Asking {target.provider} what {target.name} would cost")
 
-    def ask(confirmation: Confirmation) -> None:
+    def then(step: Callable[[Any], None], outcome: object) -> None:
         if waiting.is_active:
             waiting.dismiss()
-            start = partial(
-                _perform, app, f"start of {node.name}", partial(power.start, fleet, node, fleet.running)
-            )
-            confirm(app, confirmation, "start", start, "warning")
-
-    def give_up(error: Exception) -> None:
-        if waiting.is_active:
-            waiting.dismiss()
-        _refuse(app, error)
+            step(outcome)
 
     app.push_screen(waiting)
-    in_background(app, partial(power.confirm_start, fleet, node, fleet.running), ask, give_up)
+    in_background(app, fetch, partial(then, ask), partial(then, partial(_refuse, app)))
 
 
 def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
     def accept(answer: str) -> Callable[[], None]:
         seconds = _lease_seconds(answer, _seconds_left(fleet, target))
-        change = partial(leasing.set_lease, fleet, target, seconds, fleet.running)
-        confirmation = leasing.confirm_lease(fleet, target, seconds)
+        change = partial(fleet.leases.set, target, seconds, fleet.running)
+        confirmation = fleet.leases.confirm(target, seconds)
         verb = "take it off" if seconds is None else "set the lease"
         perform = partial(_perform, app, f"lease of {target.name}", change)
         return partial(confirm, app, confirmation, verb, perform, "warning")
@@ -116,13 +112,12 @@ class _ProgressNotices:
             self._app.notify(step, timeout=PROGRESS_SECONDS)
 
 
-def _report_teardown(app: App[Any], outcomes: Sequence[teardown.Outcome]) -> None:
-    if gone := [outcome.message for outcome in outcomes if outcome.state == "gone"]:
-        app.notify("\n".join(gone), timeout=OUTCOME_SECONDS)
-    if left := [outcome for outcome in outcomes if outcome.state != "gone"]:
-        unconfirmed = any(outcome.state == "unconfirmed" for outcome in left)
-        heading = "Teardown unconfirmed" if unconfirmed else "Teardown refused"
-        alert(app, heading, *(outcome.message for outcome in left))
+def _report(app: App[Any], what: str, outcomes: Sequence[Outcome]) -> None:
+    if done := [outcome.message for outcome in outcomes if not outcome.went_wrong]:
+        app.notify("\n".join(done), timeout=OUTCOME_SECONDS)
+    if left := [outcome for outcome in outcomes if outcome.went_wrong]:
+        result = "refused" if all(outcome.state == "refused" for outcome in left) else "unconfirmed"
+        alert(app, f"{what.capitalize()} {result}", *(outcome.message for outcome in left))
 
 
 def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:

@@ -7,7 +7,7 @@ from textual import events
 from textual.app import App
 
 from gpufleet.errors import FleetError
-from gpufleet.fleet.actions.confirmation import Confirmation
+from gpufleet.fleet.actions import Confirmation
 from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
 from gpufleet.tui.dialogs.field import Field
 from gpufleet.views import glyphs

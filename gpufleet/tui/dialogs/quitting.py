@@ -4,7 +4,7 @@ from typing import Any
 
 from textual.app import App
 
-from gpufleet.fleet.actions.confirmation import Confirmation, Item
+from gpufleet.fleet.actions import Confirmation, Item
 from gpufleet.tui.active_operations import active_operations
 from gpufleet.tui.dialogs.asking import ConfirmDialog
 

@@ -10,7 +10,7 @@ from typing import Any
 from textual.app import App
 
 from gpufleet.errors import UsageError, explain
-from gpufleet.fleet.actions.confirmation import Confirmation, Item
+from gpufleet.fleet.actions import Confirmation, Item
 from gpufleet.storage import write_private_file
 from gpufleet.text import plain
 from gpufleet.tui.dialogs.asking import Question, alert, confirm

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from gpufleet.fleet.actions.log_queue import LogChunk
+from gpufleet.fleet.actions import LogChunk
 from gpufleet.views.logs import LogDecoder, LogLine
 
 KEPT_LINES = 50_000

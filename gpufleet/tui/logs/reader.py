@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import explain
-from gpufleet.fleet.actions.logs import stream_logs
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Target
 from gpufleet.sdk.protocols import LogOptions
@@ -49,7 +48,7 @@ class LogReader:
     def _read(self, fleet: Fleet, target: Target) -> None:
         try:
             with fleet.running.on_cancel(self.stop):
-                for chunk in stream_logs(fleet, target, self._options(), self._deadline, self.scope.rank):
+                for chunk in fleet.logs.stream(target, self._options(), self._deadline, self.scope.rank):
                     self.job = chunk.job
                     self.error = chunk.error or self.error
                     self.buffer.add(chunk)

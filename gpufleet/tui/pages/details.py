@@ -64,7 +64,7 @@ class DetailsPage(TextPage):
     def _fetch(self, target: Target) -> None:
         try:
             with self._fleet.running.within(DESCRIBE_SECONDS) as deadline:
-                self._fetched = self._fleet.describe(target, deadline)
+                self._fetched = self._fleet.actions.describe(target, deadline)
         except Exception as error:  # A plugin's mistake costs only this section.
             self._fetched = explain(error)
         self._fetch_due = time.monotonic() + REFETCH_SECONDS

@@ -3,9 +3,7 @@
 import pytest
 
 from gpufleet.errors import ProviderError, Rejected, Uncertain
-from gpufleet.fleet.actions import launching, power, teardown
-from gpufleet.fleet.actions.logs import stream_logs
-from gpufleet.fleet.actions.placing import fetch_quotes, place, preview
+from gpufleet.fleet.actions.launch import attempt
 from gpufleet.model import Inventory, Plan
 from gpufleet.sdk.protocols import LogOptions
 from gpufleet.tasks.request import Overrides, build_request
@@ -52,36 +50,36 @@ def quiet(step, fraction=None):
 
 def placed(fleet):
     request = build_request(None, Overrides(gpus="H100"))
-    fetch_quotes(fleet, request, soon())
-    return place(fleet, request, fleet.snapshot())
+    fleet.launcher.fetch_quotes(request, soon())
+    return fleet.launcher.place(request, fleet.snapshot())
 
 
 @pytest.mark.parametrize("answer", [None, SystemExit(0)])
 def test_a_plan_that_breaks_rules_its_provider_out(fleet, cloud, answer):
     cloud.answers["plan"] = answer
     with pytest.raises(ProviderError, match=r"failed to plan|plan\(\) gave NoneType"):
-        preview(fleet, placed(fleet))
+        fleet.launcher.preview(placed(fleet))
 
 
 def test_a_submit_that_does_not_say_what_it_made_has_an_unknown_outcome(fleet, cloud, monkeypatch):
-    monkeypatch.setattr(launching, "SEARCH_SECONDS", 0.01)
+    monkeypatch.setattr(attempt, "SEARCH_SECONDS", 0.01)
     cloud.answers["submit"] = None
     with pytest.raises(Uncertain, match="may exist and be billing"):
-        launching.launch(fleet, placed(fleet), quiet, soon())
+        fleet.launcher.launch(placed(fleet), quiet, soon())
 
 
 def test_a_teardown_that_gives_no_notes_is_still_followed_to_its_end(fleet, cloud):
     cloud.answers["terminate"] = lambda *_: cloud.answers.update(inventory=Inventory())
-    assert [one.state for one in teardown.tear_down(fleet, [MACHINE], quiet, soon())] == ["gone"]
+    assert [one.state for one in fleet.actions.perform("terminate", [MACHINE], quiet, soon())] == ["gone"]
 
 
 @pytest.mark.parametrize("fault", [KeyError("oops"), SystemExit("oops")])
 @pytest.mark.parametrize(
     ("method", "act"),
     [
-        ("teardown_notes", lambda fleet: teardown.confirm_teardown(fleet, [MACHINE])),
-        ("stop_notes", lambda fleet: power.confirm_stop(fleet, MACHINE)),
-        ("shell", lambda fleet: fleet.shell(MACHINE)),
+        ("teardown_notes", lambda fleet: fleet.actions.confirm("terminate", [MACHINE], soon())),
+        ("stop_notes", lambda fleet: fleet.actions.confirm("stop", [MACHINE], soon())),
+        ("shell", lambda fleet: fleet.actions.shell(MACHINE)),
     ],
 )
 def test_a_crash_is_blamed_on_its_provider(fleet, cloud, method, act, fault):
@@ -93,11 +91,11 @@ def test_a_crash_is_blamed_on_its_provider(fleet, cloud, method, act, fault):
 def test_a_refusal_keeps_its_own_words(fleet, cloud):
     cloud.answers["shell"] = Rejected("No key")
     with pytest.raises(Rejected, match=r"^No key$"):
-        fleet.shell(MACHINE)
+        fleet.actions.shell(MACHINE)
 
 
 @pytest.mark.parametrize("answer", [SystemExit(1), ["text, not bytes"]])
 def test_a_log_that_breaks_ends_with_an_error(fleet, cloud, answer):
     cloud.answers["logs"] = answer
-    (chunk,) = stream_logs(fleet, JOB, LogOptions(), soon())
+    (chunk,) = fleet.logs.stream(JOB, LogOptions(), soon())
     assert chunk.error

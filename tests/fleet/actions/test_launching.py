@@ -6,9 +6,7 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import NoCapacity, Rejected
-from gpufleet.fleet.actions import launching
-from gpufleet.fleet.actions.launch_terms import confirm_launch
-from gpufleet.fleet.actions.placing import fetch_quotes, place
+from gpufleet.fleet.actions.launch import attempt
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.tasks.request import Overrides, build_request
 from tests.support.renting import soon
@@ -29,12 +27,12 @@ def sell_out_at_submit(cloud):
 def placed(fleet):
     request = build_request(None, Overrides(name="train", gpus="H100:8"))
     fleet.collect(120)
-    fetch_quotes(fleet, request, soon())
-    return place(fleet, request, fleet.snapshot())
+    fleet.launcher.fetch_quotes(request, soon())
+    return fleet.launcher.place(request, fleet.snapshot())
 
 
 def launch(fleet, placement):
-    return launching.launch(fleet, placement, lambda step, fraction=None: None, Deadline(120))
+    return fleet.launcher.launch(placement, lambda step, fraction=None: None, Deadline(120))
 
 
 def test_with_the_cheapest_cloud_sold_out_one_launch_lands_on_the_second(cheap, runpod, lambda_cloud, run):
@@ -59,7 +57,7 @@ def test_without_a_cap_nothing_dearer_than_the_price_shown_is_tried(cheap, runpo
 
 @pytest.mark.parametrize(("fault", "code"), [(503, 5), ("drop", 5), (402, 1), (429, 1)])
 def test_only_a_definite_no_capacity_moves_on(cheap, runpod, lambda_cloud, run, monkeypatch, fault, code):
-    monkeypatch.setattr(launching, "SEARCH_SECONDS", 0.1)
+    monkeypatch.setattr(attempt, "SEARCH_SECONDS", 0.1)
     cheap.fail("launch", fault)
     run(*LAUNCH, "--max-price", "40", "--wait", expect=code)
     assert [len(cloud.calls_of("launch")) for cloud in (cheap, runpod, lambda_cloud)] == [1, 0, 0]
@@ -98,10 +96,10 @@ def test_a_price_that_rose_while_the_user_thought_is_not_paid(pods, clock):
 
 def test_a_name_taken_after_the_last_look_is_not_rented_again(pods, run):
     with open_fleet(Options()) as fleet:
-        confirm_launch(fleet, placement := placed(fleet))
+        fleet.launcher.confirm(placement := placed(fleet))
         rival = [lambda: run(*LAUNCH)]
         with pytest.raises(Rejected, match="already rented"):
-            launching.launch(fleet, placement, lambda *_: rival and rival.pop()(), soon())
+            fleet.launcher.launch(placement, lambda *_: rival and rival.pop()(), soon())
     assert len(pods.created) == 1
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from gpufleet.fleet.actions import leasing, reaping
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.store.entries import Lease
 from gpufleet.providers.runpod import logs as pod_logs
@@ -41,7 +40,7 @@ def leased(pods, run):
 
 def reap(clock, **options):
     with open_fleet(Options(**options), clock) as fleet:
-        return reaping.reap(fleet, soon())
+        return fleet.reaper.reap(soon())
 
 
 def states(reaped):
@@ -50,7 +49,7 @@ def states(reaped):
 
 def leases():
     with open_fleet(Options()) as fleet:
-        return fleet.journal.entries(Lease)
+        return fleet.store.journal.entries(Lease)
 
 
 def await_job(status):
@@ -91,7 +90,7 @@ def test_a_lease_extended_while_reap_is_at_work_is_heeded(pods, leased, clock, m
         (node,) = user.collect(120).nodes
 
         def extend(call):
-            said.append(leasing.set_lease(user, node, 3600, soon()))
+            said.append(user.leases.set(node, 3600, soon()))
 
         pods.fail(*(["list_machines"] if moment == "listing" else ["terminate", 500]), hook=extend)
         clock.skip(hours=2)

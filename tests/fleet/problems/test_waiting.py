@@ -8,7 +8,7 @@ import pytest
 from gpufleet.fleet.problems import waiting
 from gpufleet.model import Demand, Hindrance, ProviderState
 from gpufleet.tasks.policy import Policy
-from tests.support.analysis import SCHEDULER, ago, analysed, mapped_rows, only_problem
+from tests.support.analysis import RENTED, SCHEDULER, ago, analysed, mapped_rows, only_problem
 from tests.support.command import write_config
 from tests.support.listing import create_job, create_pod
 from tests.support.manifests import GPU, H100, PRODUCT, Mapped, batch_job, pod_spec, thing
@@ -146,7 +146,7 @@ def queued(demand, **more):
 def test_the_cheapest_place_where_it_fits_now_is_offered():
     providers = [
         ProviderState(name="prod", type="test", status="ok"),
-        ProviderState(name="cloud", type="test", status="ok", sells=True, can_launch=True),
+        ProviderState(name="cloud", type="test", status="ok", pools=[RENTED], can_launch=True),
     ]
     offers = [
         offer("H100-SXM", 30.0, 8),

@@ -36,7 +36,7 @@ async def form(size=(80, 24), ascii=False, **texts):
 
 
 def launches(user):
-    return user.app.fleet.journal.entries(Launch)
+    return user.app.fleet.store.journal.entries(Launch)
 
 
 async def test_a_job_is_launched_tailed_and_torn_down_by_keys_alone():
@@ -247,7 +247,7 @@ async def test_launching_like_ones_own_job_repeats_its_whole_task():
         await user.sees("Launched mine")
         await user.press("4")
         await user.until(lambda: " mine " in user.selected.replace("▌", " "))
-        user.app.fleet.journal.amend(Launch, launches(user)[0].id, state="ended")
+        user.app.fleet.store.journal.amend(Launch, launches(user)[0].id, state="ended")
         await user.press("N")
         await user.sees("echo again")
         await user.press("enter")
@@ -268,7 +268,7 @@ async def test_launching_like_someone_elses_job_says_that_its_command_is_not_kno
 
 def earlier_launch(fleet, task_file):
     entry = {"provider": "prod", "account": "", "name": "q", "at": fleet.clock(), "rented": False}
-    fleet.journal.begin_launch(Launch(id="1", task_file=task_file, **entry), lambda _: None)
+    fleet.store.journal.begin_launch(Launch(id="1", task_file=task_file, **entry), lambda _: None)
     return Job(provider="prod", key="q", name="q", kind="Job", status="queued", launch_id="1")
 
 

@@ -5,8 +5,6 @@ from datetime import timedelta
 import pytest
 from textual import events
 
-from gpufleet.fleet.actions.leasing import set_lease
-from gpufleet.fleet.actions.reaping import promise_enforcement
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.demo.provider import Cloud
 from gpufleet.tui import run
@@ -77,7 +75,7 @@ async def test_a_y_typed_before_the_confirmation_shows_does_not_confirm():
         await user.sees("Tear down")
         await user.pilot.pause()
         assert "enter or esc" in user.text
-        assert not user.app.fleet.journal.ledger.teardowns
+        assert not user.app.fleet.store.journal.ledger.teardowns
 
 
 @pytest.mark.parametrize("case", ["unenforced", "a reaper runs", "the machine is gone"])
@@ -86,13 +84,13 @@ def test_leaving_names_the_leases_that_nothing_enforces_any_more(folders, monkey
 
     def lease_it_and_quit(app, mouse):
         fleet.start(lambda: None)
-        wait_for(lambda: fleet.journal.ledger.enforced_until and fleet.snapshot().nodes, "the enforcer")
-        set_lease(fleet, machine, 3600, fleet.running)
+        wait_for(lambda: fleet.store.journal.ledger.enforced_until and fleet.snapshot().nodes, "the enforcer")
+        fleet.leases.set(machine, 3600, fleet.running)
         if case == "a reaper runs":
-            promise_enforcement(fleet, "cron", timedelta(minutes=10))
+            fleet.reaper.heartbeat("cron", timedelta(minutes=10))
         elif case == "the machine is gone":
             provider.remove("box")
-            wait_for(lambda: fleet.journal.ledger.leases[machine.id].missing_since, "its absence")
+            wait_for(lambda: fleet.store.journal.ledger.leases[machine.id].missing_since, "its absence")
 
     monkeypatch.setattr(FleetApp, "run", lease_it_and_quit)
     monkeypatch.setattr(run, "guard_terminal", lambda *arguments: nullcontext())

@@ -11,10 +11,9 @@ from pathlib import Path
 from msgspec import structs
 
 from gpufleet.errors import FleetError, UsageError
-from gpufleet.fleet.actions.placing import Placement, place
+from gpufleet.fleet.actions.launch import Placement
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.store.database import StateError
-from gpufleet.fleet.store.entries import Launch
+from gpufleet.fleet.store import StateError
 from gpufleet.model import Job, Offer, Snapshot, Task
 from gpufleet.secret import MASK
 from gpufleet.tasks.accelerators import Accelerator
@@ -138,9 +137,8 @@ def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
     """The user's own launch is repeated whole. Of any other job, only the size and image are known."""
     name = _next_name(job.name)
     with suppress(StateError):
-        for launch in fleet.journal.entries(Launch) if job.launch_id else ():
-            if launch.id == job.launch_id and launch.task_file:
-                return _free_to_move(Draft({"name": name}, base=Base(job.name, launch.task_file), pick=offer))
+        if task_file := fleet.store.task_file_of(job):
+            return _free_to_move(Draft({"name": name}, base=Base(job.name, task_file), pick=offer))
     per_node, nodes = _shape(job)
     texts = {
         "name": name,
@@ -179,7 +177,7 @@ def assess(fleet: Fleet, draft: Draft) -> Assessment:
     snapshot, request = fleet.snapshot(), None
     try:
         request = draft.request()
-        placement = place(fleet, request, snapshot, wait=draft.wait)
+        placement = fleet.launcher.place(request, snapshot, wait=draft.wait)
     except FleetError as error:
         return Assessment(draft, snapshot, request, error=str(error))
     return Assessment(draft, snapshot, request, placement).picking(draft.pick)

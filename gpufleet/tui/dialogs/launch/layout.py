@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gpufleet.model import Snapshot
 from gpufleet.tasks.fit import largest_fit
-from gpufleet.tasks.placement import Candidate, Outlook, describe_gpus
+from gpufleet.tasks.placement import Candidate, Outlook
+from gpufleet.text import describe_gpus
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line, Link
 from gpufleet.tui.dialogs.dialog import bulleted, paragraphs

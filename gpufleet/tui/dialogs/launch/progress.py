@@ -7,8 +7,7 @@ from textual.app import App
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, NoCapacity, Rejected, Uncertain, UsageError, explain
-from gpufleet.fleet.actions.launching import Result, launch
-from gpufleet.fleet.actions.placing import Placement
+from gpufleet.fleet.actions.launch import Placement, Result
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.text import plain
 from gpufleet.tui.active_operations import Operation
@@ -52,7 +51,7 @@ class RunningLaunch:
 
     def _work(self) -> Result:
         with self._fleet.running.on_cancel(self.deadline.cancel):
-            return launch(self._fleet, self._placement, self._advance, self.deadline)
+            return self._fleet.launcher.launch(self._placement, self._advance, self.deadline)
 
     def _advance(self, step: str, fraction: float | None = None) -> None:
         if self.steps[-1:] != (step := plain(step),):

@@ -9,8 +9,7 @@ from weakref import WeakKeyDictionary
 from textual import events
 
 from gpufleet.errors import FleetError, explain
-from gpufleet.fleet.actions.launch_terms import confirm_launch
-from gpufleet.fleet.actions.placing import Placement, fetch_quotes
+from gpufleet.fleet.actions.launch import Placement
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Offer
 from gpufleet.secret import redact
@@ -226,7 +225,7 @@ class LaunchScreen(Dialog):
         sizes = {math.ceil(task.gpus) for task in request.tasks}
         if not sizes <= self._quoted:
             self._quoted |= sizes
-            work = partial(fetch_quotes, self._fleet, request, self._fleet.running)
+            work = partial(self._fleet.launcher.fetch_quotes, request, self._fleet.running)
             # A provider that fails says so in the ranking.
             in_background(self.app, work, lambda _: self._assess(), lambda _: self._assess())
 
@@ -254,7 +253,7 @@ class LaunchScreen(Dialog):
         placement = self._placement()
         confirm(
             self.app,
-            confirm_launch(self._fleet, placement),
+            self._fleet.launcher.confirm(placement),
             "launch",
             partial(self._launch, placement),
             "warning",

@@ -10,12 +10,9 @@ from rich.cells import chop_cells
 
 from gpufleet.documents import MAX_YAML_BYTES, dump_yaml, read_text
 from gpufleet.errors import FleetError, UsageError
-from gpufleet.fleet.actions.launch_terms import launch_warnings, masked_request
-from gpufleet.fleet.actions.launching import recent_launches
-from gpufleet.fleet.actions.placing import Placement, describe_candidate, preview
+from gpufleet.fleet.actions.launch import Placement, describe_candidate, masked_request
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.tasks.placement import describe_gpus
-from gpufleet.text import plain
+from gpufleet.text import describe_gpus, plain
 from gpufleet.tui.dialogs.asking import Question
 from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
 from gpufleet.tui.dialogs.launch.draft import Base
@@ -32,7 +29,7 @@ _TASK_KEY = re.compile(r"^(?:run|setup|resources) *:", re.MULTILINE)
 def find_bases(fleet: Fleet) -> list[tuple[Base, str]]:
     """Recent launches, then the task files of this folder, each with a note. It blocks."""
     found = []
-    for entry in recent_launches(fleet):
+    for entry in fleet.store.recent_launches():
         age = brief_duration((fleet.clock() - entry.at).total_seconds())
         note = f"{describe_gpus(entry.gpus or 0, entry.gpu_model)} on {entry.provider}, {age} ago"
         found.append((Base(plain(entry.name), entry.task_file), plain(note)))
@@ -104,11 +101,11 @@ class PreviewDialog(Dialog):
     WIDEST = 100
 
     def __init__(self, fleet: Fleet, placement: Placement) -> None:
-        plan = preview(fleet, placement)
+        plan = fleet.launcher.preview(placement)
         where = describe_candidate(placement.expected) if placement.expected else plan.offer.provider
         super().__init__(f"What would be sent: {where}")
         self._changes = [*(f"Policy: {change}" for change in placement.request.changes), *plan.changes]
-        self._warnings = launch_warnings(fleet, placement, plan)
+        self._warnings = fleet.launcher.warnings(placement, plan)
         self._request = dump_yaml(masked_request(plan)).splitlines()
 
     def body(self, width: int) -> list[Cell]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.collect.reconciling import LISTING_LAG
-from gpufleet.fleet.collect.source import Listing, Source
+from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Target, shown_by_default
 from gpufleet.storage import write_private_file
@@ -50,7 +51,7 @@ def store_names(
 def _names(
     listing: Listing, launches: Sequence[Launch], actions: _Actions
 ) -> Iterator[tuple[str, Iterable[str]]]:
-    rows: tuple[Target, ...] = (*listing.inventory.nodes, *listing.inventory.jobs)
+    rows: tuple[Target, ...] = (*listing.nodes, *listing.jobs.where(shown_by_default))
     yield from ((row.name, actions(row)) for row in rows if shown_by_default(row))
     for launch in launches:
         if launch.target and listing.asked_at - launch.at < LISTING_LAG:  # Its row may be missing, or bare.

@@ -1,27 +1,34 @@
-"""From what the user typed to exactly one node or job."""
+"""From what the user typed to the nodes or job that it means."""
 
 from collections.abc import Sequence
 
 from gpufleet.documents import nearest
-from gpufleet.errors import FleetError, UsageError
+from gpufleet.errors import NotListed, UsageError
 from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Job, Node, Snapshot, Target
 
 MOST_CANDIDATES_SHOWN = 20
 
 
-class NotListed(FleetError):
-    """No node or job has that name now."""
+def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> list[Target]:
+    """An id, a name, or a name behind its provider or namespace. A launch's own name means its machines.
 
-
-def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> Target:
-    """An id, a name, or a name behind its provider or namespace. A launch's own name means its machine."""
+    There are several only for a launch that rented several, first rank first.
+    """
     if target := snapshot.find(name):
-        return target
+        return [target]
     everything: list[Target] = [*snapshot.nodes, *snapshot.jobs]
     found = [target for target in everything if name in _names_of(target)]
     machines = {target.id for target in found if isinstance(target, Node) and target.rented}
     found = [target for target in found if isinstance(target, Node) or machines.isdisjoint(target.nodes)]
+    launched = [
+        launch
+        for launch in sorted(open_launches, key=lambda it: (len(it.id), it.id))
+        if launch.name == name and launch.machines > 1
+    ]
+    cluster = {one.id: one for launch in launched if (one := snapshot.find(launch.target or ""))}
+    if cluster and all(target.id in cluster or cluster.keys() & _hosts(target) for target in found):
+        return list(cluster.values())
     if not found:
         raise _not_found(snapshot, name, everything)
     lines = [f"  {target.id} ({target.status})" for target in found[:MOST_CANDIDATES_SHOWN]]
@@ -32,11 +39,15 @@ def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> T
     ]
     if len(lines) > 1:
         raise UsageError("\n".join([f"{name!r} is ambiguous. Use one of these ids:", *lines]))
-    return found[0]
+    return found
+
+
+def _hosts(target: Target) -> Sequence[str]:
+    return target.nodes if isinstance(target, Job) else ()
 
 
 def _may_be_unread(snapshot: Snapshot, launch: Launch) -> bool:
-    """Then its name must not fall to someone else's job or machine, which happens to have it too."""
+    """If so, its name must not resolve to someone else's job or machine of the same name."""
     provider = snapshot.provider(launch.provider)
     return provider is not None and provider.status != "ok" and not snapshot.find(launch.target or "")
 

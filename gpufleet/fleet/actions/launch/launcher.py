@@ -1,0 +1,211 @@
+"""Placing a task, confirming it, and trying its candidates in turn until one takes it."""
+
+import math
+import secrets
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError, NoCapacity, Rejected, Uncertain, explain
+from gpufleet.fleet.actions.confirmation import Confirmation, Item, price_text
+from gpufleet.fleet.actions.launch.attempt import Attempt, Result
+from gpufleet.fleet.actions.launch.placement import Placement, describe_candidate
+from gpufleet.fleet.actions.leasing import Leases
+from gpufleet.fleet.actions.row_actions import RowActions
+from gpufleet.fleet.collect.collector import Collector
+from gpufleet.fleet.collect.reconciling import REQUEST_LAG
+from gpufleet.fleet.collect.source import Source
+from gpufleet.fleet.collect.validation import validated
+from gpufleet.fleet.notices import Notifier
+from gpufleet.fleet.store.entries import Launch
+from gpufleet.fleet.store.journal import Journal
+from gpufleet.model import Offer, Plan, Snapshot, Task
+from gpufleet.sdk.protocols import Launches, Progress, Sells
+from gpufleet.tasks.bundle import pack
+from gpufleet.tasks.placement import rank
+from gpufleet.tasks.policy import Policy, apply_policy
+from gpufleet.tasks.request import LaunchRequest
+from gpufleet.text import plain
+from gpufleet.threads import in_parallel
+from gpufleet.units import dollars, exact_duration
+
+QUOTE_LASTS = timedelta(seconds=60)
+WAIT_POLL_SECONDS = 20
+
+
+class Launcher:
+    def __init__(
+        self,
+        collector: Collector,
+        journal: Journal,
+        actions: RowActions,
+        leases: Leases,
+        policy: Policy,
+        notifier: Notifier,
+    ) -> None:
+        self._collector, self._journal, self._actions = collector, journal, actions
+        self._leases, self._policy, self._notifier = leases, policy, notifier
+
+    def fetch_quotes(self, request: LaunchRequest, deadline: Deadline) -> None:
+        """Live prices and stock for the sizes in this request, from every provider that sells."""
+        sizes = sorted({math.ceil(task.gpus) for task in request.tasks})
+        sellers = [
+            source for source in self._collector.sources.values() if source.can(Sells) and not source.error
+        ]
+
+        def quote(source: Source) -> None:
+            for size in sizes:
+                source.quote(deadline, size or None)
+
+        in_parallel(quote, sellers)
+
+    def place(self, request: LaunchRequest, snapshot: Snapshot, *, wait: bool = False) -> Placement:
+        """Makes no request, so a form can call it on every key. Raises `Rejected` if the policy does."""
+
+        allowed = apply_policy(request, self._policy)
+        return Placement(allowed, rank(allowed, snapshot, self._policy, self._plan), wait)
+
+    def preview(self, placement: Placement) -> Plan:
+        """The plan for the expected candidate, or `NoCapacity` with every provider's reason."""
+        if (candidate := placement.expected) is None:
+            reasons = [f"  {ruled.provider}: {ruled.reason}" for ruled in placement.ranking.ruled_out]
+            if not self._collector.sources:
+                raise NoCapacity(
+                    "There is no provider to launch on", "Run `gpufleet doctor` to see how to add one."
+                )
+            hint = ["Add --wait to launch as soon as there is room."] if placement.ranking.sold_out else []
+            hint += [f"warning: {warning}" for warning in placement.request.warnings]  # One may be the cause.
+            raise NoCapacity(
+                "\n".join([f"Nowhere to run {placement.request.tasks[0].name}:", *reasons, *hint])
+            )
+        return self._plan(candidate.task, candidate.offer)
+
+    def warnings(self, placement: Placement, plan: Plan) -> list[str]:
+        warnings = [*placement.request.warnings, *plan.warnings]
+        task, rented = plan.task, not plan.offer.owned
+        if task.down and not rented:
+            warnings.append(
+                "--down has no effect here: nothing is rented, and a job frees its GPUs when it ends."
+            )
+        warnings += [
+            f"{task.name} was also launched on {earlier.provider}, and is not known to have ended there."
+            for earlier in self._journal.ledger.launches
+            if earlier.name == task.name and not earlier.rented and earlier.provider != plan.offer.provider
+        ]
+        needs_enforcing = (task.lease_seconds and not plan.enforces_own_lease) or (task.down and rented)
+        if needs_enforcing and (note := self._leases.enforcement_note(plan.offer.provider)):
+            warnings.append(note)
+        return [plain(warning) for warning in dict.fromkeys(warnings)]
+
+    def confirm(self, placement: Placement) -> Confirmation:
+        self._actions.require_writable("launch")
+        plan, candidate = self.preview(placement), placement.expected
+        assert candidate is not None  # `preview` has raised otherwise
+        self._refuse_a_duplicate(plan.task.name, self._journal.ledger.launches)
+        price = price_text(candidate.price_per_hour)
+        if candidate.offer.owned:
+            price = "your own GPUs" + (
+                "" if candidate.price_per_hour is None else f", at your rate of {price}"
+            )
+        item = Item(plan.task.name, f"{describe_candidate(candidate)}, {price}", placement.terms(candidate))
+        return Confirmation(f"Launch {plan.task.name}?", [item], self.warnings(placement, plan))
+
+    def launch(self, placement: Placement, progress: Progress, deadline: Deadline) -> Result:
+        """Launch what `confirm` described. `Uncertain` means that something may be billing."""
+        self._actions.require_writable("launch")
+        task = self.preview(placement).task
+        self._refuse_a_duplicate(task.name, self._journal.reload().launches)
+        with _bundle_of(task, progress, deadline) as bundle:
+            current = placement
+            if self._has_old_quotes(placement):
+                progress("Checking the price")
+                current = self._place_again(placement, deadline)
+            while True:
+                refusals: list[str] = []
+                for candidate in filter(placement.allows, current.candidates):
+                    source = self._collector.sources[candidate.offer.provider]
+                    attempt = Attempt(
+                        source, self._journal, self._notifier, self._collector.clock, progress, deadline
+                    )
+                    try:
+                        plan = self._plan(candidate.task, candidate.offer, attempt.id)
+                        check = partial(self._refuse_a_duplicate, plan.task.name)
+                        return attempt.run(placement.request, candidate, plan, bundle, check)
+                    except NoCapacity as error:
+                        refusals.append(f"  {describe_candidate(candidate)}: {explain(error)}")
+                        progress(f"No room for {describe_candidate(candidate)}")
+                if not placement.wait:
+                    raise _nothing_launched(current, placement.rent_limit, refusals)
+                progress(f"Waiting for room for {task.name}")
+                deadline.sleep(WAIT_POLL_SECONDS, "capacity")
+                self._collector.list_all(deadline)
+                current = self._place_again(placement, deadline)
+
+    def _has_old_quotes(self, placement: Placement) -> bool:
+        """The user may have taken an hour to confirm."""
+        now = self._collector.clock()
+        rentals = (one.offer for one in placement.candidates if not one.offer.owned and placement.allows(one))
+        return any(now - (offer.as_of or now) > QUOTE_LASTS for offer in rentals)
+
+    def _place_again(self, placement: Placement, deadline: Deadline) -> Placement:
+        self.fetch_quotes(placement.request, deadline)
+        return replace(placement, ranking=self.place(placement.request, self._collector.snapshot()).ranking)
+
+    def _plan(self, task: Task, offer: Offer, launch_id: str = "") -> Plan:
+        provider = self._collector.sources[offer.provider].able_to(Launches, "launch")
+        try:
+            return validated(provider.plan(task, offer, launch_id or secrets.token_hex(6)), Plan, "plan")
+        except FleetError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise Rejected(f"{offer.provider} failed to plan the launch: {explain(error)}") from error
+
+    def _refuse_a_duplicate(self, name: str, open_launches: Sequence[Launch]) -> None:
+        """Running the same command again, after a failure or by habit, must not rent a second machine."""
+        for earlier in open_launches:
+            if earlier.name != name or not earlier.rented or self._is_out_of_reach(earlier):
+                continue
+            if earlier.target:
+                cause = f"A machine named {name} is already rented on {earlier.provider}"
+                raise Rejected(cause, f"Choose another name, or run `gpufleet down {earlier.target}` first.")
+            if earlier.in_progress(self._collector.clock()):
+                raise Rejected(
+                    f"{name} is already being launched on {earlier.provider}", "Choose another name."
+                )
+            cause = f"An earlier launch of {name} on {earlier.provider} has an unknown outcome"
+            wait = exact_duration(REQUEST_LAG.total_seconds())
+            fix = f"Choose another name, or wait: it is given up if still unlisted {wait} after it was sent."
+            raise Uncertain(cause, fix)
+
+    def _is_out_of_reach(self, launch: Launch) -> bool:
+        """No listing here can settle it, so it would hold its name for ever."""
+        source = self._collector.sources.get(launch.provider)
+        if source is None:
+            return not self._collector.limited
+        return source.listing is not None and source.listing.account != launch.account
+
+
+@contextmanager
+def _bundle_of(task: Task, progress: Progress, deadline: Deadline) -> Iterator[Path | None]:
+    if not task.uploads:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="gpufleet-") as scratch:
+        yield pack(task, Path(scratch), progress, deadline)
+
+
+def _nothing_launched(placement: Placement, limit: float, refusals: Sequence[str]) -> NoCapacity:
+    lines = ["Nothing was launched:", *(refusals or ["  the offer is no longer there at that price"])]
+    pricier = [one for one in placement.candidates if one.rent_per_hour is not None and not one.within(limit)]
+    if pricier:
+        rent = math.ceil((pricier[0].rent_per_hour or 0) * 100 - 1e-6) / 100
+        lines.append(
+            f"Next is {describe_candidate(pricier[0])}, over the {dollars(limit)}/h that you confirmed. "
+            f"Allow it with --max-price {rent:.2f}."
+        )
+    return NoCapacity("\n".join(lines))

@@ -1,0 +1,199 @@
+"""What can be done to a node or job: the declared actions, a shell, and its details."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError, NoCapacity, Rejected, TimedOut, Uncertain, UsageError, explain
+from gpufleet.fleet.actions.confirmation import Confirmation, Item, Outcome, price_text, summarise
+from gpufleet.fleet.actions.teardown import Removal, machines_still_billing, rented_machines
+from gpufleet.fleet.collect.collector import Collector
+from gpufleet.fleet.collect.validation import validated
+from gpufleet.fleet.notices import Notifier
+from gpufleet.fleet.store.entries import TeardownCause
+from gpufleet.fleet.store.journal import Journal
+from gpufleet.model import Details, Job, Node, Replica, Target
+from gpufleet.sdk.actions import BUILT_IN, ActionSpec, Progress
+from gpufleet.sdk.protocols import Describes, OpensShell
+from gpufleet.text import counted, plain
+from gpufleet.threads import in_parallel
+
+
+class RowActions:
+    """Actions go by name, since providers may each declare their own of one name."""
+
+    def __init__(
+        self, collector: Collector, journal: Journal, notifier: Notifier, *, read_only: bool
+    ) -> None:
+        self._collector, self._journal, self._notifier = collector, journal, notifier
+        self.read_only = read_only
+        specs = {spec.name: spec for spec in BUILT_IN}
+        for source in collector.sources.values():
+            specs |= {name: spec for name, spec in source.actions.items() if name not in specs}
+        self.specs: Mapping[str, ActionSpec] = specs  # the first of each name, for its key and its words
+
+    def require_writable(self, what: str) -> None:
+        if self.read_only:
+            raise UsageError(f"Cannot {what} under --read-only", "Run gpufleet without it.")
+
+    def allowed(self, target: Target) -> set[str]:
+        """As `offered`, less what --read-only forbids."""
+        offered = self.offered(target)
+        return offered & {"logs"} if self.read_only else offered
+
+    def offered(self, target: Target) -> set[str]:
+        """The names of the actions that apply to a row now, and `logs`, `shell` and `lease` where they do."""
+        specs = self._collector.sources[target.provider].actions
+        offered = {
+            name
+            for name in target.actions
+            if (_applies(specs[name], target) if name in specs else name in ("logs", "shell"))
+        }
+        if "terminate" in offered and not (
+            isinstance(target, Job) and target.enforces_own_lease and target.finished
+        ):
+            offered.add("lease")
+        if _is_rented(target) and any("logs" in job.actions for job in self._jobs_on(target)):
+            offered.add("logs")
+        return offered
+
+    def spec_for(self, name: str, target: Target) -> ActionSpec:
+        """The target's own provider's, or the reason why the action does not apply to it."""
+        spec = self._collector.sources[target.provider].actions.get(name)
+        words = spec or self.specs[name]
+        self.require_writable(words.verb)
+        if words.rows not in ("any", kind := "node" if isinstance(target, Node) else "job"):
+            raise UsageError(f"{target.name!r} is a {kind}", f"`{words.command}` takes a {words.rows}.")
+        if spec is None:
+            raise Rejected(f"{target.provider} cannot {words.verb} anything")
+        if name in self.offered(target):
+            return spec
+        if not spec.removes:
+            raise Rejected(f"Cannot {spec.verb} {target.name}: it is {target.raw_status or target.status}")
+        if target.status == "terminating" and _applies(spec, target):
+            return spec  # Nothing is sent, but it is still followed until it is gone.
+        raise self.why_not_removable(target)
+
+    def confirm(self, name: str, targets: Sequence[Target], deadline: Deadline) -> Confirmation:
+        """Raises if any one target does not allow it. It blocks only for an action that has a `price`."""
+        specs = [self.spec_for(name, target) for target in targets]
+        items = [
+            Item(
+                target.name,
+                summarise(target),
+                [*self.notes(spec, target), *self._price(spec, target, deadline)],
+            )
+            for spec, target in zip(specs, targets, strict=True)
+        ]
+        machines = sum(isinstance(target, Node) for target in targets)
+        kinds = (
+            counted(n, kind) for kind, n in (("machine", machines), ("job", len(targets) - machines)) if n
+        )
+        what = targets[0].name if len(targets) == 1 else " and ".join(kinds)
+        return Confirmation(f"{specs[0].verb[0].upper()}{specs[0].verb[1:]} {what}?", items)
+
+    def perform(
+        self,
+        name: str,
+        targets: Sequence[Target],
+        progress: Progress,
+        deadline: Deadline,
+        *,
+        cause: TeardownCause = "user",
+        still_wanted: Callable[[], bool] = lambda: True,
+    ) -> list[Outcome]:
+        """On all targets at once. A removal lasts until it is confirmed, refused, or out of time."""
+
+        def perform(work: tuple[ActionSpec, Target]) -> Outcome:
+            spec, target = work
+            source = self._collector.sources[target.provider]
+            try:
+                if not spec.removes:
+                    return self._send(spec, target, progress, deadline)
+                removal = Removal(spec, target, source, self._journal, self._notifier, progress)
+                return removal.run(cause, self._collector.clock, still_wanted, deadline)
+            finally:
+                source.rows_wanted.set()
+
+        return in_parallel(perform, [(self.spec_for(name, target), target) for target in targets])
+
+    def notes(self, spec: ActionSpec, target: Target) -> list[str]:
+        source = self._collector.sources[target.provider]
+        with source.wrap_errors():
+            notes = [str(note) for note in spec.notes(source.provider, target)]
+        if (spec.destroys or spec.removes) and (
+            running := [it.name for it in self._jobs_on(target) if not it.finished]
+        ):
+            notes.insert(0, f"Ends what runs on it: {', '.join(running)}.")
+        return notes + machines_still_billing(source, target) if spec.removes else notes
+
+    def why_not_removable(self, target: Target) -> Rejected:
+        source = self._collector.sources[target.provider]
+        if isinstance(target, Node) and not target.rented:
+            return Rejected(
+                f"{target.name} is an owned node, which gpufleet never tears down", "Name a job on it."
+            )
+        if target.status == "terminating":
+            return Rejected(f"{target.name} is already terminating")
+        cause = f"{target.name} cannot be torn down from here" + (
+            f" ({target.reason})" if target.reason else ""
+        )
+        if source.listing is None or source.listing.find(target.id) is None:
+            return Rejected(cause, f"Try again once {target.provider} lists it, or use its own console.")
+        if machines := rented_machines(source, target):
+            return Rejected(cause, f"Tear down its machine, {machines[0].id}.")
+        return Rejected(cause, f"Ask its owner, {target.owner}." if target.owner else "")
+
+    def describe(self, target: Target, deadline: Deadline) -> Details:
+        source = self._collector.sources[target.provider]
+        if not source.can(Describes):
+            return Details()
+        provider = source.able_to(Describes, "describe")
+        return validated(
+            source.call(lambda step: provider.describe(target, step), deadline), Details, "describe"
+        )
+
+    def shell(self, target: Target, replica: Replica | None = None) -> int:
+        """Takes over the terminal until the shell ends."""
+        self.require_writable("open a shell")
+        if "shell" not in target.actions:
+            raise FleetError(f"{target.name} offers no shell now: it is {target.status}")
+        source = self._collector.sources[target.provider]
+        with source.wrap_errors():
+            return source.able_to(OpensShell, "open a shell").shell(target, replica)
+
+    def _jobs_on(self, target: Target) -> Sequence[Job]:
+        return self._collector.jobs_on(target) if isinstance(target, Node) else ()
+
+    def _price(self, spec: ActionSpec, target: Target, deadline: Deadline) -> list[str]:
+        if (ask := spec.price) is None:
+            return []
+        source = self._collector.sources[target.provider]
+        return [
+            source.call(
+                lambda step: f"Once it runs: {price_text(ask(source.provider, target, step))}.", deadline
+            )
+        ]
+
+    def _send(self, spec: ActionSpec, target: Target, progress: Progress, deadline: Deadline) -> Outcome:
+        try:
+            said = self._collector.sources[target.provider].run(spec, target, progress, deadline)
+        except (Uncertain, TimedOut) as error:
+            risk = "It may be running and billing: check" if _is_rented(target) else "Check"
+            cause = f"The {spec.verb} of {target.name} has an unknown outcome: {explain(error).rstrip('.')}"
+            return Outcome(target.name, "unconfirmed", f"{cause}. {risk} its status.")
+        except FleetError as error:
+            refused = isinstance(error, Rejected | NoCapacity | UsageError)
+            message = f"Cannot {spec.verb} {target.name}: {explain(error)}"
+            return Outcome(target.name, "refused" if refused else "failed", message)
+        accepted = f"{target.provider} has accepted the request to {spec.verb} {target.name}."
+        return Outcome(target.name, "done", plain(" ".join(said)) or accepted)
+
+
+def _applies(spec: ActionSpec, target: Target) -> bool:
+    if isinstance(target, Job):
+        return spec.rows != "node"
+    return spec.rows != "job" and (target.rented or not spec.removes)
+
+
+def _is_rented(target: Target) -> bool:
+    return isinstance(target, Node) and target.rented

@@ -1,0 +1,195 @@
+"""Asks the providers, once or continuously, and merges their answers into a Snapshot."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from gpufleet.catalogs.list_prices import ListPrices
+from gpufleet.config import Config
+from gpufleet.deadline import Deadline
+from gpufleet.errors import FleetError
+from gpufleet.fleet.clock import Clock
+from gpufleet.fleet.collect.load import LoadMonitor
+from gpufleet.fleet.collect.merging import RowMerger
+from gpufleet.fleet.collect.names import resolve
+from gpufleet.fleet.collect.offers import all_offers
+from gpufleet.fleet.collect.polling import Poller
+from gpufleet.fleet.collect.reconciling import reconcile
+from gpufleet.fleet.collect.source import Source
+from gpufleet.fleet.problems import Analyst
+from gpufleet.fleet.store import StateError, Store
+from gpufleet.model import Job, Node, Snapshot, Target
+from gpufleet.plugins import Chosen
+from gpufleet.sdk.protocols import ReadsLoad, Sells
+from gpufleet.storage import Folders
+from gpufleet.tasks.policy import Policy
+from gpufleet.threads import in_parallel, supervise
+
+SILENCE_TICK_SECONDS = 1
+ONCE_LOAD_SECONDS = 10
+ONCE_EXPLAIN_SECONDS = 5
+
+
+class Collector:
+    def __init__(
+        self,
+        providers: Sequence[Chosen],
+        config: Config,
+        policy: Policy,
+        folders: Folders,
+        store: Store,
+        *,
+        simulated: bool,
+        limited: bool,
+        clock: Clock,
+        warn: Callable[[str], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.limited = limited  # the command line left some providers out
+        self.clock = clock
+        self.running = Deadline()  # cancelled when gpufleet closes
+        self.sources = {
+            one.name: Source(one, folders.below("providers").below(one.name), clock, self._heard_from)
+            for one in providers
+        }
+        self._store, self._warn, self._on_change = store, warn, on_change
+        self._idle_below = config.idle.load_percent
+        self._shows_bundled_prices = not (simulated or limited)
+        self._focus: Sequence[str] = ()
+        self._load = LoadMonitor(store.load_history, clock, on_change)
+        self._prices = ListPrices(config.price_files, search_skypilot=not simulated)
+        self._merger = RowMerger(self._prices, self._load)
+        self._analyst = Analyst(config, policy)
+        self._merging = threading.Lock()  # No plugin's code runs under it.
+        self._latest = Snapshot(taken_at=clock())
+        self._merged = {name: threading.Event() for name in self.sources}
+        self._pollers = {
+            name: Poller(source, self._load, clock, self.running, warn)
+            for name, source in self.sources.items()
+        }
+
+    def collect(
+        self, seconds: float, *, offers: bool = False, load: bool = False, only: Sequence[str] | None = None
+    ) -> Snapshot:
+        """Ask every provider once. Those that fail, or outlast `seconds`, are marked in the result."""
+
+        def rows(source: Source) -> None:
+            source.list_now(deadline, seconds)
+            if load and source.can(ReadsLoad):
+                with deadline.within(ONCE_LOAD_SECONDS) as probing:
+                    self._load.probe(source, probing)
+
+        def prices(source: Source) -> None:
+            if source.call(lambda _: isinstance(source.provider, Sells), deadline):
+                source.quote(deadline)
+
+        def explain(source: Source) -> None:
+            work = partial(self._analyst.explain_waits, snapshot, source.name)
+            source.call_routinely("why jobs wait", lambda _: work(), deadline)
+
+        sources = [self.sources[name] for name in only or self.sources]
+        with self.running.within(seconds) as deadline:
+            _attempt_all((rows, prices) if offers else (rows,), sources)
+        snapshot = self.snapshot()
+        if waiting := [source for source in sources if self._analyst.has_waits(source.name)]:
+            with self.running.within(ONCE_EXPLAIN_SECONDS) as deadline:
+                _attempt_all([explain], waiting)
+            return self.snapshot()
+        return snapshot
+
+    def list_all(self, deadline: Deadline) -> None:
+        _attempt_all([lambda source: source.list_now(deadline)], list(self.sources.values()))
+
+    def start(self) -> None:
+        """Keep everything current until `running` is cancelled."""
+        for name, poller in self._pollers.items():
+            poller.keep_all_current(lambda: self._focus)
+            supervise(
+                partial(self._keep_explaining, name), f"the waiting jobs of {name}", self.running, self._warn
+            )
+        supervise(self._listen_for_silence, "silent providers", self.running, self._warn)
+
+    def keep_rows_current(self, provider: str) -> None:
+        self._pollers[provider].keep_rows_current()
+
+    def refresh(self) -> None:
+        for poller in self._pollers.values():
+            poller.hurry()
+
+    def focus(self, node_ids: Sequence[str]) -> None:
+        """The nodes on screen, whose load is read first and most often."""
+        self._focus = tuple(node_ids)
+
+    def snapshot(self) -> Snapshot:
+        with self._merging:
+            now, ledger, sources = self.clock(), self._store.journal.ledger, list(self.sources.values())
+            # States first: a row that is newer than its state is harmless, the reverse is not.
+            states = [source.state() for source in sources]
+            listings = {source.name: source.listing for source in sources}
+            nodes, jobs = self._merger.merge(listings, ledger, now)
+            listed = {name: listing for name, listing in listings.items() if listing}
+            rows = Snapshot(
+                taken_at=now,
+                providers=states,
+                nodes=nodes,
+                jobs=jobs,
+                volumes=[volume for listing in listed.values() for volume in listing.inventory.volumes],
+                offers=all_offers(sources, states, nodes, bundled=self._shows_bundled_prices),
+                idle_below=self._idle_below,
+                history=self._store.load_history.cards,
+            )
+            for error in self._prices.errors:
+                self._warn(error)
+            accounts = {name: listing.account for name, listing in listed.items()}
+            self._latest = snapshot = self._analyst.analyse(rows, ledger, accounts)
+        for name, merged in self._merged.items():
+            if self._analyst.has_waits(name):
+                merged.set()
+        return snapshot
+
+    def resolve(self, snapshot: Snapshot, name: str) -> list[Target]:
+        """What a name on the command line means: one row, or the machines of one launch."""
+        return resolve(snapshot, name, self._store.journal.ledger.launches)
+
+    def jobs_on(self, node: Node) -> Sequence[Job]:
+        listing = self.sources[node.provider].listing
+        return listing.jobs_on(node.id) if listing else ()
+
+    def account_of(self, provider: str) -> str:
+        listing = self.sources[provider].listing
+        return listing.account if listing else ""
+
+    def forget_departed_nodes(self) -> None:
+        self._load.forget_all_but(self._latest.nodes)
+
+    def _heard_from(self, source: Source) -> None:
+        if source.listing and not source.error:
+            self._load.sample_cards(source.listing.nodes)
+            try:
+                reconcile(self._store.journal, source.name, source.listing)
+            except StateError as error:
+                self._warn(str(error))
+        self._on_change()
+
+    def _keep_explaining(self, provider: str) -> None:
+        """On a thread of the provider's own, since a job's constraints are its plugin's code."""
+        merged = self._merged[provider]
+        with self.running.on_cancel(merged.set):
+            while not self.running.cancelled and merged.wait():
+                merged.clear()
+                if self._analyst.explain_waits(self._latest, provider, sparingly=True):
+                    self._on_change()
+
+    def _listen_for_silence(self) -> None:
+        while self.running.wait(SILENCE_TICK_SECONDS):
+            for poller in self._pollers.values():
+                poller.notice_silence()
+
+
+def _attempt_all(steps: Sequence[Callable[[Source], object]], sources: Sequence[Source]) -> None:
+    def attempt(work: Callable[[], object]) -> None:
+        with suppress(FleetError):  # The source keeps the error.
+            work()
+
+    in_parallel(attempt, [partial(step, source) for source in sources for step in steps])

@@ -1,0 +1,77 @@
+"""The state folder: the journal, the load history and saved logs."""
+
+from collections.abc import Callable, Container
+from datetime import timedelta
+from pathlib import Path
+
+from gpufleet.fleet.clock import Clock
+from gpufleet.fleet.store.entries import Launch, Lease
+from gpufleet.fleet.store.history import HistoryEntry, read_history
+from gpufleet.fleet.store.journal import Journal
+from gpufleet.fleet.store.load_history import LoadHistory
+from gpufleet.model import Job, Problem
+
+
+class Store:
+    """`journal` and `load_history` are for the rest of `fleet`; the methods are for `cli` and `tui` too."""
+
+    def __init__(
+        self,
+        folder: Path,
+        clock: Clock,
+        warn: Callable[[str], None],
+        on_change: Callable[[], None],
+        only: Container[str] | None = None,
+    ) -> None:
+        """`only` names the providers in use, where the command line left others out."""
+        self.folder = folder
+        self.journal = Journal(folder, warn, on_change)
+        self.load_history = LoadHistory(folder, warn)
+        self._clock = clock
+        self._only = only
+
+    def history(self) -> list[HistoryEntry]:
+        return [one for one in read_history(self.journal, self._clock()) if self._is_in_use(one.provider)]
+
+    def recent_launches(self, limit: int = 20) -> list[Launch]:
+        """Newest first, one per distinct task. `parse_request` reads their `task_file`."""
+        distinct: dict[str, Launch] = {}
+        for entry in reversed(self.journal.entries(Launch)):
+            distinct.setdefault(entry.task_file, entry)
+        return list(distinct.values())[:limit]
+
+    def task_file_of(self, job: Job) -> str | None:
+        """What the job was launched with, if that was from here."""
+        launches = self.journal.entries(Launch) if job.launch_id else ()
+        return next((launch.task_file for launch in launches if launch.id == job.launch_id), None)
+
+    def snooze(self, problem: Problem, seconds: float) -> None:
+        """Zero seconds wakes it."""
+        now = self._clock()
+        self.journal.snooze(problem.key, now + timedelta(seconds=seconds), now)
+
+    def unenforced_leases(self) -> list[Lease]:
+        ledger, now = self.journal.ledger, self._clock()
+        return [
+            one for one in ledger.leases.values() if not ledger.is_enforced(one.provider, one.account, now)
+        ]
+
+    def log_path(self, job: Job) -> Path:
+        """Where the job's log is saved. The jobs of one launch on several machines each have their own."""
+        rank = next((f"-rank{replica.rank}" for replica in job.replicas[:1] if replica.rank), "")
+        name = "".join(c if c.isalnum() or c in "-_" else "_" for c in f"{job.name[:80]}-{job.launch_id}")
+        return self.folder / "logs" / f"{name}{rank}.log"
+
+    def saved_log(self, name: str) -> Path | None:
+        """Of the latest launch with this name or id, if that has ended."""
+        named = [it for it in self.journal.entries(Launch) if name in (it.name, it.target) and it.target]
+        if not named or named[-1].open or not self._is_in_use(named[-1].provider):
+            return None
+        return min((self.folder / "logs").glob(f"*-{named[-1].launch_id}*.log"), key=_length, default=None)
+
+    def _is_in_use(self, provider: str) -> bool:
+        return self._only is None or provider in self._only
+
+
+def _length(path: Path) -> int:
+    return len(path.name)

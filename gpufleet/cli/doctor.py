@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from gpufleet import __version__
 from gpufleet.cli import exit_codes
 from gpufleet.cli.session import require_providers
-from gpufleet.config import Config
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Check
 from gpufleet.text import plain_lines
@@ -15,7 +14,7 @@ _MARKS = {"ok": "ok  ", "warning": "warn", "failed": "FAIL"}
 
 
 def doctor(fleet: Fleet, arguments: Namespace) -> int:
-    _check_dashboard_settings(fleet.config)
+    _check_dashboard_settings(fleet)
     own = fleet.doctor.check_state()
     _print_section(f"gpufleet {__version__}", own)
     require_providers(fleet)
@@ -30,14 +29,14 @@ def doctor(fleet: Fleet, arguments: Namespace) -> int:
     return exit_codes.PARTIAL if any(failing) or partial else exit_codes.OK
 
 
-def _check_dashboard_settings(config: Config) -> None:
+def _check_dashboard_settings(fleet: Fleet) -> None:
     """Only the dashboard reads these, and raises UsageError for a bad one."""
-    if config.keys or config.theme:
+    if fleet.config.keys or fleet.config.theme:
         from gpufleet.tui.keys import Keymap
         from gpufleet.tui.theme import choose_theme
 
-        Keymap(config.keys, read_only=False)
-        choose_theme(config.theme, no_color=False, color_system=None)
+        Keymap.of(fleet)
+        choose_theme(fleet.config.theme, no_color=False, color_system=None)
 
 
 def _print_section(title: str, checks: Sequence[Check]) -> None:

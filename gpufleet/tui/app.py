@@ -29,7 +29,7 @@ class FleetApp(ThemedApp[None]):
     def __init__(self, fleet: Fleet, options: DisplayOptions) -> None:
         super().__init__(theme=fleet.config.theme, ascii=options.ascii)
         self.fleet = fleet
-        self._keys = Keymap(fleet.config.keys, read_only=fleet.read_only)
+        self._keys = Keymap.of(fleet)
         self._feed = Feed(fleet, lambda snapshot: self.post_message(Fresh(snapshot)), self._fail)
         self.navigator = Navigator(
             Snapshot(taken_at=fleet.clock(), providers=fleet.provider_states()),

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from gpufleet.sdk.actions import TEARDOWN, ActionSpec
 from gpufleet.tui.canvas import Line
-from gpufleet.tui.keys import COMMANDS, Keymap
+from gpufleet.tui.keys import Keymap
 from gpufleet.views.cells import cell, width_of
 
-# The footer's order, which is also the order in which hints give way in a narrow one.
-_FOOTER = (
-    *("back", "launch", "logs", "teardown", "describe", "shell", "watch", "group-by", "open"),
-    *("lease", "stop-start", "snooze", "copy", "sort-next", "palette"),
-)
+_OTHER_ACTIONS = "*"
 _ALWAYS_SHOWN = ("filter", "help", "quit")
+# A narrow footer drops hints from the end of this order.
+_FOOTER_ORDER = (
+    *("back", "launch", "logs", TEARDOWN.binding, "describe", "shell", "watch", "group-by", "open"),
+    *("lease", _OTHER_ACTIONS, "snooze", "copy", "sort-next", "palette", *_ALWAYS_SHOWN),
+)
 
 
 class Choice(NamedTuple):
@@ -20,17 +22,39 @@ class Choice(NamedTuple):
     run: Callable[[], object]
     label: str | None = None  # None keeps it out of the footer
     foremost: bool = False  # it is what the row most likely calls for
+    action: ActionSpec | None = None  # the declared action that it runs
 
-    @property
-    def help(self) -> str:
-        return COMMANDS[self.name].help
+
+def matching(choices: Iterable[Choice], typed: str, keymap: Keymap) -> list[Choice]:
+    """The palette's entries for what was typed, best first.
+
+    A command that spends or destroys is found only by the start of its own words, and after any harmless
+    one: `top` does not find `stop`, and `stop` does not find `start`, though the two share a name.
+    """
+    typed = typed.strip().lower()
+
+    def matches(choice: Choice) -> bool:
+        command, action = keymap.commands[choice.name], choice.action
+        if not command.dangerous:
+            return all(word in f"{command.name} {command.help}".lower() for word in typed.split())
+        names = [action.verb, action.verb.replace(" ", ""), action.command] if action else [command.name]
+        words = " ".join(names).lower().replace("-", " ").split()
+        starts = (any(it.startswith(word) for it in words) for word in typed.replace("-", " ").split())
+        return typed == command.name or all(starts)
+
+    def rank(choice: Choice) -> tuple[bool, ...]:
+        exact = typed in (choice.name, *keymap.keys_of(choice.name)[:1])
+        return not exact, not choice.name.startswith(typed), keymap.commands[choice.name].dangerous
+
+    return sorted(filter(matches, choices), key=rank) if typed else list(choices)
 
 
 def footer_line(choices: Iterable[Choice], keymap: Keymap, width: int) -> Line:
-    order = (*_FOOTER, *_ALWAYS_SHOWN)
-    labelled = sorted(
-        (it for it in choices if it.label), key=lambda it: (not it.foremost, order.index(it.name))
-    )
+    def position(choice: Choice) -> tuple[bool, int]:
+        name = choice.name if choice.name in _FOOTER_ORDER else _OTHER_ACTIONS
+        return not choice.foremost, _FOOTER_ORDER.index(name)
+
+    labelled = sorted((it for it in choices if it.label), key=position)
     hints = {it.name: hint for it in labelled if (hint := keymap.hint(it.name, it.label or ""))}
     gap = 3 if width >= 100 else 2
     last = [name for name in _ALWAYS_SHOWN if name in hints]

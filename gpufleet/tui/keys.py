@@ -1,11 +1,14 @@
 """Every command and its keys. `keys` in the config file changes them by command name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from gpufleet.documents import suggest
 from gpufleet.errors import UsageError
+from gpufleet.fleet.fleet import Fleet
+from gpufleet.sdk.actions import BUILT_IN, ActionSpec
 from gpufleet.tui.hints import hint
 from gpufleet.views.cells import Cell
 
@@ -19,6 +22,7 @@ class Command(NamedTuple):
     dangerous: bool = False  # never bound under --read-only
 
 
+# The dashboard's own commands. `Keymap` adds the declared actions to the first section.
 SECTIONS: Mapping[str, tuple[Command, ...]] = {
     "Act": (
         Command("launch", "n", "Launch a job", dangerous=True),
@@ -27,9 +31,7 @@ SECTIONS: Mapping[str, tuple[Command, ...]] = {
         Command("logs", "l", "Follow the log"),
         Command("shell", "s", "Open a shell", dangerous=True),
         Command("describe", "d", "Details, charts and events"),
-        Command("teardown", "x ctrl+d", "Tear down; asks first", dangerous=True),
         Command("lease", "e", "Set or extend a lease", dangerous=True),
-        Command("stop-start", "S", "Stop or start a machine", dangerous=True),
         Command("snooze", "z", "Snooze or wake a problem"),
         Command("watch", "w", "Ring when an offer returns"),
         Command("copy", "c", "Copy the name"),
@@ -74,7 +76,7 @@ SECTIONS: Mapping[str, tuple[Command, ...]] = {
         Command("quit", "q", "Quit"),
     ),
 }
-COMMANDS: Mapping[str, Command] = {it.name: it for section in SECTIONS.values() for it in section}
+_OWN: Mapping[str, Command] = {it.name: it for section in SECTIONS.values() for it in section}
 
 _NAMED_KEY = re.compile(
     r"(?:(?:ctrl|alt|shift)\+)*"
@@ -97,12 +99,37 @@ def _checked(key: str, command: str) -> str:
     return name
 
 
-def _chosen_keys(configured: Mapping[str, str]) -> dict[str, str]:
+def command_name(action: ActionSpec) -> str:
+    """Its binding, unless one of the dashboard's own commands has that name."""
+    return f"{action.binding}-action" if action.binding in _OWN else action.binding
+
+
+def sentence_case(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _action_commands(actions: Iterable[ActionSpec]) -> list[Command]:
+    """One for each binding. A key that is not valid is left out: the user cannot correct a plugin."""
+    by_name: dict[str, list[ActionSpec]] = {}
+    for action in actions:
+        by_name.setdefault(command_name(action), []).append(action)
+    commands = []
+    for name, (first, *others) in by_name.items():
+        keys = []
+        for key in first.key.split():
+            with suppress(UsageError):
+                keys.append(_checked(key, name))
+        text = " or ".join(it.verb for it in (first, *others)) if others else first.help
+        commands.append(Command(name, " ".join(keys), sentence_case(text), dangerous=True))
+    return commands
+
+
+def _configured_keys(configured: Mapping[str, str], commands: Mapping[str, Command]) -> dict[str, str]:
     """Command names by key."""
     chosen: dict[str, str] = {}
     for name, keys in configured.items():
-        if name not in COMMANDS:
-            raise UsageError(f"keys in the config: there is no command {name!r}", suggest(name, COMMANDS))
+        if name not in commands:
+            raise UsageError(f"keys in the config: there is no command {name!r}", suggest(name, commands))
         for key in (_checked(key, name) for key in re.sub(r"(?<=\S),", " ", keys).split()):
             if chosen.setdefault(key, name) != name:
                 raise UsageError(f"keys in the config: {key} is given to both {chosen[key]} and {name}")
@@ -110,16 +137,40 @@ def _chosen_keys(configured: Mapping[str, str]) -> dict[str, str]:
 
 
 class Keymap:
-    """A configured key replaces its command's own keys, and is taken from any command that had it."""
+    """A key goes to the command configured for it, else to the dashboard's own, else to the first action."""
 
-    def __init__(self, configured: Mapping[str, str], *, read_only: bool) -> None:
-        untouched = (it for it in COMMANDS.values() if it.name not in configured)
-        bound = {key: it.name for it in untouched for key in it.keys.split()} | _chosen_keys(configured)
-        self.allowed = frozenset(it.name for it in COMMANDS.values() if not (read_only and it.dangerous))
+    def __init__(
+        self,
+        configured: Mapping[str, str],
+        actions: Iterable[ActionSpec] = BUILT_IN,
+        *,
+        read_only: bool = False,
+        ignore_unknown: bool = False,
+    ) -> None:
+        declared = _action_commands(actions)
+        self.sections = {**SECTIONS, "Act": (*SECTIONS["Act"], *declared)}
+        self.commands = commands = {**_OWN, **{it.name: it for it in declared}}
+        self.allowed = frozenset(it.name for it in commands.values() if not (read_only and it.dangerous))
+        if ignore_unknown:
+            configured = {name: keys for name, keys in configured.items() if name in commands}
+        bound = _configured_keys(configured, commands)
+        for command in commands.values():
+            for key in command.keys.split() if command.name not in configured else ():
+                bound.setdefault(key, command.name)
         self._commands = {key: name for key, name in bound.items() if name in self.allowed}
         self._keys: dict[str, list[str]] = {}
         for key, name in self._commands.items():
             self._keys.setdefault(name, []).append(_SHORT_NAMES.get(key, key))
+
+    @classmethod
+    def of(cls, fleet: Fleet) -> "Keymap":
+        """With only some providers loaded, the config may name an action of one that is not."""
+        return cls(
+            fleet.config.keys,
+            fleet.actions.specs.values(),
+            read_only=fleet.read_only,
+            ignore_unknown=fleet.limited or fleet.simulated,
+        )
 
     def command_for(self, key: str) -> str | None:
         return self._commands.get(key)

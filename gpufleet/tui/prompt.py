@@ -11,9 +11,9 @@ from gpufleet.errors import UsageError
 from gpufleet.text import plain
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
-from gpufleet.tui.choices import Choice
+from gpufleet.tui.choices import Choice, matching
 from gpufleet.tui.editing import EditedLine
-from gpufleet.tui.keys import Keymap
+from gpufleet.tui.keys import Keymap, sentence_case
 from gpufleet.tui.navigation import Navigator
 from gpufleet.views.cells import Cell, Span, cell, fit, spread, tail, width_of, wrap
 
@@ -104,17 +104,7 @@ class PalettePrompt(Prompt):
         self._matches, self._position = list(choices), 0
 
     def changed(self) -> None:
-        typed = self.text.strip().lower()
-
-        def distance(choice: Choice) -> tuple[bool, bool]:
-            return typed not in self._keymap.keys_of(choice.name)[:1], not choice.name.startswith(typed)
-
-        found = (
-            it
-            for it in self._choices
-            if all(word in f"{it.name} {it.help}".lower() for word in typed.split())
-        )
-        self._matches, self._position = sorted(found, key=distance), 0
+        self._matches, self._position = matching(self._choices, self.text, self._keymap), 0
 
     def command(self, key: str) -> None:
         step = {"down": 1, "tab": 1, "ctrl+n": 1, "up": -1, "shift+tab": -1, "ctrl+p": -1}.get(key)
@@ -140,7 +130,8 @@ class PalettePrompt(Prompt):
 
     def _row(self, choice: Choice, position: int, width: int) -> Line:
         keys = cell(" ".join(self._keymap.keys_of(choice.name)), "accent")
-        label = fit(cell(choice.name, "strong"), 15) + cell(choice.help, "muted")
+        text = sentence_case((choice.action or self._keymap.commands[choice.name]).help)
+        label = fit(cell(choice.name, "strong"), 15) + cell(text, "muted")
         return frames.inner(
             spread(label, keys, width - frames.FRAME_WIDTH), selected=position == self._position
         )

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpufleet.model import Problem, Remedy
+from gpufleet.sdk.actions import TEARDOWN
 from gpufleet.tui.keys import Keymap
 from gpufleet.views.cells import Cell
 from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, View
 
 REMEDIES: Mapping[Remedy, tuple[str, str]] = {  # the command, and what to call it
-    "terminate": ("teardown", "tear down"),
+    "terminate": (TEARDOWN.binding, TEARDOWN.verb),
     "launch": ("launch", "launch"),
     "lease": ("lease", "lease"),
     "logs": ("logs", "logs"),

@@ -9,9 +9,11 @@ from textual.app import App
 from gpufleet.errors import FleetError
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Node, Offer, Problem, Replica, Target
+from gpufleet.sdk.actions import TEARDOWN, ActionSpec
 from gpufleet.text import counted
 from gpufleet.threads import spawn
 from gpufleet.tui.choices import Choice
+from gpufleet.tui.keys import command_name
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.details import DetailsPage, Subject
 from gpufleet.tui.pages.table import TablePage
@@ -81,12 +83,8 @@ class RowCommands:
         if isinstance(page, TablePage) and (rows := page.cursor.marked):
             found = (target_of(row.record, page.context) for row in rows)
             targets = list({target.id: target for target in found if target}.values())
-            yield Choice(
-                "teardown",
-                partial(self._act, "terminate", targets),
-                f"tear down {len(targets)} marked",
-                foremost=True,
-            )
+            label = f"{TEARDOWN.verb} {len(targets)} marked"
+            yield self._action(TEARDOWN, targets)._replace(label=label, foremost=True)
 
     def _on_target(self, target: Target, record: object) -> Iterator[Choice]:
         actions = self._fleet.actions.allowed(target)
@@ -97,15 +95,16 @@ class RowCommands:
             yield Choice("shell", partial(open_shell, self._app, self._fleet, target, replica), "shell")
         if replica:
             return  # Ending one replica would end its whole job, which is not what its row names.
-        if "terminate" in actions:
-            yield Choice("teardown", partial(self._act, "terminate", [target]), "tear down")
-            if isinstance(page := self._navigator.page, TablePage):
-                yield Choice("mark", page.cursor.toggle_mark)
+        if TEARDOWN.name in actions and isinstance(page := self._navigator.page, TablePage):
+            yield Choice("mark", page.cursor.toggle_mark)
         if "lease" in actions:
             yield Choice("lease", partial(self._edit_lease, target), "lease")
         for spec in self._fleet.actions.specs.values():
-            if spec.binding == "stop-start" and spec.name in actions:
-                yield Choice(spec.binding, partial(self._act, spec.name, [target]), spec.verb)
+            if spec.name in actions:
+                yield self._action(spec, [target])
+
+    def _action(self, spec: ActionSpec, targets: Sequence[Target]) -> Choice:
+        return Choice(command_name(spec), partial(self._act, spec.name, targets), spec.verb, action=spec)
 
     def _looking(self, record: object, target: Target | None) -> Iterator[Choice]:
         navigator = self._navigator

@@ -8,7 +8,7 @@ from gpufleet.config import Config
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Details, Inventory
 from gpufleet.plugins import Chosen
-from gpufleet.sdk.plugin import Settings
+from gpufleet.sdk.plugin import Plugin, Settings
 from gpufleet.sdk.protocols import Provider
 from gpufleet.tui.app import FleetApp
 from gpufleet.tui.options import DisplayOptions
@@ -50,9 +50,10 @@ class Scripted(Provider):
         self.jobs = [job for job in self.jobs if job.name != name]
 
 
-def fleet_of(provider, folders, *, read_only=False, **config):
-    chosen = [Chosen(provider.name, "scripted", None, Settings(), lambda _: provider)] if provider else []
-    return Fleet(chosen, Config(**config), folders, read_only=read_only, limited=True)
+def fleet_of(provider, folders, *, read_only=False, actions=(), limited=True, **config):
+    plugin = Plugin(provider="", settings=Settings, actions=actions)
+    chosen = [Chosen(provider.name, "scripted", plugin, Settings(), lambda _: provider)] if provider else []
+    return Fleet(chosen, Config(**config), folders, read_only=read_only, limited=limited)
 
 
 class User:

@@ -11,6 +11,7 @@ from gpufleet.errors import FleetError, NoCapacity, Rejected, UsageError, explai
 from gpufleet.fleet.actions import Confirmation, Outcome
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node, Target
+from gpufleet.sdk.actions import TEARDOWN
 from gpufleet.tui.active_operations import Operation
 from gpufleet.tui.dialogs.asking import Question, alert, confirm
 from gpufleet.tui.dialogs.background import in_background
@@ -33,7 +34,7 @@ def act(
     """Confirm a declared action, and then perform it."""
     try:
         spec = fleet.actions.spec_for(name, targets[0])
-        what = "teardown" if spec.removes else spec.verb
+        what = spec.binding if spec.name == TEARDOWN.name else spec.verb
         confirmation = partial(fleet.actions.confirm, name, targets, fleet.running)
 
         def begin() -> None:

@@ -1,6 +1,6 @@
 """The keys as they are bound now, the filter language and the symbols."""
 
-from gpufleet.tui.keys import SECTIONS, Keymap
+from gpufleet.tui.keys import Command, Keymap
 from gpufleet.tui.pages.text import TextPage
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell, fit, flow, wrap
@@ -46,16 +46,21 @@ class HelpPage(TextPage):
     def _keys(self, width: int) -> list[Cell]:
         """Each section goes under the column that is shortest so far."""
         columns: list[list[Cell]] = [[] for _ in range(max(1, width // COLUMN_WIDTH))]
-        for title, commands in SECTIONS.items():
-            bound = ((self._keymap.keys_of(command.name), command.help) for command in commands)
-            lines = [fit(_key_names(keys), KEY_WIDTH) + cell(text) for keys, text in bound if keys]
+        for title, commands in self._keymap.sections.items():
+            lines = [line for it in commands if it.name in self._keymap.allowed for line in self._entry(it)]
             min(columns, key=len).extend([cell(title, "strong"), *lines, ()])
         return [
             sum((fit(column[y] if y < len(column) else (), COLUMN_WIDTH) for column in columns), ())
             for y in range(max(map(len, columns)))
         ]
 
-
-def _key_names(keys: list[str]) -> Cell:
-    together = " ".join(keys)
-    return cell(together if len(together) < KEY_WIDTH else keys[0], "accent")
+    def _entry(self, command: Command) -> list[Cell]:
+        """A command without a key is shown with the palette's, which finds it."""
+        keys, text = self._keymap.keys_of(command.name), command.help
+        if not keys:
+            keys, text = self._keymap.keys_of("palette")[:1], f"{command.name}: {text}"
+        shown = " ".join(keys if len(" ".join(keys)) < KEY_WIDTH else keys[:1])
+        return [
+            fit(cell("" if row else shown, "accent"), KEY_WIDTH) + line
+            for row, line in enumerate(wrap(text, COLUMN_WIDTH - KEY_WIDTH - 1))
+        ]

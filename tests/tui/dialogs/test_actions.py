@@ -6,7 +6,7 @@ from gpufleet.errors import ProviderError, Rejected
 from gpufleet.fleet.actions import teardown
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Node, cards
-from gpufleet.tui.dialogs.actions import edit_lease, stop_or_start, tear_down
+from gpufleet.tui.dialogs.actions import act, edit_lease
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 
 
@@ -34,14 +34,14 @@ def row(user, target_id):
 async def test_only_y_confirms_a_teardown(folders, key):
     provider, confirmed = Scripted([machine := rented("[red]box[/data]")]), []
     async with dashboard(fleet_of(provider, folders), (80, 24)) as user:
-        ask(user, tear_down, [machine], lambda: confirmed.append(True))
+        ask(user, act, "terminate", [machine], lambda: confirmed.append(True))
         await user.sees("Tear down [red]box[/data]?")
         assert "$40.00/h, $960.00/day" in user.text
         await user.press("x", "space", key)
         await user.no_longer_sees("Tear down")
         assert (provider.terminated, confirmed) == ([], [])
 
-        ask(user, tear_down, [machine], lambda: confirmed.append(True))
+        ask(user, act, "terminate", [machine], lambda: confirmed.append(True))
         await user.sees("Tear down")
         await user.press("y")
         await user.sees("[red]box[/data] is gone.")
@@ -51,7 +51,7 @@ async def test_only_y_confirms_a_teardown(folders, key):
 async def test_a_long_confirmation_scrolls_and_keeps_its_keys_in_sight(folders):
     machines = [rented(f"box-{number}") for number in range(20)]
     async with dashboard(fleet_of(Scripted(machines), folders), (60, 15)) as user:
-        ask(user, tear_down, machines, lambda: None)
+        ask(user, act, "terminate", machines, lambda: None)
         await user.sees("Tear down 20 machines?")
         assert "↑↓ more" in user.text
         await user.press("end")
@@ -71,7 +71,7 @@ async def test_a_teardown_that_did_not_happen_stays_on_screen(folders, monkeypat
     provider = Scripted([machine := rented("box")])
     provider.terminate = fail
     async with dashboard(fleet_of(provider, folders)) as user:
-        ask(user, tear_down, [machine], lambda: None)
+        ask(user, act, "terminate", [machine], lambda: None)
         await user.sees("Tear down box?")
         await user.press("y")
         await user.sees(heading)
@@ -100,11 +100,11 @@ async def test_a_lease_is_corrected_confirmed_and_extended(folders):
 
 async def test_starting_shows_the_price_first_and_stopping_what_still_bills():
     async with dashboard(open_fleet(Options(demo=True, providers=["podbay"]))) as user:
-        for name, notice, status in [
-            ("old-render", "Once it runs: $0.60/h", "ready"),
-            ("lora-tuner", "still bills $0.04/h", "stopped"),
+        for action, name, notice, status in [
+            ("start", "old-render", "Once it runs: $0.60/h", "ready"),
+            ("stop", "lora-tuner", "still bills $0.04/h", "stopped"),
         ]:
-            ask(user, stop_or_start, row(user, f"podbay/node/{name}"))
+            ask(user, act, action, [row(user, f"podbay/node/{name}")])
             await user.sees(notice)
             await user.press("y")
             await user.until(

@@ -8,9 +8,8 @@ from typing import Any, NoReturn
 
 from gpufleet import __version__
 from gpufleet.cli.action_commands import ActionCommand, action_commands, cached_action_commands
+from gpufleet.views import GROUP_KEYS, TABS, grouped_tab
 
-VIEWS = ("overview", "nodes", "gpus", "jobs", "prices", "problems")
-GROUPS = ("owner", "namespace", "provider", "model")
 SHELLS = ("bash", "zsh", "fish")
 DEFAULT_TIMEOUT_SECONDS = 30
 
@@ -105,7 +104,8 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     """A flag that would have no effect is refused, never ignored."""
     command = arguments.command
     if not command:
-        if arguments.view and arguments.group_by and arguments.format not in ("json", "prometheus"):
+        two_tables = arguments.group_by and arguments.view not in (None, grouped_tab(arguments.view))
+        if two_tables and arguments.format not in ("json", "prometheus"):
             return "--view and --group-by are two tables: leave one out, or use --format json"
         return None
     for flag in ("once", "view", "filter", "check", "group_by"):
@@ -174,7 +174,7 @@ def _add_global_options(parser: argparse.ArgumentParser, prefix: str) -> None:
 def _add_once_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("printing once").add_argument
     add("--once", action="store_true", help="print the fleet and exit")
-    add("--view", choices=VIEWS, type=str.lower, help="what to print, or where the dashboard opens")
+    add("--view", choices=list(TABS), type=str.lower, help="what to print, or where the dashboard opens")
     add("--format", choices=("table", "json", "csv", "prometheus"), type=str.lower, help="default: table")
     add(
         "--filter",
@@ -183,7 +183,7 @@ def _add_once_options(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="such as 'h100', 'provider:prod status:ready' or '!test'",
     )
-    add("--group-by", choices=GROUPS, type=str.lower, help="sum GPUs, load and cost by this")
+    add("--group-by", choices=GROUP_KEYS, type=str.lower, help="sum GPUs, load and cost by this")
     add("--check", action="store_true", help="print the problems, and exit 4 if there are any")
 
 

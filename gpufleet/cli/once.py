@@ -71,7 +71,7 @@ def _chosen_views(arguments: Namespace) -> list[str]:
         views = list(records.BY_VIEW)
     else:
         views = ["problems" if arguments.check else "nodes" if arguments.format == "csv" else "overview"]
-    return [*views, _GROUPS_VIEW] if arguments.group_by else views
+    return [*views, _GROUPS_VIEW] if arguments.group_by and view != _GROUPS_VIEW else views
 
 
 def _judge_providers(snapshot: Snapshot, views: list[str]) -> int:
@@ -149,4 +149,4 @@ class _Report:
         return records.GROUPS if name == _GROUPS_VIEW else records.BY_VIEW[name]
 
     def _view(self, name: str) -> View[Any]:
-        return GROUP_VIEWS[self._arguments.group_by] if name == _GROUPS_VIEW else VIEWS[name]
+        return GROUP_VIEWS[self._arguments.group_by or "owner"] if name == _GROUPS_VIEW else VIEWS[name]

@@ -10,6 +10,7 @@ from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.sdk.actions import BUILT_IN, ActionSpec
 from gpufleet.tui.hints import hint
+from gpufleet.views import NUMBER_KEYS, TABS
 from gpufleet.views.cells import Cell
 
 WHEEL_ROWS = 3
@@ -39,13 +40,7 @@ SECTIONS: Mapping[str, tuple[Command, ...]] = {
         Command("mark", "space", "Mark the row for teardown", dangerous=True),
     ),
     "Views": (
-        Command("overview", "1", "Overview"),
-        Command("nodes", "2", "Nodes"),
-        Command("gpus", "3", "GPUs"),
-        Command("jobs", "4", "Jobs"),
-        Command("prices", "5", "Prices"),
-        Command("problems", "6", "Problems"),
-        Command("groups", "7", "Who holds what"),
+        *(Command(name, NUMBER_KEYS.get(name, ""), tab.help or tab.title) for name, tab in TABS.items()),
         Command("group-by", "b", "Group by the next key"),
         Command("providers", "p", "Providers and quotas"),
         Command("next-view", "tab right", "Next view"),

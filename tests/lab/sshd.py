@@ -224,7 +224,7 @@ class Hosts:
         self._save()
 
     def start(self, name="gpu-01", gpus=4, *, behind=None, image=False):
-        """A host that `ssh NAME` enters as root, through the jump host `behind` if there is one."""
+        """A host that `ssh NAME` logs in to as root, through the jump host `behind` if there is one."""
         host = self._new(name, gpus, image)
         host.authorize(self.key.with_suffix(".pub").read_text())
         with self.known_hosts.open("a") as file:

@@ -118,10 +118,10 @@ def _choose_cards(info: HostInfo, task: Task, model: str | None) -> Sequence[Car
     most = max(by_model.values(), key=len, default=[])
     if len(most) < wanted:
         raise NoCapacity(f"has {len(most)} of {len(suitable)} free")
-    return neighbours(most, wanted)
+    return adjacent_cards(most, wanted)
 
 
-def neighbours(free: Sequence[Card], wanted: int) -> Sequence[Card]:
+def adjacent_cards(free: Sequence[Card], wanted: int) -> Sequence[Card]:
     """Cards with the closest indices, from the shortest free run that fits, to keep longer runs whole."""
     indices = {card.index for card in free}
 

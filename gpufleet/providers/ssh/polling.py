@@ -55,8 +55,8 @@ class HostState:
         """None unless its latest probe was answered."""
         return self.seen.info if self.seen and self.began is not None and not self.error else None
 
-    def is_since(self, requested_at: float) -> bool:
-        """Whether it is a result for that request: a probe that began after it, or failed after it."""
+    def satisfies(self, requested_at: float) -> bool:
+        """Whether its probe began after that request, or failed after it."""
         return self.began is not None and (self.ended if self.error else self.began) >= requested_at
 
 
@@ -119,19 +119,19 @@ class HostPoller:
         return self._host(name).busy
 
     def request(self, names: Sequence[str]) -> float:
-        """Have these hosts probed again, and return the time for `HostState.is_since`."""
+        """Have these hosts probed again, and return the time for `HostState.satisfies`."""
         requested_at = time.monotonic()
         for name in names:
             host = self._host(name)
             with self._lock:
                 host.requested_at, was_busy, host.busy = max(requested_at, host.requested_at), host.busy, True
             if not was_busy:
-                spawn(partial(self._serve, name, host), f"poll {name}")
+                spawn(partial(self._poll_until_current, name, host), f"poll {name}")
         return requested_at
 
     def wait(self, names: Sequence[str], requested_at: float, deadline: Deadline) -> list[str]:
         """Wait until all have answered or failed. Returns those that had not when time ran out."""
-        while names := [name for name in names if not self.state(name).is_since(requested_at)]:
+        while names := [name for name in names if not self.state(name).satisfies(requested_at)]:
             if deadline.cancelled or self._until_closed.cancelled:
                 raise Cancelled
             if deadline.ended:
@@ -167,7 +167,7 @@ class HostPoller:
         """Each host has its own files, so that two gpufleet processes never overwrite each other's hosts."""
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.{suffix}"
 
-    def _serve(self, name: str, host: _Host) -> None:
+    def _poll_until_current(self, name: str, host: _Host) -> None:
         while True:
             try:
                 state = self._poll(name, host)
@@ -175,7 +175,7 @@ class HostPoller:
                 return
             with self._lock:
                 host.state = state
-                if state.is_since(host.requested_at):
+                if state.satisfies(host.requested_at):
                     host.busy = False
                     return
 

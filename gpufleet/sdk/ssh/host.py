@@ -118,7 +118,9 @@ class HostInfo(msgspec.Struct, frozen=True, kw_only=True):
             for card in self.cards
         )
         jobs = tuple(
-            job if job.status in FINISHED else replace(job, status="unknown", reason="its machine is silent")
+            job
+            if job.status in FINISHED
+            else replace(job, status="unknown", reason="no answer from its host")
             for job in self.jobs
         )
         return HostInfo(cards=cards, jobs=jobs)

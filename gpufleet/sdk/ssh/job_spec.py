@@ -103,7 +103,7 @@ def _check_text(task: Task) -> None:
             raise Rejected(f"{name!r} is not a variable's name", "Use letters, digits and underscores.")
     for name in task.secrets:
         if task.image and _RUNTIME_VARIABLE.fullmatch(name):
-            raise Rejected(f"A secret named {name} would steer the container runtime", "Rename it.")
+            raise Rejected(f"A secret named {name} would change how the container runtime runs", "Rename it.")
     if sum(map(len, (*task.labels, *task.labels.values()))) > MAX_LABEL_CHARACTERS:
         raise Rejected(f"The task's labels are longer than {MAX_LABEL_CHARACTERS} characters together")
     texts = (task.name, *task.command, *task.env.values(), *task.labels, *task.labels.values())

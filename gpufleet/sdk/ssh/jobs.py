@@ -154,13 +154,13 @@ def open_shell(connection: Connection, target: Target) -> int:
     """A login shell on a node, or a shell in a job's container or working folder."""
     if isinstance(target, Node):
         return connection.interact()
-    hosted = _hosted(target, "it cannot open a shell in it")
+    hosted = _hosted(target, "no shell can be opened in it")
     if not hosted.runtime:
         return connection.interact(f"sh -c 'cd ~/gpufleet-jobs/{hosted.launch_id}; exec \"${{SHELL:-sh}}\"'")
     runtime = f"sudo -n {hosted.runtime}" if hosted.sudo else hosted.runtime
     best_shell = "cd ~/sky_workdir 2>/dev/null; command -v bash >/dev/null && exec bash; exec sh"
-    enter = f'exec {runtime} exec -i $terminal gpufleet-{hosted.launch_id} sh -c "{best_shell}"'
-    return connection.interact(f"sh -c 'terminal=; test -t 0 && terminal=-t; {enter}'")
+    attach = f'exec {runtime} exec -i $terminal gpufleet-{hosted.launch_id} sh -c "{best_shell}"'
+    return connection.interact(f"sh -c 'terminal=; test -t 0 && terminal=-t; {attach}'")
 
 
 def teardown_notes(job: Job) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reading nvidia-smi's answers. Whatever is bracketed or not a number is unknown, never zero."""
+"""Parsing nvidia-smi's output. A value that is bracketed or not a number is unknown, never zero."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,25 +51,25 @@ def number(text: str | None) -> float | None:
 
 
 def read_cards(sections: Mapping[str, str]) -> tuple[Card, ...] | None:
-    """None where the answer does not tell how many there are."""
-    answer = sections.get("cards", "")
+    """None if the output does not show how many there are."""
+    output = sections.get("cards", "")
     health, slices = _read_health(sections), _read_slices(sections.get("slices", ""))
     apps = sections.get("apps", "").splitlines()
     cards = {}
-    for row in _card_rows(answer):
+    for row in _card_rows(output):
         index = int(row["index"])
         known = "exit 0" in apps or f"answered {index}" in apps
         fields = {**row, **health.get(row["index"], {}), **health.get(row.get("uuid", ""), {})}
         cards[index] = _card(fields, slices.get(index, ()), known)
-    for index in _lost_indices(answer, list(cards)):
+    for index in _lost_indices(output, list(cards)):
         cards[index] = Card(index=index, fault=LOST)
-    if not cards and "No devices were found" not in answer:
+    if not cards and "No devices were found" not in output:
         return None
     return tuple(card for _, card in sorted(cards.items()))
 
 
 def read_driver_version(sections: Mapping[str, str]) -> str | None:
-    return next((_word(row.get("driver_version")) for row in _card_rows(sections.get("cards", ""))), None)
+    return next((_known(row.get("driver_version")) for row in _card_rows(sections.get("cards", ""))), None)
 
 
 def read_driver_fault(sections: Mapping[str, str]) -> str | None:
@@ -77,17 +77,17 @@ def read_driver_fault(sections: Mapping[str, str]) -> str | None:
         return STUCK
     if read_cards(sections) is not None:
         return None
-    answer = sections.get("cards", "").strip()
-    if _NOT_FOUND_STATUS in answer.splitlines():
+    output = sections.get("cards", "").strip()
+    if _NOT_FOUND_STATUS in output.splitlines():
         return "nvidia-smi was not found. Put it on the PATH of non-interactive logins"
-    known = next((fault for words, fault in _DRIVER_FAULTS.items() if words in answer), None)
-    return known or f"nvidia-smi lists no cards: {' '.join(answer.split())[:200]}"
+    known = next((fault for words, fault in _DRIVER_FAULTS.items() if words in output), None)
+    return known or f"nvidia-smi lists no cards: {' '.join(output.split())[:200]}"
 
 
-def read_processes(answer: str) -> list[Process]:
+def read_processes(output: str) -> list[Process]:
     processes: dict[int, Process] = {}
-    for uuid, pid, path in re.findall(r"^(GPU-[^,\s]*), *([0-9]{1,9}), *(.*)$", answer, re.M):
-        name = (_word(path.strip()) or "").split(" -")[0].rpartition("/")[2]
+    for uuid, pid, path in re.findall(r"^(GPU-[^,\s]*), *([0-9]{1,9}), *(.*)$", output, re.M):
+        name = (_known(path.strip()) or "").split(" -")[0].rpartition("/")[2]
         process = processes.get(int(pid)) or Process(pid=int(pid), name=name or "process", cards=())
         processes[process.pid] = replace(process, cards=tuple(dict.fromkeys((*process.cards, uuid))))
     return list(processes.values())
@@ -106,8 +106,8 @@ def _card(fields: Mapping[str, str], slices: tuple[str, ...], processes_known: b
     load = number(fields.get("utilization.gpu"))
     return Card(
         index=int(fields["index"]),
-        uuid=_word(fields.get("uuid")),
-        name=_word(fields.get("name")),
+        uuid=_known(fields.get("uuid")),
+        name=_known(fields.get("name")),
         memory_mib=number(fields.get("memory.total")),
         memory_used_mib=number(fields.get("memory.used")),
         load=load if load is not None and load <= 100 else None,
@@ -121,30 +121,30 @@ def _card(fields: Mapping[str, str], slices: tuple[str, ...], processes_known: b
     )
 
 
-def _word(text: str | None) -> str | None:
+def _known(text: str | None) -> str | None:
     return None if not text or text == "N/A" or text.startswith("[") else text
 
 
-def _cells(answer: str) -> Iterator[list[str]]:
-    return ([cell.strip() for cell in line.split(",")] for line in answer.splitlines() if "," in line)
+def _cells(output: str) -> Iterator[list[str]]:
+    return ([cell.strip() for cell in line.split(",")] for line in output.splitlines() if "," in line)
 
 
-def _card_rows(answer: str) -> Iterator[dict[str, str]]:
-    for cells in _cells(answer):
+def _card_rows(output: str) -> Iterator[dict[str, str]]:
+    for cells in _cells(output):
         if not _INDEX.fullmatch(cells[0]):
             continue
         if len(cells) == len(CARD_FIELDS):
             yield dict(zip(CARD_FIELDS, cells, strict=True))
         else:
-            # Still a card, though there is no telling which reading is which.
+            # It is still a card, but its readings cannot be matched to the fields.
             uuid = cells.pop(1) if cells[1].startswith("GPU-") else ""
             yield {"index": cells[0], "uuid": uuid, "name": cells[1] if len(cells) > 1 else ""}
 
 
 def _read_health(sections: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """Fields by index or UUID. The answer's first line names those that the driver knows."""
-    asked, _, answer = sections.get("health", "").partition("\n")
-    tables = ((asked.split(","), answer), (_REMAPPED_FIELDS, sections.get("remapped", "")))
+    """Fields by index or UUID. The output's first line names those that the driver knows."""
+    asked, _, output = sections.get("health", "").partition("\n")
+    tables = ((asked.split(","), output), (_REMAPPED_FIELDS, sections.get("remapped", "")))
     return {
         cells[0]: dict(zip(fields[1:], cells[1:], strict=True))
         for fields, text in tables
@@ -158,12 +158,12 @@ def _read_slices(listing: str) -> dict[int, tuple[str, ...]]:
     return {int(index): tuple(re.findall(r"^ +MIG +(\S+)", block, re.M)) for index, block in blocks}
 
 
-def _lost_indices(answer: str, answering: Sequence[int]) -> list[int]:
+def _lost_indices(output: str, listed: Sequence[int]) -> list[int]:
     """Older drivers name a lost card only by its bus: it then takes the lowest index that is missing."""
     lost: dict[str, str] = {}
-    for index, bus in _LOST_CARD.findall(answer):
+    for index, bus in _LOST_CARD.findall(output):
         place = bus.upper().lstrip("0:") or index
         lost[place] = lost.get(place) or index
     named = [int(index) for index in lost.values() if index]
-    missing = (index for index in count() if index not in answering and index not in named)
+    missing = (index for index in count() if index not in listed and index not in named)
     return named + [next(missing) for index in lost.values() if not index]

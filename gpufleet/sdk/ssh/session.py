@@ -44,7 +44,7 @@ def as_block(text: str) -> str:
 
 
 class Session:
-    """Scripts mark their output with `section NAME`, which no login script or file on the host can forge."""
+    """A running script. It splits its output with `section NAME`, whose random marker a host cannot forge."""
 
     def __init__(self, argv: Sequence[str], host: str, forget_key: str, deadline: Deadline) -> None:
         self.mark = f"gpufleet-{secrets.token_hex(8)}"

@@ -41,7 +41,7 @@ def ssh_processes(hosts):
 
 
 @pytest.mark.parametrize("image", [None, IMAGE])
-def test_a_job_is_launched_listed_followed_entered_and_torn_down_behind_a_jump_host(
+def test_a_job_is_launched_listed_followed_logged_in_to_and_torn_down_behind_a_jump_host(
     hosts, home, run, monkeypatch, own_temporary_folder, image
 ):
     monkeypatch.setattr(jobs, "GRACE_SECONDS", 1)

@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.model import RegistryLogin
-from gpufleet.providers.ssh.launch import neighbours
+from gpufleet.providers.ssh.launch import adjacent_cards
 from gpufleet.sdk.ssh import job_spec
 from gpufleet.sdk.ssh.probe import Card
 from gpufleet.secret import Secret
@@ -108,7 +108,7 @@ def test_busy_faulty_and_unreadable_cards_are_never_picked(hosts, ssh_user):
     ],
 )
 def test_neighbouring_cards_are_preferred_and_long_runs_are_spared(free, wanted, picked):
-    assert [card.index for card in neighbours([Card(index=index) for index in free], wanted)] == picked
+    assert [card.index for card in adjacent_cards([Card(index=index) for index in free], wanted)] == picked
 
 
 def test_the_next_host_is_tried_when_the_first_filled_up_since_it_was_listed(hosts, ssh_user):

@@ -1,6 +1,6 @@
 # What every script starts with. The connection has defined `section`, and moved stdin to descriptor 3.
 
-# All users of a host meet here. It is sticky and outlasts a reboot, so each keeps what they create.
+# Shared by all users of a host. It outlasts a reboot, and is sticky, so nobody can remove another's files.
 root=${GPUFLEET_HOST_FOLDER:-/var/tmp}
 folder=$root/gpufleet-job-$id
 
@@ -24,7 +24,7 @@ find_lock() {
 is_folder() { [ -d "$folder" ] && [ ! -L "$folder" ]; }
 is_file() { [ -f "$folder/$1" ] && [ ! -L "$folder/$1" ]; }
 
-# A job's `state` file is lines of "key value". The last line with a key holds.
+# A job's `state` file is lines of "key value". The last line with a key wins.
 recorded() { is_file state && sed -n "s/^$1 //p" "$folder/state" | tail -n 1; }
 
 # A supervisor holds a lock on its folder for life: unlike a pid, that is right after a reboot, and for any user.

@@ -6,7 +6,7 @@ PATH=$PATH:/usr/lib/wsl/lib
 smi() { LC_ALL=C timeout -s KILL $((smi_seconds * 2)) nvidia-smi "$@" 2>&1; }
 
 # One lost card can fail a query for all of them, while the others still answer one by one.
-ask() {
+query() {
   reply=$(smi "$@"); status=$?
   printf '%s\nexit %s\n' "$reply" "$status"
   case $reply in *'device handle'*) ;; *) return ;; esac
@@ -16,9 +16,9 @@ ask() {
 }
 
 # A field that this driver does not know fails the whole query.
-ask_health() {
+query_health() {
   while
-    answer=$(ask --query-gpu="$health_fields" --format=csv,noheader,nounits)
+    answer=$(query --query-gpu="$health_fields" --format=csv,noheader,nounits)
     unknown=${answer#*'Field "'}; unknown=${unknown%%'" is not a valid'*}
     case $health_fields, in *",$unknown,"*) ;; *) false ;; esac
   do
@@ -29,10 +29,10 @@ ask_health() {
   printf '%s\n%s\n' "$health_fields" "$answer"
 }
 
-ask_driver() {
-  section cards; ask --query-gpu="$card_fields" --format=csv,noheader,nounits
-  section apps; ask --query-compute-apps="$process_fields" --format=csv,noheader,nounits
-  section health; ask_health
+query_driver() {
+  section cards; query --query-gpu="$card_fields" --format=csv,noheader,nounits
+  section apps; query --query-compute-apps="$process_fields" --format=csv,noheader,nounits
+  section health; query_health
   case $health_fields in *remapped_rows*) ;; *)
     section remapped
     smi --query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure --format=csv,noheader
@@ -48,7 +48,7 @@ probe_driver() {
     flock -w 1 -s 8 || { section stuck; return; }
     flock -u 8
   fi
-  { (exec 2>&1 3<&- 9<&-; ask_driver) & } | timeout "$smi_seconds" cat || {
+  { (exec 2>&1 3<&- 9<&-; query_driver) & } | timeout "$smi_seconds" cat || {
     flock -w 1 8 2>/dev/null
     section stuck
   }

@@ -7,12 +7,12 @@ held=/proc/$$/fd/7
 record() { printf '%s\n' "$@" >>"$held/state"; }
 finish() { rm -f "$held"/private/bundle*; record "finished $(date +%s)" "exit $1"; exit; }
 give_up() { printf 'gpufleet: %s\n' "$1"; record "failure $1"; finish 125; }
-# What a runtime leaves running must not keep the lock.
+# Processes that the runtime leaves running must not inherit the lock.
 engine() { $runtime "$@" 7<&-; }
 bundle=$folder/private/bundle
 name=gpufleet-$id
 
-# A login is kept in a file. That is in memory, and only for the pull.
+# The runtime stores a registry login in a file, so that file is put in memory and removed after the pull.
 pull() (
   if [ -n "$registry_user" ]; then
     DOCKER_CONFIG=$(mktemp -d -p /dev/shm || mktemp -d -p "$folder/private") || exit

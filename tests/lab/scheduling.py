@@ -1,10 +1,11 @@
 """Seeded random fleets and requests, put both to gpufleet and to the real scheduler."""
 
+import math
 import random
 from contextlib import closing
 from typing import NamedTuple
 
-from gpufleet.model import OWNED_TIER, Offer, ProviderState, Snapshot, Task
+from gpufleet.model import OWNED_TIER, Offer, Pool, ProviderState, Snapshot, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.provider import KubernetesProvider
 from gpufleet.tasks.fit import fits_now
@@ -176,7 +177,8 @@ class Trial:
             config={"kubernetes": {"pod_config": {"spec": self._rules()}}},
         )
         with self._provider() as provider, self._provider() as blind:
-            state = ProviderState(name="lab", type="kubernetes", status="ok", can_launch=True, queues=True)
+            pools = [Pool(queues=True, shares=True, max_nodes=math.inf)]
+            state = ProviderState(name="lab", type="kubernetes", status="ok", can_launch=True, pools=pools)
             snapshot = Snapshot(taken_at=None, providers=[state], nodes=self._inventory(provider, 0)[0].nodes)
             ranking = rank(
                 LaunchRequest(tasks=(task,)), snapshot, Policy(), lambda *on: provider.plan(*on, "0" * 12)

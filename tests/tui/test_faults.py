@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.fleet.collect import polling
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.providers.kubernetes.api import exec_plugin, listing, mirror
+from gpufleet.providers.kubernetes.api import exec_plugin, listing, reflector
 from tests.lab.logins import issue, plugin_runs, plugin_user
 from tests.support.command import write_config
 from tests.support.dashboard import dashboard
@@ -54,7 +54,8 @@ class Outage:
 
 @pytest.fixture
 def outage(cluster, faulty_proxy, namespace, add_node, home, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "Pace", partial(mirror.Pace, watch=1, grace=2, poll=0.1, rewatch=0.05))
+    quick = partial(reflector.Intervals, watch=1, grace=2, poll=0.1, rewatch=0.05)
+    monkeypatch.setattr(reflector, "Intervals", quick)
     monkeypatch.setattr(polling, "LONGEST_BACKOFF_SECONDS", 0.2)
     faulty_proxy.valid_tokens = {"first-token"}
     issue(tmp_path, token="first-token")

@@ -50,7 +50,6 @@ class DemoProvider(Provider[DemoSettings]):
     """What all sites do. Building one gives the subclass for its site, as `pathlib.Path` does."""
 
     refresh_seconds = 2
-    queues = False
     pool: ClassVar[Pool] = Pool()
     clock: ClassVar[Callable[[], float]] = time.time
 
@@ -176,7 +175,6 @@ class DemoProvider(Provider[DemoSettings]):
 
 
 class Cluster(DemoProvider):
-    queues = True
     pool = Pool(queues=True, shares=True, max_nodes=math.inf)
     aliases = ("kubernetes", "k8s")  # so that a task whose `infra` asks for a cluster can be tried here
 

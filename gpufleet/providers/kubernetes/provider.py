@@ -46,8 +46,6 @@ CACHE_LAG_SECONDS = 30  # For this long after a write, listings bypass the API s
 
 
 class KubernetesProvider(Provider[KubernetesSettings]):
-    queues = True
-
     def __init__(self, name: str, settings: KubernetesSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
         self._client_lock = threading.Lock()

@@ -42,7 +42,6 @@ _PUBLISH_SECONDS = 0.1
 
 class SshProvider(Provider[SshSettings]):
     refresh_seconds = 10
-    queues = False
 
     def __init__(self, name: str, settings: SshSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)

@@ -25,8 +25,6 @@ class ProbeResult:
     ended_at: float | None = None  # monotonic
     done: threading.Event = field(default_factory=threading.Event)
 
-    report = property(lambda self: self.info)  # ALIAS
-
     def is_due(self, fresh_for: float) -> bool:
         pause = DENIED_PAUSE_SECONDS if isinstance(self.error, LoginDenied) else fresh_for
         return self.done.is_set() and time.monotonic() - (self.ended_at or 0) >= pause

@@ -81,6 +81,3 @@ def script_failure(host: str, stderr: str, status: int) -> ScriptFailed:
     ours = [line.removeprefix(_SCRIPT_MESSAGE) for line in lines if line.startswith(_SCRIPT_MESSAGE)]
     detail = (ours or lines or [f"a script ended with exit code {status}"])[-1]
     return ScriptFailed(f"On {host}, {detail.strip()}", status)
-
-
-Denied = LoginDenied  # ALIAS

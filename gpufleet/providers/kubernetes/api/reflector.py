@@ -55,9 +55,6 @@ class Intervals:
     rewatch: float = 1  # the least time from one watch to the next
 
 
-Pace = Intervals
-
-
 class _Version(msgspec.Struct, rename="camel"):
     uid: str = ""
     resource_version: str = ""
@@ -84,7 +81,7 @@ class Reflector(Generic[T]):
         intervals: Intervals | None = None,
     ) -> None:
         self._client, self._path, self._item_type = client, path, item_type
-        self._params, self._intervals = params or {}, intervals or Pace()
+        self._params, self._intervals = params or {}, intervals or Intervals()
         self._item = msgspec.json.Decoder(item_type)
         self._version = ""  # of the collection, up to the last event seen
         self._versions: dict[str, str] = {}  # of each item that the caller of `follow` holds

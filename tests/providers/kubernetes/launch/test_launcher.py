@@ -220,7 +220,7 @@ def test_a_launch_that_dies_after_submitting_holds_no_gpus(prepare):
 
 def test_a_job_in_kueues_hands_is_guarded_by_a_deadline_and_never_resumed_by_us(cluster, prepare):
     launch = prepare(gpus=99, nodes=2, queue="team").submit()
-    assert launch.job()["spec"]["activeDeadlineSeconds"] == live_job.HELD_SECONDS
+    assert launch.job()["spec"]["activeDeadlineSeconds"] == live_job.SUSPENDED_SECONDS
     cluster.api.patch(launch.path, {"spec": {"suspend": True}})  # as Kueue does
     spec = launch.hand_over().job()["spec"]
     assert (spec["suspend"], spec.get("activeDeadlineSeconds")) == (True, None)

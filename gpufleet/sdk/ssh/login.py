@@ -1,1 +1,0 @@
-from gpufleet.sdk.ssh.keys import Login as Login

@@ -1,3 +1,0 @@
-from gpufleet.sdk.ssh.jobs import JobSpec
-
-Order = JobSpec

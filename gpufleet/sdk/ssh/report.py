@@ -1,3 +1,0 @@
-from gpufleet.sdk.ssh.host import HostInfo
-
-Report = HostInfo

@@ -78,13 +78,12 @@ from gpufleet.sdk.protocols import (
     Terminates,
     Watches,
 )
-from gpufleet.sdk.script import MASTER_PORT, job_command, job_environment
+from gpufleet.sdk.script import job_command, job_environment
 from gpufleet.secret import Secret
 from gpufleet.storage import Folders, write_private_file
 
 __all__ = [
     "FINISHED",
-    "MASTER_PORT",
     "OWNED_TIER",
     "USER_AGENT",
     "Action",

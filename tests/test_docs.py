@@ -68,7 +68,7 @@ def project(tmp_path, monkeypatch, undiscovered):
 def test_a_config_loads(block, tmp_path):
     (path := tmp_path / "config.yaml").write_text(block.text)
     with open_fleet(Options(config=path)) as fleet:
-        assert set(yaml.safe_load(block.text).get("providers", ())) <= set(fleet.sources)
+        assert set(yaml.safe_load(block.text).get("providers", ())) <= set(fleet.provider_names)
 
 
 @pytest.mark.parametrize("block", yaml_with(TASK_KEYS), ids=lambda block: block.page)

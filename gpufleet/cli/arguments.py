@@ -225,7 +225,7 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     add("task_file", nargs="?", metavar="TASK.yaml", help="a task in SkyPilot's format; flags override it")
     add("--name", metavar="N", help="what to call it")
     add("--gpus", metavar="H100:8", help="model and count, per node")
-    add("--nodes", metavar="N", help="how many nodes (Kubernetes only)")
+    add("--nodes", metavar="N", help="how many nodes")
     add("--image", metavar="I", help="a container image")
     add("--env", action="append", default=[], metavar="K=V", help="may be repeated")
     add("--secret", action="append", default=[], metavar="K", help="its value comes from the environment")

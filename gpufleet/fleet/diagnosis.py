@@ -46,9 +46,7 @@ class Doctor:
             zip(self._collector.sources, in_parallel(diagnose, self._collector.sources.values()), strict=True)
         )
 
-    def check_state(
-        self,
-    ) -> list[Check]:
+    def check_state(self) -> list[Check]:
         config = self._config.path
         checks = [Check(outcome="ok", finding=f"Config: {config or 'none, so providers are discovered'}")]
         for name in self._policy.hooks:

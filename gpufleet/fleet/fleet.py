@@ -52,7 +52,6 @@ class Fleet:
         self.limited = limited  # the command line left some providers out
         self.looked_for = looked_for  # where discovery looks, by provider type
         self.provider_names = [one.name for one in providers]
-        self.sources = self.provider_names
         self.policy = load_policy(config)
         self.on_notice: Callable[[Notice], None] = lambda notice: None
         self._on_change: Callable[[], None] = lambda: None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpufleet.model.hardware import Node
 from gpufleet.model.work import Job
 
-RowT = TypeVar("RowT", Node, Job)
+RowT = TypeVar("RowT", bound=Node | Job)
 ValueT = TypeVar("ValueT")
 KindT = TypeVar("KindT", bound=Hashable)
 
@@ -107,8 +107,7 @@ class Rows(Sequence[RowT]):
         def update(groups: dict[str, list[RowT]], changes: list[Change[RowT]]) -> dict[str, list[RowT]]:
             touched: dict[str, dict[str, RowT]] = {}
             for old, new in changes:
-                left: Iterable[str] = groups_of(old) if old else ()
-                joined: list[str] = [*groups_of(new)] if new else []
+                left, joined = ([*groups_of(row)] if row else [] for row in (old, new))
                 for name in (*left, *joined):
                     if name not in touched:
                         touched[name] = {row.id: row for row in groups.get(name, ())}

@@ -49,7 +49,7 @@ def test_what_follows_the_dashes_is_the_jobs_own():
     ("line", "complaint"),
     [
         ("--onc", "Did you mean --once?"),
-        ("lanch", "Did you mean launch?"),
+        ("histroy", "Did you mean history?"),
         ("--view node", "Did you mean nodes?"),
         ("launch --gpu H100", "Did you mean --gpus?"),
         ("launch --gpus H100 python train.py", "after `--`"),
@@ -74,6 +74,14 @@ def test_bad_usage_is_exit_code_2(run, line, complaint):
     assert (ran.out, complaint in ran.err) == ("", True)
 
 
+@pytest.mark.parametrize(
+    "typo",
+    ["cordon x", "status", "dwon x", "stpo x", "lanch", "raep", "leas x 1h", "down x --yse", "launch --dwon"],
+)
+def test_a_typo_is_never_led_to_what_destroys_or_spends(run, typo):
+    assert "Did you mean" not in run("--demo", *typo.split(), expect=2).err
+
+
 def test_version(run):
     assert run("--version").out == f"gpufleet {__version__}\n"
 
@@ -82,6 +90,7 @@ def test_help_imports_nothing_heavy():
     script = (
         "import sys; from gpufleet.cli import main; main(['--help']); print(*sys.modules, file=sys.stderr)"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    for _ in range(2):  # The first run after an installation loads the plugins, for their commands.
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "Exit codes" in done.stdout
     assert {"msgspec", "yaml", "httpx", "textual", "logging"}.isdisjoint(done.stderr.split())

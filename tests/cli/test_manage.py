@@ -8,6 +8,7 @@ import pytest
 
 from gpufleet.cli.arguments import DEFAULT_TIMEOUT_SECONDS
 from gpufleet.fleet.actions import teardown
+from gpufleet.fleet.actions.row_actions import RowActions
 from gpufleet.fleet.opening import Options, open_fleet
 from tests.support.command import write_config
 from tests.support.spending import (
@@ -27,9 +28,9 @@ pytestmark = pytest.mark.usefixtures("brisk")
 @pytest.fixture
 def impatient(monkeypatch):
     """A teardown's time is up after two looks that did not confirm it, however long they take."""
-    tear_down = teardown.tear_down
+    perform = RowActions.perform
 
-    def briefly(fleet, targets, progress, deadline):
+    def briefly(actions, name, targets, progress, deadline, **how):
         steps = []
 
         def count(step):
@@ -37,9 +38,9 @@ def impatient(monkeypatch):
             if sum(step.startswith("Waiting") for step in steps) == 2:
                 deadline.cancel()
 
-        return tear_down(fleet, targets, count, deadline)
+        return perform(actions, name, targets, count, deadline, **how)
 
-    monkeypatch.setattr(teardown, "tear_down", briefly)
+    monkeypatch.setattr(RowActions, "perform", briefly)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def test_a_jobs_end_needs_its_machines_word_and_leaves_the_machine_billing(
         patch.setattr("gpufleet.sdk.ssh.jobs.end_job", lambda *_: host.go_silent() or [])
         run("down", job.id, "--yes", expect=5)
     silent = next_run()
-    assert (silent.jobs, silent.providers[0].status) == ([], "ok")
+    assert (list(silent.jobs), silent.providers[0].status) == ([], "ok")
     assert "teardown is unconfirmed" in said_of(silent, "unconfirmed")
 
     host.come_back()

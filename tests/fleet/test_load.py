@@ -5,7 +5,7 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.fleet.collect import load
 from gpufleet.fleet.store.load_history import LONG_STEPS, RECENT_STEPS, LoadHistory
-from gpufleet.model import Reading
+from gpufleet.model import Reading, Rows
 from tests.support.rows import NOW, node
 from tests.support.sources import JumpingClock, Polled, fleet_over, started
 from tests.support.waiting import wait_for
@@ -66,9 +66,11 @@ def test_nodes_that_have_left_are_forgotten(folders):
     monitor = load.LoadMonitor(LoadHistory(folders.state, pytest.fail), lambda: NOW, lambda: None)
     with fleet_over(folders, Polled("prod", node("gone"), NODE, readings=at(50))) as fleet:
         fleet.collect(90)
-        monitor.probe(fleet.provider_names["prod"], Deadline(90))
-    monitor.forget_all_but({NODE.id})
-    assert [bool(monitor.readings(it.id, NOW)) for it in (node("gone"), NODE)] == [False, True]
+        monitor.probe(fleet._collector.sources["prod"], Deadline(90))
+    monitor.forget_all_but(Rows([NODE]))
+    assert set(monitor._probed_at) == {NODE.id}
+    assert monitor.take_changed(NOW + load.READING_LASTS) == {node("gone").id, NODE.id}
+    assert not monitor.readings(node("gone").id)
 
 
 def test_each_single_run_adds_to_the_history(folders):

@@ -146,3 +146,49 @@ def test_the_outlook_is_that_of_the_pod_that_would_be_sent():
 def test_a_launch_fits_where_the_scheduler_hands_out_parts_of_cards(labels):
     fleet = manifests.node(resources={GPU: "14"}, labels=labels), manifests.pod("holder", 11)
     assert [outlooks_on(task(gpus), *fleet) for gpus in (3, 4, 15)] == [["now"], ["queue"], []]
+
+
+def own(*pools):
+    return [replace(OWN, pools=pools)]
+
+
+def test_a_full_pool_takes_a_job_only_if_it_queues_or_grows():
+    assert prices(ranked(task(), free=0, providers=own(Pool(queues=True))).candidates) == [(80, "queue")]
+    assert "no room" in reasons(ranked(task(), free=0, providers=own(Pool())))["prod"]
+    growing = own(Pool(grows=("H100-SXM", "L4")))
+    assert prices(ranked(task(), free=0, providers=growing).candidates) == [(80, "maybe")]
+    (from_zero,) = ranked(task(1, "L4"), providers=growing).candidates
+    assert (from_zero.offer.gpu_model, from_zero.offer.stock) == ("L4", "adds nodes")
+
+
+def test_a_pool_limits_the_nodes_and_gpus_of_a_job():
+    assert (
+        "at most 2 nodes, not 3"
+        in reasons(ranked(task(1, nodes=3), providers=own(Pool(max_nodes=2))))["prod"]
+    )
+    assert "quota of default is 4 GPUs" in reasons(ranked(task(), providers=own(Pool(gpus_limit=4))))["prod"]
+    used = Pool(gpus_limit=16, gpus_used=12)
+    assert "4 left of its quota" in reasons(ranked(task(), providers=own(used)))["prod"]
+    assert prices(ranked(task(), providers=own(replace(used, queues=True))).candidates) == [(80, "queue")]
+    assert prices(ranked(task(4), providers=own(used)).candidates) == [(40, "now")]
+
+
+def test_one_provider_can_own_some_nodes_and_rent_others():
+    pools = [Pool(name="held", payment="reserved"), RENTED, Pool(name="spare", payment="spot")]
+    fleet = snapshot([node("n", provider="cloud")], providers=[replace(CLOUD, pools=pools)], offers=OFFERS)
+    found = rank(LaunchRequest(tasks=[task(spot=True)]), fleet, Policy()).candidates
+    assert [(one.offer.pool, one.rent_per_hour) for one in found[:2]] == [("held", 0), ("spare", 9)]
+    found = rank(LaunchRequest(tasks=[task()]), fleet, Policy()).candidates
+    assert [(one.offer.pool, one.rent_per_hour) for one in found[:2]] == [("held", 0), ("default", 24)]
+
+
+def test_a_task_that_names_a_pool_goes_to_its_nodes():
+    nodes = [node("a", pools=("short",)), node("b", used=8, free=0, pools=("long",))]
+    fleet = snapshot(nodes, providers=own(Pool(name="short"), Pool(name="long", queues=True)))
+
+    def places(**wishes):
+        found = rank(LaunchRequest(tasks=[task(**wishes)]), fleet, Policy()).candidates
+        return [(one.offer.pool, one.outlook) for one in found]
+
+    assert places() == [("short", "now"), ("long", "queue")]
+    assert places(queue="long") == [("long", "queue")]

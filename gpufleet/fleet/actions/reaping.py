@@ -149,11 +149,9 @@ class Reaper:
         )
         return "down" if succeeded and not in_use else None
 
-    def _look_for_lost_launches(
-        self,
-    ) -> None:
+    def _look_for_lost_launches(self) -> None:
         """A launch that was cut off gets its lease only when a listing shows it, and nothing else may run."""
-        lost = (launch for launch in self._journal.ledger.launches if launch.target is None)
+        lost = (launch for launch in self._journal.ledger.launches if launch.unseen)
         names = {launch.provider for launch in lost if launch.lease_seconds or launch.down}
         if here := [name for name in self._collector.sources if name in names]:
             self._collector.collect(LISTING_SECONDS, only=here)
@@ -195,9 +193,7 @@ class Reaper:
     ) -> Outcome:
         if jobs := _launched_jobs(lease, listing):
             why += self._keep_logs(lease, jobs, cause, deadline)
-            listing = self._collector.sources[lease.provider].list_now(
-                deadline
-            )  # That may have taken minutes.
+            listing = self._collector.sources[lease.provider].list_now(deadline)  # Saving can take minutes.
         target = target_of(lease, listing)
         if target is None or not self._why_due(lease, listing):
             return Outcome(lease.name, "kept", f"{why}, but it is no longer due.")

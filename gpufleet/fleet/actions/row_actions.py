@@ -12,8 +12,8 @@ from gpufleet.fleet.notices import Notifier
 from gpufleet.fleet.store.entries import TeardownCause
 from gpufleet.fleet.store.journal import Journal
 from gpufleet.model import Details, Job, Node, Replica, Target
-from gpufleet.sdk.actions import BUILT_IN, ActionSpec, Progress
-from gpufleet.sdk.protocols import Describes, OpensShell
+from gpufleet.sdk.actions import BUILT_IN, START, STOP, ActionSpec, Progress
+from gpufleet.sdk.protocols import Describes, OpensShell, StopsAndStarts
 from gpufleet.text import counted, plain
 from gpufleet.threads import in_parallel
 
@@ -58,12 +58,13 @@ class RowActions:
 
     def spec_for(self, name: str, target: Target) -> ActionSpec:
         """The target's own provider's, or the reason why the action does not apply to it."""
-        spec = self._collector.sources[target.provider].actions.get(name)
+        source = self._collector.sources[target.provider]
+        spec = source.actions.get(name)
         words = spec or self.specs[name]
         self.require_writable(words.verb)
         if words.rows not in ("any", kind := "node" if isinstance(target, Node) else "job"):
             raise UsageError(f"{target.name!r} is a {kind}", f"`{words.command}` takes a {words.rows}.")
-        if spec is None:
+        if spec is None or (spec in (STOP, START) and not source.can(StopsAndStarts)):
             raise Rejected(f"{target.provider} cannot {words.verb} anything")
         if name in self.offered(target):
             return spec

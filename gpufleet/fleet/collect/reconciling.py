@@ -46,18 +46,20 @@ def target_of(lease: Lease, listing: Listing) -> Target | None:
 
 def _settle_launch(journal: Journal, launch: Launch, listing: Listing) -> None:
     rows = listing.find_launch(launch.launch_id)
-    if rows and launch.lacks({row.id for row in rows}):
+    if launch.unseen and {row.id for row in rows} - {launch.target, *launch.siblings}:
         journal.record_created(launch.id, {row.id: row.key for row in rows})
     found = next((row for row in rows if launch.machines == 1 or launch.target in (None, row.id)), None)
     if found and launch.account != listing.account:  # A new key to the same account.
         journal.amend(Launch, launch.id, account=listing.account)
     if isinstance(found, Job) and found.finished and not launch.rented:
         journal.amend(Launch, launch.id, state="ended", ended_at=found.finished_at or listing.as_of)
-    if found or launch.account != listing.account or launch.in_progress(listing.as_of):
-        return
-    if not listing.is_complete(for_machines=launch.rented):
+    if launch.account != listing.account or not listing.is_complete(for_machines=launch.rented):
         return
     age = listing.asked_at - launch.at
+    if launch.target and launch.unseen and age > REQUEST_LAG:
+        journal.give_up_unseen(launch.id)
+    if found or launch.in_progress(listing.as_of):
+        return
     if launch.target is None:
         if age > REQUEST_LAG:
             journal.amend(Launch, launch.id, state="absent", process=None)

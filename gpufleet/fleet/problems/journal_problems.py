@@ -30,6 +30,9 @@ def find_journal_problems(evidence: Evidence) -> Iterator[Problem]:
             yield _unconfirmed(
                 entry, f"Its launch has an unknown outcome: {entry.error or 'gpufleet was cut off'}"
             )
+        elif entry.unseen:
+            message = f"Its launch asked for {entry.machines} machines, and {entry.unseen} may yet appear"
+            yield _unconfirmed(entry, message)
         elif not entry.handed_over and entry.target not in torn_down:
             yield from _never_started(snapshot, entry)
     leased: list[Target] = [*snapshot.nodes.where(_has_an_end), *snapshot.jobs.where(_has_an_end)]

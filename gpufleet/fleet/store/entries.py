@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Literal
@@ -94,10 +94,10 @@ class Launch(Entry, frozen=True, kw_only=True):
     def launch_id(self) -> str:
         return self.id.partition("-")[0]
 
-    def lacks(self, target_ids: Set[str]) -> bool:
-        """Whether the journal is missing some of these, which the launch created."""
-        expects_more = self.id == self.launch_id and 1 + len(self.siblings) < self.machines
-        return self.target is None or (expects_more and bool(target_ids - {self.target, *self.siblings}))
+    @property
+    def unseen(self) -> int:
+        """How many of the things that the launch asked for are not in the journal."""
+        return self.machines - bool(self.target) - len(self.siblings) if self.id == self.launch_id else 0
 
     @property
     def longest_work(self) -> timedelta:

@@ -109,14 +109,20 @@ class Journal:
                     entries.append(entry)
                     if entry.lease_seconds or entry.down:
                         _put(database, _lease_of(entry, target))
-            # Until now, the size and price of the whole launch were divided among fewer entries.
-            shares: dict[str, Any] = {"machines": max(stored[0].machines, len(entries))}
-            for name in ("gpus", "price_per_hour"):
-                if (each := getattr(stored[0], name)) is not None:
-                    shares[name] = each * len(stored) / len(entries)
             entries[0] = replace(entries[0], siblings=tuple(entry.target or "" for entry in entries[1:]))
+            machines = max(stored[0].machines, len(entries))
+            for entry in entries:  # The size and price of the whole launch are divided among its entries.
+                _put(database, _scaled(entry, len(stored) / len(entries), machines=machines))
+
+        self._write(change)
+
+    def give_up_unseen(self, launch_id: str) -> None:
+        """The machines that were seen are all that it rented, so each now bears only its own share."""
+
+        def change(database: sqlite3.Connection) -> None:
+            entries = self._entries_of(database, launch_id)
             for entry in entries:
-                _put(database, replace(entry, **shares))
+                _put(database, _scaled(entry, len(entries) / entry.machines, machines=len(entries)))
 
         self._write(change)
 
@@ -231,6 +237,11 @@ class Journal:
                 for provider, account, until in heartbeats
             },
         )
+
+
+def _scaled(launch: Launch, factor: float, machines: int) -> Launch:
+    gpus, price = (amount and amount * factor for amount in (launch.gpus, launch.price_per_hour))
+    return replace(launch, gpus=gpus, price_per_hour=price, machines=machines)
 
 
 def _lease_of(launch: Launch, target_id: str) -> Lease:

@@ -157,7 +157,7 @@ def test_the_cheapest_place_where_it_fits_now_is_offered():
     ]
     rows = [node("n", used=3, free=5)], [queued(Demand(gpus=8, gpu_model="H100"))]
     problem = only_problem(*rows, providers=providers, offers=offers)
-    assert (problem.offer, problem.remedy) == (offers[1], "launch")
+    assert (problem.offer.id, problem.remedy) == (offers[1].id, "launch")
     assert problem.details[0] == "It fits now on cloud: 8x H100-PCIe, $24.00/h."
     assert problem.summary == "needs 8 H100 on one node; only 5 free"
 
@@ -220,14 +220,14 @@ def test_a_job_that_fits_gets_a_minute_to_be_placed():
 def test_on_a_large_fleet_explanations_take_turns(monkeypatch):
     monkeypatch.setattr(waiting, "WALK_FOR_NEW_DEMANDS", 1)
     monkeypatch.setattr(waiting, "WALK_FOR_KNOWN_DEMANDS", 1)
-    finder = waiting.WaitingJobs(Policy())
+    explainer = waiting.Explainer(Policy())
     jobs = [job(str(gpus), status="queued", demand=Demand(gpus=gpus), reason="Pending") for gpus in (7, 8)]
 
     def reasons(free):
-        problems = finder.find(snapshot([node("n", used=8 - free, free=free)], jobs))
-        return [problem.summary.rpartition("; ")[2] for problem in problems]
+        explainer.renew(snapshot([node("n", used=8 - free, free=free)], jobs), jobs, sparingly=False)
+        return [explainer.by_job[it.id].why.rpartition("; ")[2] for it in jobs if it.id in explainer.by_job]
 
-    assert reasons(5) == ["only 5 free", "Pending"]
+    assert reasons(5) == ["only 5 free"]
     assert reasons(5) == ["only 5 free", "only 5 free"]
     assert reasons(2) == ["only 2 free", "only 5 free"]
     assert reasons(2) == ["only 2 free", "only 2 free"]

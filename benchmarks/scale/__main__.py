@@ -6,10 +6,11 @@ import tempfile
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from statistics import median
 
 from benchmarks.scale.figures import load_note
 from benchmarks.scale.rows import ROWS, SIZE
-from benchmarks.scale.site import Site
+from benchmarks.scale.site import GPUFLEET, Site
 from tests.lab.tools import Unavailable
 
 
@@ -22,6 +23,10 @@ def parse_arguments():
         metavar="DIR",
         help="leave the clusters running there for the next run; stop one with `python -m tests.lab down`",
     )
+    parser.add_argument(
+        "--against", metavar="PROGRAM", help="compare with another installed gpufleet, such as a release's"
+    )
+    parser.add_argument("--turns", type=int, default=3, help="how often each runs a row, with --against")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -40,6 +45,22 @@ def measure(rows, sites):
     return met
 
 
+def compare(rows, sites, other, turns):
+    """Prints each figure's median for both programs, which take turns at going first."""
+    print(f"{'':60}{'other':>9}{'this':>9}{'ratio':>7}")
+    for row in rows:
+        print(row.__doc__, flush=True)
+        runs = {other: [], GPUFLEET: []}
+        for turn in range(turns):
+            for program in list(runs)[:: -1 if turn % 2 else 1]:
+                runs[program].append(list(row(lambda size, it=program: sites(size).use(it))))
+        for theirs, ours in zip(*(zip(*figures, strict=True) for figures in runs.values()), strict=True):
+            before, now = (median(figure.value for figure in figures) for figures in (theirs, ours))
+            ratio = f"{now / before:.2f}" if before else "-"
+            print(f"  {ours[0].what:<58}{before:>9.4g}{now:>9.4g}{ratio:>7} {ours[0].unit}", flush=True)
+        print(load_note())
+
+
 def main():
     arguments = parse_arguments()
     with ExitStack() as started:
@@ -53,8 +74,11 @@ def main():
             site.check_totals()
             return site
 
+        rows = [ROWS[name] for name in arguments.rows or ROWS]
         try:
-            return 0 if measure([ROWS[name] for name in arguments.rows or ROWS], sites) else 1
+            if arguments.against:
+                return compare(rows, sites, arguments.against, arguments.turns)
+            return 0 if measure(rows, sites) else 1
         except Unavailable as needed:
             return f"The benchmark needs {needed}"
 

@@ -10,7 +10,6 @@ from benchmarks.scale.churn import Churn
 from benchmarks.scale.figures import Figure, percentile_95
 from benchmarks.scale.manifests import NAMESPACES, Pod
 from benchmarks.scale.programs import Terminal, megabytes_to_run, seconds_to_run
-from benchmarks.scale.site import GPUFLEET
 from tests.lab.cluster import WORKER_NODE
 from tests.lab.pods import container
 
@@ -21,7 +20,6 @@ SLOW_ROUNDS = 3  # for what takes a quarter of a minute
 IDLE_SECONDS = 30
 CHURN_SECONDS = 15
 LOG_SECONDS, LOG_LINES_PER_SECOND = 60, 20_000
-ONCE = [GPUFLEET, "--once", "--view", "nodes", "--timeout", "300"]
 POD_ROW = r"(train|serve)-\d{5}-\d"
 BACKSPACE = "\x7f"
 
@@ -29,7 +27,7 @@ BACKSPACE = "\x7f"
 @contextmanager
 def _dashboard(site, view):
     """Once it has everything."""
-    with Terminal([GPUFLEET, "--view", view], site.environment) as screen:
+    with Terminal([site.gpufleet, "--view", view], site.environment) as screen:
         screen.wait_for("● lab")
         screen.loaded_after = screen.age
         screen.leave_alone(1)
@@ -45,7 +43,7 @@ def _in_turns(site, *commands):
 def once(sites):
     """`--once --view nodes`, whole process"""
     site = sites(SIZE)
-    ours, download, kubectl = _in_turns(site, ONCE, site.download(), site.kubectl())
+    ours, download, kubectl = _in_turns(site, site.once(), site.download(), site.kubectl())
     yield Figure("gpufleet", ours, "s")
     yield Figure("kubectl get nodes,pods -A -o wide", kubectl, "s")
     yield Figure("bare download", download, "s")
@@ -66,7 +64,7 @@ def dashboard(sites):
                 screen.press(key)
             return first_rows, screen.megabytes()
 
-    programs = ([GPUFLEET, "--view", "jobs"], "a1235674"), (site.k9s(), "")
+    programs = ([site.gpufleet, "--view", "jobs"], "a1235674"), (site.k9s(), "")
     rounds = [[figure for program in programs for figure in visit(*program)] for _ in range(SLOW_ROUNDS)]
     our_time, our_memory, k9s_time, k9s_memory = map(median, zip(*rounds, strict=True))
     yield Figure("first rows: gpufleet", our_time, "s")
@@ -147,9 +145,9 @@ def start(sites):
     site = sites(SIZE)
 
     def one_round():
-        with Terminal([GPUFLEET], site.environment) as screen:
+        with Terminal([site.gpufleet], site.environment) as screen:
             screen.wait_for("q quit")
-        others = [sys.executable, "-c", "import textual.app"], [GPUFLEET, "--help"]
+        others = [sys.executable, "-c", "import textual.app"], [site.gpufleet, "--help"]
         return screen.age, *(seconds_to_run(command, site.environment) for command in others)
 
     frame, textual, usage = map(median, zip(*(one_round() for _ in range(3 * ROUNDS)), strict=True))
@@ -165,7 +163,7 @@ def growth(sites):
     costs = {}
     for size in GROWTH:
         site = sites(size)
-        (seconds,), megabytes = _in_turns(site, ONCE), megabytes_to_run(ONCE, site.environment)
+        (seconds,), megabytes = _in_turns(site, site.once()), megabytes_to_run(site.once(), site.environment)
         loads = []
         for _ in range(SLOW_ROUNDS):
             with _dashboard(site, "jobs") as screen:

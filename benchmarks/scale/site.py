@@ -37,7 +37,13 @@ class Site:
             self.stop()
             raise
         self.has_worker = self.api.exists(worker.NODE_PATH)
-        self.environment = self._make_home()
+        self.use(GPUFLEET)
+
+    def use(self, gpufleet):
+        """Look at the cluster with this program. Each has a home folder of its own."""
+        self.gpufleet = gpufleet
+        self.environment = self._make_home(self.folder / ("home" if gpufleet == GPUFLEET else "other-home"))
+        return self
 
     def stop(self):
         dismantle(self.folder, Daemons(self.folder))
@@ -48,13 +54,16 @@ class Site:
 
     def check_totals(self):
         """Figures from a program that counts wrongly would be worth nothing."""
-        command = [GPUFLEET, "--once", "--format", "json", "--timeout", "300"]
+        command = [self.gpufleet, "--once", "--format", "json", "--timeout", "300"]
         report = json.loads(subprocess.check_output(command, env=self.environment))
         counted = len(report["jobs"]), report["totals"]["gpus"], report["totals"]["gpus_used"]
         gpus = sum(node.gpus for node in self.nodes) + worker.GPUS * self.has_worker
         truth = sum(pod.gpus > 0 for pod in self.pods), gpus, sum(pod.gpus for pod in self.pods)
         if counted != truth:
             sys.exit(f"gpufleet counts (jobs, GPUs, used) as {counted}; the truth is {truth}")
+
+    def once(self):
+        return [self.gpufleet, "--once", "--view", "nodes", "--timeout", "300"]
 
     def kubectl(self):
         return [tool("kubectl"), "get", "nodes,pods", "-A", "-o", "wide"]
@@ -110,9 +119,8 @@ class Site:
         for pod in node.pods:
             self.add_pod(pod)
 
-    def _make_home(self):
+    def _make_home(self, home):
         """No program sees the user's own files, and k9s does not look for a newer version of itself."""
-        home = self.folder / "home"
         configs = {
             "gpufleet": {"providers": {"lab": {"type": "kubernetes", "rates": RATES}}},
             "k9s": {"k9s": {"skipLatestRevCheck": True}},

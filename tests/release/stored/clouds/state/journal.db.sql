@@ -1,0 +1,13 @@
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE enforcers (name TEXT, provider TEXT, account TEXT, until REAL, PRIMARY KEY (name, provider, account));
+CREATE TABLE launches (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL);
+CREATE TABLE leases (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL);
+INSERT INTO "leases" VALUES('runpod/node/@runpod.id@',1,'{"id":"runpod/node/@runpod.id@","provider":"runpod","account":"@runpod.account@","name":"on-runpod","at":"2026-12-25T19:27:17.297942Z","rented":true,"expires_at":"2026-12-25T20:27:17.297942Z","down":false,"launch_id":null,"secret_names":[],"target_created_at":"2026-12-25T19:27:16.702709Z","hosts":[],"missing_since":null,"claimed_by":null,"claimed_until":null}');
+INSERT INTO "leases" VALUES('lambda/node/@lambda.id@',1,'{"id":"lambda/node/@lambda.id@","provider":"lambda","account":"@lambda.account@","name":"on-lambda","at":"2026-12-25T19:27:17.801983Z","rented":true,"expires_at":"2026-12-25T20:27:17.801983Z","down":false,"launch_id":null,"secret_names":[],"target_created_at":"2026-12-25T19:27:17.793131Z","hosts":[],"missing_since":null,"claimed_by":null,"claimed_until":null}');
+INSERT INTO "leases" VALUES('fluidstack/node/@fluidstack.id@',1,'{"id":"fluidstack/node/@fluidstack.id@","provider":"fluidstack","account":"@fluidstack.account@","name":"on-fluidstack","at":"2026-12-25T19:27:18.391901Z","rented":true,"expires_at":"2026-12-25T20:27:18.391901Z","down":false,"launch_id":null,"secret_names":[],"target_created_at":"2026-12-25T19:27:17.823711Z","hosts":[],"missing_since":null,"claimed_by":null,"claimed_until":null}');
+CREATE TABLE snoozes (problem TEXT PRIMARY KEY, until REAL NOT NULL);
+CREATE TABLE teardowns (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL);
+CREATE INDEX open_launches ON launches (open);
+CREATE INDEX open_teardowns ON teardowns (open);
+COMMIT;

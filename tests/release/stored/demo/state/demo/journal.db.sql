@@ -1,0 +1,12 @@
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE enforcers (name TEXT, provider TEXT, account TEXT, until REAL, PRIMARY KEY (name, provider, account));
+CREATE TABLE launches (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL);
+INSERT INTO "launches" VALUES('446d10b0d14f',1,'{"id":"446d10b0d14f","provider":"cirrus","account":"cirrus","name":"mine","at":"2026-12-25T19:27:20.332822Z","rented":true,"gpu_model":"A10","gpus":1.0,"region":"us-west","price_per_hour":0.7,"target":"cirrus/node/m-446d10b0d14f","key":"m-446d10b0d14f","error":null,"ended_at":null,"process":null,"state":"created","handed_over":true,"task_file":"name: mine\nresources:\n  accelerators: any:1\n  infra: cirrus\nconfig:\n  gpufleet:\n    command:\n    - \"true\"\n","lease_seconds":null,"down":false,"secret_names":[]}');
+CREATE TABLE leases (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL);
+INSERT INTO "leases" VALUES('cirrus/node/m-446d10b0d14f',1,'{"id":"cirrus/node/m-446d10b0d14f","provider":"cirrus","account":"cirrus","name":"mine","at":"2026-12-25T19:27:24.669553Z","rented":true,"expires_at":"2026-12-25T20:27:24.669553Z","down":false,"launch_id":"446d10b0d14f","secret_names":[],"target_created_at":"2026-12-25T19:27:20.350048Z","hosts":[],"missing_since":null,"claimed_by":null,"claimed_until":null}');
+CREATE TABLE snoozes (problem TEXT PRIMARY KEY, until REAL NOT NULL);
+CREATE TABLE teardowns (id TEXT PRIMARY KEY, open INTEGER NOT NULL, entry TEXT NOT NULL);
+CREATE INDEX open_launches ON launches (open);
+CREATE INDEX open_teardowns ON teardowns (open);
+COMMIT;

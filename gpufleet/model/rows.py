@@ -1,5 +1,7 @@
 """Collections of nodes or jobs whose updates cost what changed, not what they hold."""
 
+from __future__ import annotations  # The nested functions would evaluate theirs at every call.
+
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -38,12 +40,15 @@ class Rows(Sequence[RowT]):
     def get(self, row_id: str) -> RowT | None:
         return self._edits[row_id] if row_id in self._edits else self._base.get(row_id)
 
-    def updated(self, edits: Mapping[str, RowT | None]) -> "Rows[RowT]":
+    def updated(self, edits: Mapping[str, RowT | None]) -> Rows[RowT]:
         """By id; None removes a row."""
+        rows: Rows[RowT] = Rows(() if self else filter(None, edits.values()))
+        if rows:  # The first rows, of which there may be very many.
+            rows._latest = self._latest
+            return rows
         changes = [(old, new) for row_id, new in edits.items() if (old := self.get(row_id)) is not new]
         if not changes:
             return self
-        rows: Rows[RowT] = Rows()
         rows._base, rows._edits, rows._latest = self._base, {**self._edits, **edits}, self._latest
         rows._size = self._size + sum((old is None) - (new is None) for old, new in changes)
         # The square root balances copying the edits at every update against copying the base now and then.
@@ -52,11 +57,10 @@ class Rows(Sequence[RowT]):
             for key, (version, _) in list(self._latest.items()):
                 if version._base is not self._base:  # Nobody follows it any more, and it holds old rows.
                     self._latest.pop(key, None)
-        if self._size:
-            rows._step = self._token, changes
+        rows._step = self._token, changes
         return rows
 
-    def changes_since(self, earlier: "Rows[RowT]") -> list[Change[RowT]]:
+    def changes_since(self, earlier: Rows[RowT]) -> list[Change[RowT]]:
         """Rows are compared by identity. It walks them all only if `earlier` is long past, or unrelated."""
         if earlier._token is self._step[0]:
             return self._step[1]
@@ -82,7 +86,7 @@ class Rows(Sequence[RowT]):
         derived: ValueT = self._derived[key]
         return derived
 
-    def where(self, keep: Callable[[RowT], object]) -> "Rows[RowT]":
+    def where(self, keep: Callable[[RowT], object]) -> Rows[RowT]:
         def update(kept: Rows[RowT], changes: list[Change[RowT]]) -> Rows[RowT]:
             gone: dict[str, RowT | None] = {old.id: None for old, _ in changes if old and kept.get(old.id)}
             return kept.updated(gone | {new.id: new for _, new in changes if new and keep(new)})
@@ -103,22 +107,27 @@ class Rows(Sequence[RowT]):
 
         return self.derive(("tally", kind), Counter, update)
 
-    def grouped(self, groups_of: Callable[[RowT], Iterable[str]]) -> Mapping[str, Sequence[RowT]]:
+    def grouped(self, groups_of: Callable[[RowT], Sequence[str]]) -> Mapping[str, Sequence[RowT]]:
         def update(groups: dict[str, list[RowT]], changes: list[Change[RowT]]) -> dict[str, list[RowT]]:
             touched: dict[str, dict[str, RowT]] = {}
+
+            def members_of(name: str) -> dict[str, RowT]:
+                if name not in touched:
+                    touched[name] = {row.id: row for row in groups.get(name, ())}
+                return touched[name]
+
             for old, new in changes:
-                left, joined = ([*groups_of(row)] if row else [] for row in (old, new))
-                for name in (*left, *joined):
-                    if name not in touched:
-                        touched[name] = {row.id: row for row in groups.get(name, ())}
-                    if new and name in joined:
-                        touched[name][new.id] = new
-                    elif old:
-                        touched[name].pop(old.id, None)
-            groups = groups | {name: list(members.values()) for name, members in touched.items()}
+                joined = groups_of(new) if new else ()
+                if old:
+                    for name in set(groups_of(old)).difference(joined):
+                        members_of(name).pop(old.id, None)
+                if new:
+                    for name in joined:
+                        members_of(name)[new.id] = new
+            renewed = groups | {name: list(members.values()) for name, members in touched.items()}
             for name in (name for name, members in touched.items() if not members):
-                del groups[name]
-            return groups
+                del renewed[name]
+            return renewed
 
         return self.derive(("grouped", groups_of), dict, update)
 

@@ -38,7 +38,7 @@ FAULTS = {
     "claims to be cancelled": (Cancelled(), "Cancelled"),
     "returns nothing": (None, "NoneType, not an Inventory"),
     "lists no list": (Inventory(nodes=iter([])), "a list of Node"),
-    "lists a pool in words": (Inventory(pools=["gpu"]), "`pools` in Inventory"),
+    "lists a pool in words": (Inventory(pools=["gpu"]), "`pools[0]` in Inventory"),
     "begins with changes": (Changes(), "Changes before any Inventory"),
 }
 BAD_ROWS = {
@@ -47,16 +47,18 @@ BAD_ROWS = {
     "a price in text": (bad_node(cost_per_hour="2.10"), "`cost_per_hour` in Node n"),
     "a count in place of cards": (bad_node(cards=8), "`cards` in Node n"),
     "None for no actions": (bad_node(actions=None), "`actions`"),
-    "an invented state": (bad_node(cards=(Gpu(index=0, state="busy"),)), "`cards`"),
-    "no time zone": (bad_node(created_at=datetime.fromisoformat("2026-01-01")), "without a zone"),
+    "an invented state": (bad_node(cards=(Gpu(index=0, state="busy"),)), "`cards[0].state`"),
+    "no time zone": (bad_node(created_at=datetime.fromisoformat("2026-01-01")), "with a timezone"),
+    "a time in text": (bad_node(created_at="2026-01-01T00:00:00Z"), "`created_at`"),
+    "a whole dict as room": (bad_node(room={"cpus": 4, "memory_gib": 1, "replicas": 1}), "`room`"),
     "a dict as room": (bad_node(room={"cpus": 4}), "`room`"),
-    "room in text": (bad_node(room=Room(cpus="4")), "`room`"),
-    "slices in text": (bad_node(slices=(Slice(name="1g", total="7", used=0),)), "`slices`"),
-    "numbers as labels": (bad_node(labels={"rack": 4}), "`labels`"),
+    "room in text": (bad_node(room=Room(cpus="4")), "`room.cpus`"),
+    "slices in text": (bad_node(slices=(Slice(name="1g", total="7", used=0),)), "`slices[0].total`"),
+    "numbers as labels": (bad_node(labels={"rack": 4}), "`labels[...]`"),
     "a key that is no text": (Inventory(nodes=[replace(node("n", provider="bad"), key=None)]), "`key`"),
     "a count in text": (bad_job(gpus="8"), "`gpus` in Job j"),
-    "a demand in text": (bad_job(demand=Demand(gpus="8")), "`demand`"),
-    "half a rank": (bad_job(replicas=(Replica(name="r", rank=0.5),)), "`replicas`"),
+    "a demand in text": (bad_job(demand=Demand(gpus="8")), "`demand.gpus`"),
+    "half a rank": (bad_job(replicas=(Replica(name="r", rank=0.5),)), "`replicas[0].rank`"),
 }
 
 
@@ -78,9 +80,16 @@ def test_two_nodes_with_one_key_count_once(folders):
     assert "two Node records with the key n" in snapshot.provider("bad").error
 
 
-def test_lists_and_whole_floats_pass_for_tuples_and_integers(folders):
+def test_lists_pass_for_tuples_and_any_real_number_for_another(folders):
+    class Float64(float):
+        pass
+
     loose = node(
-        "n", provider="bad", cards=[Gpu(index=0, state="free")], actions=["logs"], room=Room(replicas=2.0)
+        "n",
+        provider="bad",
+        cards=[Gpu(index=0, state="free")],
+        actions=["logs"],
+        room=Room(cpus=Float64(1), replicas=2.0),
     )
     with fleet_over(folders, Polled("bad", loose)) as fleet:
         assert fleet.collect(90).provider("bad").status == "ok"

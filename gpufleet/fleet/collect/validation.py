@@ -1,23 +1,24 @@
 """Checks a plugin's records against their annotations, so that its mistake cannot crash the screen later."""
 
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cache
-from numbers import Real
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from msgspec.structs import astuple
+import msgspec
 
 from gpufleet.errors import ProviderError
-from gpufleet.model import CardState, Launched
+from gpufleet.model import CardState, Gpu, Offer, Reading, Replica
 from gpufleet.model.record import Record
 
 RecordT = TypeVar("RecordT")
 
 FIX = "This is a fault of its plugin."
 
-_Test = Callable[[Any], object]
+_WHOLE_NUMBERS = {(Gpu, "index"), (Reading, "index"), (Replica, "rank"), (Offer, "gpus")}
+_CLOSED_WORDS = (CardState, Literal["node", "job"])  # Other unknown words are only shown.
 
 
 def validated(value: object, kind: type[RecordT], method: str) -> RecordT:
@@ -32,62 +33,37 @@ def fault_in(value: Any, kind: type) -> str | None:
     """What is wrong with it, as a noun phrase."""
     if not isinstance(value, kind):
         return f"{type(value).__name__} in place of {kind.__name__}"
-    if issubclass(kind, Record) and (field := _bad_field(value, kind)):
-        which = f"{kind.__name__} {getattr(value, 'key', '')}".rstrip()
-        return f"a value of the wrong type, or a time without a zone, as `{field}` in {which}"
-    return None
-
-
-def _bad_field(record: Any, kind: type) -> str | None:
-    values = astuple(record)
-    for place, test in _tests(kind, record.__struct_fields__, tuple(map(type, values))):
-        if not test(values[place]):
-            return str(record.__struct_fields__[place])
-    return None
+    for lenient in (False, True):  # The first is twice as quick, and passes nearly every record.
+        try:
+            msgspec.convert(value, _schema(kind, lenient, 0), from_attributes=True, builtin_types=(datetime,))
+            return None
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).replace("$.", "").partition(" - at ")
+    which = f"{kind.__name__} {getattr(value, 'key', '')}".rstrip()
+    return f"a bad {path} in {which} ({'not a record' if '__struct_fields__' in problem else problem})"
 
 
 @cache
-def _tests(kind: type, names: tuple[str, ...], found: tuple[type, ...]) -> list[tuple[int, _Test]]:
-    """The fields that their values' types do not settle. Thousands of rows share a few sets of types."""
-    hints = _hints(kind)
-    tests = (_test(hints.get(name, Any), actual) for name, actual in zip(names, found, strict=True))
-    return [(place, test or (lambda _: False)) for place, test in enumerate(tests) if test is not True]
-
-
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
-
-
-@cache
-def _test(hint: Any, actual: Any) -> _Test | Any:
-    """Whether a value of the type `actual` suits `hint`: True, False, or a test of the value itself."""
+def _schema(hint: Any, lenient: bool, depth: int) -> Any:
+    """The type to convert to. If `lenient`, any real number passes for another, as NumPy's do."""
     origin, inner = get_origin(hint), get_args(hint)
-    if hint in (Any, bool) or getattr(hint, "_is_protocol", False):
-        return True
-    if origin in (Union, types.UnionType):
-        return next(filter(None, (_test(option, actual) for option in reversed(inner))), False)
     if origin is Literal:
-        is_closed = hint in (CardState, _hints(Launched)["kind"])  # Other unknown words are only shown.
-        return issubclass(actual, str) and (inner.__contains__ if is_closed else True)
-    if origin is Mapping:
-        return issubclass(actual, Mapping) and (lambda labels: _are_all(str, (*labels, *labels.values())))
-    if origin:
-        is_list = issubclass(actual, Collection) and not issubclass(actual, str | Mapping)
-        return is_list and (lambda items: not items or _are_all(inner[0], items))
+        return hint if hint in _CLOSED_WORDS else str
+    if origin is Mapping or hint is str:
+        return hint
+    if origin:  # `X | None`, or a collection of X
+        item = _schema(inner[0], lenient, depth)
+        return Any if item is Any else item | None if type(None) in inner else types.GenericAlias(list, item)
     if hint in (int, float):
-        return float.is_integer if (hint, actual) == (int, float) else issubclass(actual, Real)
-    if not issubclass(actual, hint):
-        return False
-    if issubclass(hint, Record):
-        return lambda record: not _bad_field(record, hint)
-    return (lambda moment: moment.tzinfo) if hint is datetime else True
-
-
-def _are_all(hint: Any, items: Iterable[Any]) -> bool:
-    for item in items:  # `all` takes twice as long, and this runs for every row.
-        if type(item) is hint is str:
-            continue
-        if not ((test := _test(hint, item.__class__)) is True or (test and test(item))):
-            return False
-    return True
+        return Real if lenient else hint
+    if hint is datetime:
+        return Annotated[datetime, msgspec.Meta(tz=True)]
+    if not issubclass(hint, Record) or depth > 2:  # `Launched` holds more of itself.
+        return Any
+    # A twin of the record, since msgspec does not look inside what already has the right class.
+    fields: dict[str, Any] = {"marker": Any}  # A dict with the same keys lacks it.
+    for name, field in get_type_hints(hint).items():
+        if name in hint.__struct_fields__:
+            whole = lenient and (hint, name) in _WHOLE_NUMBERS
+            fields[name] = Integral if whole else _schema(field, lenient, depth + 1)
+    return msgspec.defstruct(hint.__name__, fields.items(), rename={"marker": "__struct_fields__"})

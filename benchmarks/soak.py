@@ -28,8 +28,7 @@ from gpufleet.fleet.actions import teardown
 from gpufleet.fleet.actions.launch import attempt
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.store.entries import Launch
-from gpufleet.sdk.cloud import rented
-from gpufleet.sdk.cloud.renting import split_name
+from gpufleet.sdk.cloud import rented, split_name
 from tests.fakes.fluidstack import FakeFluidstack
 from tests.fakes.lambda_cloud import FakeLambda
 from tests.fakes.runpod import FakeRunPod

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from itertools import product
 from typing import NamedTuple
 
-from gpufleet.sdk import Action, Node, NodeStatus, Offer, Volume, canonical_name, cards
-from gpufleet.sdk.cloud import split_name
+from gpufleet.sdk import Action, Node, NodeStatus, Offer, Volume, canonical_name
+from gpufleet.sdk.cloud import as_rented, split_name
 from gpufleet.sdk.http import Fields, read_each
 from gpufleet.sdk.ssh.keys import Login
 
@@ -38,29 +37,31 @@ def to_node(provider: str, key: str, record: Fields) -> Node | None:
     name, launch_id = split_name(record["name"].text or key)
     gpus, gpu_type = configuration["gpu_count"].gpu_count, configuration["gpu_model"]["name"].text
     memory = configuration["gpu_model"]["memory_size_gb"].amount or _memory_in_name(gpu_type)
-    halted = (gpus or 0) if status in ("stopped", "down") else 0
-    cost = _cost(record["current_gpu_hr_cost"], gpus, may_be_free=bool(halted))
-    return Node(
+    per_gpu, address = record["current_gpu_hr_cost"], record["ip_address"].text
+    is_free = per_gpu.number == 0 and gpus and status in ("stopped", "down")
+    user, port = record["username"].text or Login.user, record["ssh_port"].count or Login.port
+    node = Node(
         provider=provider,
         key=key,
         name=name,
         status=status,
         raw_status=raw_status,
         reason="Fluidstack reports it failed" if status == "down" else None,
-        gpu_model=canonical_name(gpu_type, memory) if gpu_type else None,
-        cards=None if gpus is None else cards(used=gpus - halted, unavailable=halted, memory_gib=memory),
-        rented=True,
-        cost_per_hour=cost,
-        cost_source=None if cost is None else "billed",
+        cost_per_hour=0.0
+        if is_free
+        else round(per_gpu.amount * gpus, 6)
+        if per_gpu.amount and gpus
+        else None,
         instance_type=gpu_type,
         region=configuration["region"].text,
-        address=record["ip_address"].text,
+        address=address,
         owner=record["user_email"].text,
         created_at=record["created_at"].time,
         launch_id=launch_id,
         actions=frozenset({"terminate", *_FURTHER_ACTIONS.get(status, ())}),
-        handle=Instance(_login(record), _volumes(provider, record)),
+        handle=Instance(Login(address, user, port) if address else None, _volumes(provider, record)),
     )
+    return as_rented(node, gpu_type, gpus, memory)
 
 
 def to_offers(provider: str, record: Fields) -> Iterator[Offer]:
@@ -80,25 +81,12 @@ def to_offers(provider: str, record: Fields) -> Iterator[Offer]:
             price_per_hour=round(price * gpus, 6) if price else None,
             available=region is not None,
             gpu_memory_gib=_memory_in_name(key),
-            as_of=datetime.now(UTC),
         )
-
-
-def _cost(per_gpu: Fields, gpus: int | None, *, may_be_free: bool) -> float | None:
-    if may_be_free and per_gpu.number == 0:
-        return 0.0
-    return round(per_gpu.amount * gpus, 6) if per_gpu.amount and gpus else None
 
 
 def _memory_in_name(gpu_type: str | None) -> float | None:
     match = re.search(r"_(\d{1,4})GB$", gpu_type or "")
     return float(match[1]) if match else None
-
-
-def _login(record: Fields) -> Login | None:
-    if address := record["ip_address"].text:
-        return Login(address, record["username"].text or Login.user, record["ssh_port"].count or Login.port)
-    return None
 
 
 def _volumes(provider: str, instance: Fields) -> list[Volume]:
@@ -115,4 +103,4 @@ def _volumes(provider: str, instance: Fields) -> list[Volume]:
             created_at=record["created_at"].time,
         )
 
-    return read_each(instance["volumes"].members, to_volume)[0]
+    return read_each(instance["volumes"].members, to_volume)

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpufleet.sdk import Node, NodeStatus, Offer, Volume, canonical_name, cards
+from gpufleet.sdk import Node, NodeStatus, Offer, Volume, canonical_name
+from gpufleet.sdk.cloud import as_rented
 from gpufleet.sdk.http import Fields
 
 LAUNCH_TAG = "gpufleet-launch-id"
@@ -43,21 +43,15 @@ def to_node(provider: str, key: str, record: Fields) -> Node | None:
         return None
     status = _STATUSES.get(raw_status, "unknown")
     tags = {name: tag["value"].text or "" for tag in record["tags"].members if (name := tag["key"].text)}
-    launch_id, count = tags.pop(LAUNCH_TAG, None), kind.gpus or 0
-    down = count if status == "down" else 0
-    all_cards = cards(used=count - down, unavailable=down, memory_gib=kind.gpu_memory_gib)
-    return Node(
+    launch_id = tags.pop(LAUNCH_TAG, None)
+    node = Node(
         provider=provider,
         key=key,
         name=record["name"].text or record["hostname"].text or key,
         status=status,
         raw_status=raw_status,
         reason=f"Lambda reports it {raw_status}" if status == "down" else None,
-        gpu_model=kind.gpu_model,
-        cards=None if kind.gpus is None else all_cards,
-        rented=True,
         cost_per_hour=kind.price_per_hour,
-        cost_source="billed" if kind.price_per_hour else None,
         instance_type=kind.key,
         region=record["region"]["name"].text,
         address=record["ip"].text,
@@ -68,6 +62,7 @@ def to_node(provider: str, key: str, record: Fields) -> Node | None:
         actions=frozenset() if status == "terminating" else frozenset({"terminate"}),
         handle=tuple(record["file_system_names"].texts),
     )
+    return as_rented(node, kind.gpu_model, kind.gpus, kind.gpu_memory_gib)
 
 
 def to_offers(provider: str, entry: Fields) -> Iterator[Offer]:
@@ -88,7 +83,6 @@ def to_offers(provider: str, entry: Fields) -> Iterator[Offer]:
             gpu_memory_gib=kind.gpu_memory_gib,
             cpus=specs["vcpus"].amount,
             memory_gib=specs["memory_gib"].amount,
-            as_of=datetime.now(UTC),
         )
 
 

@@ -1,15 +1,13 @@
-"""What the account has beside its pods: credit and network volumes."""
+"""What the account has beside its pods: credit, network volumes and logins to private registries."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
-from msgspec.structs import replace
-
-from gpufleet.providers.runpod.api import list_all
 from gpufleet.providers.runpod.catalog import network_volume_per_hour
-from gpufleet.providers.runpod.pods import Pod
-from gpufleet.sdk import Credit, Deadline, Node, ProviderError, Volume
-from gpufleet.sdk.http import Api, Fields, read_each
+from gpufleet.sdk import Credit, Deadline, FleetError, ProviderError, RegistryLogin, Volume
+from gpufleet.sdk.http import Api, Fields, read_each, segment
+
+LOGIN_PREFIX = "gpufleet-"  # A launch's registry login is stored under this and the launch id.
+LOGIN_LEFT = "The registry login {} may be left in the account: delete it under Settings in RunPod's console."
 
 
 def read_credit(api: Api, deadline: Deadline) -> Credit | None:
@@ -21,19 +19,6 @@ def read_credit(api: Api, deadline: Deadline) -> Credit | None:
     with suppress(ProviderError):  # Organisations may not read it.
         spend = api.read("/account/limits", deadline)["spendRate"]["current"].amount
     return Credit(balance=balance, spend_per_hour=spend)
-
-
-def with_spend(credit: Credit, billing: Sequence[Node | Volume]) -> Credit:
-    """RunPod's own figure includes Serverless, but is older than the listing and not always given."""
-    listed = sum(each.cost_per_hour or 0 for each in billing)
-    return replace(credit, spend_per_hour=max(listed, credit.spend_per_hour or 0) or None)
-
-
-def with_attachment(volumes: Sequence[Volume], pods: Sequence[Pod], *, only_pods: bool) -> list[Volume]:
-    """A volume that no pod has may still be an endpoint's, unless the account has `only_pods`."""
-    mounted = {key for pod in pods for key in pod.network_volumes}
-    otherwise = False if only_pods else None
-    return [replace(volume, attached=volume.key in mounted or otherwise) for volume in volumes]
 
 
 def list_volumes(api: Api, provider: str, deadline: Deadline) -> list[Volume]:
@@ -50,4 +35,28 @@ def list_volumes(api: Api, provider: str, deadline: Deadline) -> list[Volume]:
             cost_per_hour=network_volume_per_hour(size) if size and has_list_price else None,
         )
 
-    return read_each(list_all(api, "/network-volumes", "networkVolumes", deadline), to_volume)[0]
+    return read_each(api.records("/network-volumes", deadline, "networkVolumes"), to_volume)
+
+
+def add_login(api: Api, name: str, login: RegistryLogin, deadline: Deadline) -> str:
+    """Store it and return its id."""
+    body = {"name": name, "username": login.username, "password": login.password}
+    if key := api.change("POST", "/registries", deadline, body)["id"].text:
+        return key
+    raise api.unreadable("no id for the registry login")
+
+
+def list_logins(api: Api, deadline: Deadline) -> list[tuple[str, str]]:
+    """The id and name of each."""
+    logins = api.records("/registries", deadline, "registries")
+    return read_each(logins, lambda key, login: (key, login["name"].text or ""))
+
+
+def remove_login(api: Api, name: str, deadline: Deadline) -> list[str]:
+    """Remove it, or return a note on how to."""
+    try:
+        for key in [key for key, other in list_logins(api, deadline) if other == name]:
+            api.delete(f"/registries/{segment(key)}", deadline)
+    except FleetError:
+        return [LOGIN_LEFT.format(name)]
+    return []

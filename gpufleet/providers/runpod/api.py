@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import NamedTuple
 
 from gpufleet.providers.runpod import KEYS
 from gpufleet.sdk import Deadline
@@ -16,6 +15,11 @@ def _read_error(problem: Fields) -> ErrorDetail:
     return ErrorDetail("; ".join(filter(None, parts)))
 
 
+def _next_page(page: Fields) -> Params | None:
+    paging = page["pagination"]  # A missing cursor asks for the same page again, which is an error.
+    return {"cursor": paging["nextCursor"].text} if paging["hasNextPage"].flag else None
+
+
 RUNPOD = Vendor(
     name="RunPod",
     base_url="https://api.runpod.io/v2",
@@ -24,33 +28,24 @@ RUNPOD = Vendor(
     requests_per_second=0.45,
     burst=30,
     read_error=_read_error,
+    next_page=_next_page,
+    # RunPod has no error code for it.
+    sold_out="no longer any instances available|no instances currently available|does not have the resources",
+    readable={
+        "pods": "/pods",
+        "prices": "/catalog/gpus",
+        "the balance": "/billing/balance",
+        "network volumes": "/network-volumes",
+        "Serverless endpoints": "/serverless",
+    },
 )
-
-
-class Output(NamedTuple):
-    exit_code: int | None  # None while it still runs
-    stdout: str
-    stderr: str
 
 
 def pod_path(pod_id: str) -> str:
     return f"/pods/{segment(pod_id)}"
 
 
-def list_all(api: Api, path: str, name: str, deadline: Deadline, query: Params | None = None) -> list[Fields]:
-    """The records called `name` of every page."""
-    pages = api.pages(path, deadline, query or {}, _next_page)
-    return [record for page in pages for record in api.members(page[name], name)]
-
-
-def _next_page(page: Fields) -> Params | None:
-    paging = page["pagination"]
-    if not paging["hasNextPage"].flag:
-        return None
-    return {"cursor": cursor} if (cursor := paging["nextCursor"].text) else {}  # No cursor is an error.
-
-
-def execute(api: Api, pod_id: str, command: Sequence[str], deadline: Deadline, priority: Priority) -> Output:
-    """Run a short command in a pod's container."""
-    reply = api.change("POST", f"{pod_path(pod_id)}/exec", deadline, {"command": command}, priority)
-    return Output(reply["exitCode"].count, reply["stdout"].text or "", reply["stderr"].text or "")
+def execute(api: Api, pod_id: str, command: Sequence[str], deadline: Deadline) -> Fields:
+    """Run a short command in a pod's container. The reply has no `exitCode` while it still runs."""
+    # At the user's priority an upload would take every turn for minutes, and leases need listings meanwhile.
+    return api.change("POST", f"{pod_path(pod_id)}/exec", deadline, {"command": command}, Priority.LISTING)

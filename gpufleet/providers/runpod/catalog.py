@@ -1,7 +1,6 @@
 """Prices and stock."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 from gpufleet.sdk import Deadline, Offer, canonical_name
 from gpufleet.sdk.http import Api, Fields, Priority
@@ -32,7 +31,7 @@ def list_offers(
 ) -> list[Offer]:
     """Stock holds for one tier and one size, so each takes a request."""
     query = {"include": "AVAILABILITY", "product": "POD", "cloud": tier.upper(), "count": str(gpus)}
-    kinds = api.members(api.read("/catalog/gpus", deadline, query, priority)["gpus"], "GPU types")
+    kinds = api.records("/catalog/gpus", deadline, "gpus", query, priority)
     return [offer for kind in kinds for offer in _offers(provider, kind, tier, gpus)]
 
 
@@ -55,5 +54,4 @@ def _offers(provider: str, kind: Fields, tier: str, gpus: int) -> Iterator[Offer
             available=_IN_STOCK.get(level),
             stock=level.lower() if level and level != "NONE" else None,
             gpu_memory_gib=memory,
-            as_of=datetime.now(UTC),
         )

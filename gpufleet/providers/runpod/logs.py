@@ -25,10 +25,13 @@ _LINES_SEARCHED_FOR_END = 200
 class PodLog:
     """Reads one pod's log once, resuming after breaks."""
 
-    def __init__(self, api: Api, pod: Pod, options: LogOptions, *, finished: bool) -> None:
+    def __init__(
+        self, api: Api, pod: Pod, options: LogOptions, priority: Priority, *, finished: bool
+    ) -> None:
         self.exit_code: int | None = None  # set once the wrapper's mark has come
         self._api = api
         self._pod = pod
+        self._priority = priority
         self._finished = finished
         self._tail = options.tail
         self._source = _source(options)
@@ -42,12 +45,12 @@ class PodLog:
         self._last_id: str | None = None
         self._sent_with_last_id: Counter[str] = Counter()
 
-    def read(self, deadline: Deadline, priority: Priority = Priority.USER) -> Iterator[bytes]:
+    def read(self, deadline: Deadline) -> Iterator[bytes]:
         """What has been logged so far."""
         if self._awaits_mark and self._tail is None:
-            yield from self._up_to_end_mark(deadline, priority)
+            yield from self._up_to_end_mark(deadline)
             return
-        lines = self._until_now(deadline, priority)
+        lines = self._until_now(deadline)
         yield from deque(lines, self._tail) if self._tail and "since" in self._query else lines
 
     def follow(self, deadline: Deadline, has_ended: Callable[[Deadline], bool]) -> Iterator[bytes]:
@@ -73,12 +76,12 @@ class PodLog:
                     raise
             deadline.sleep(RECONNECT_SECONDS * (1 + failures), "the log")
 
-    def _up_to_end_mark(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
+    def _up_to_end_mark(self, deadline: Deadline) -> Iterator[bytes]:
         """All of a finished command's log, or an error: --down destroys the machine once this returns."""
         count = 0
         while self.exit_code is None:
             before = count
-            for output, _ in self._lines(deadline, END_SECONDS, priority):
+            for output, _ in self._lines(deadline, END_SECONDS):
                 count += 1
                 yield output
             if count == before and self.exit_code is None:
@@ -86,19 +89,16 @@ class PodLog:
         if count in (LONGEST_TAIL - 1, LONGEST_TAIL):  # The mark may have had a line to itself.
             yield MAY_BE_CUT
 
-    def _until_now(self, deadline: Deadline, priority: Priority) -> Iterator[bytes]:
+    def _until_now(self, deadline: Deadline) -> Iterator[bytes]:
         asked_at = datetime.now(UTC)
         quiet_seconds = END_SECONDS if self._awaits_mark else CAUGHT_UP_SECONDS
-        for output, written_at in self._lines(deadline, quiet_seconds, priority):
+        for output, written_at in self._lines(deadline, quiet_seconds):
             yield output
             if not self._awaits_mark and written_at and written_at > asked_at + LARGEST_CLOCK_ERROR:
                 return  # A busy log is never silent.
 
-    def _lines(
-        self, deadline: Deadline, quiet_seconds: float, priority: Priority = Priority.USER
-    ) -> Iterator[tuple[bytes, datetime | None]]:
-        events = self._events(deadline, quiet_seconds, priority)
-        for event in self._without_repeats(events):
+    def _lines(self, deadline: Deadline, quiet_seconds: float) -> Iterator[tuple[bytes, datetime | None]]:
+        for event in self._new_events(deadline, quiet_seconds):
             entry = Fields.parse(event.data) or Fields()
             line = (entry["line"].text or "") if entry.is_object else event.data
             line, self.exit_code = split_end_mark(line, self._pod.launch_id)
@@ -107,32 +107,28 @@ class PodLog:
             if self.exit_code is not None:
                 return
 
-    def _events(self, deadline: Deadline, quiet_seconds: float, priority: Priority) -> Iterator[ServerEvent]:
-        path, last_id = f"{pod_path(self._pod.id)}/logs", self._last_id
+    def _new_events(self, deadline: Deadline, quiet_seconds: float) -> Iterator[ServerEvent]:
+        """An id can be a timestamp that several lines share, and a resumed stream may start with them."""
+        path, repeats = f"{pod_path(self._pod.id)}/logs", self._sent_with_last_id.copy()
         try:
-            yield from self._api.events(
-                path, deadline, self._query, quiet_seconds=quiet_seconds, after_id=last_id, priority=priority
-            )
+            for event in self._api.events(
+                path, deadline, self._query, quiet_seconds, self._last_id, self._priority
+            ):
+                if event.id != self._last_id:
+                    self._last_id, self._sent_with_last_id, repeats = event.id, Counter(), Counter()
+                if repeats[event.data]:
+                    repeats[event.data] -= 1
+                else:
+                    self._sent_with_last_id[event.data] += 1
+                    yield event
         except Refused as error:
             if error.status != NO_CONTAINER:
                 raise
 
-    def _without_repeats(self, events: Iterator[ServerEvent]) -> Iterator[ServerEvent]:
-        """An id can be a timestamp that several lines share, and a resumed stream may start with them."""
-        repeats = self._sent_with_last_id.copy()
-        for event in events:
-            if event.id != self._last_id:
-                self._last_id, self._sent_with_last_id, repeats = event.id, Counter(), Counter()
-            if repeats[event.data]:
-                repeats[event.data] -= 1
-            else:
-                self._sent_with_last_id[event.data] += 1
-                yield event
-
 
 def exit_code_in_log(api: Api, pod: Pod, deadline: Deadline) -> int | None:
-    log = PodLog(api, pod, LogOptions(tail=_LINES_SEARCHED_FOR_END), finished=False)
-    for _ in log.read(deadline, Priority.LISTING):
+    log = PodLog(api, pod, LogOptions(tail=_LINES_SEARCHED_FOR_END), Priority.LISTING, finished=False)
+    for _ in log.read(deadline):
         pass
     return log.exit_code
 

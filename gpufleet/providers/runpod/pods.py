@@ -1,28 +1,14 @@
 """A pod as one rented node, and what runs on it as a job."""
 
-from datetime import datetime
-from typing import NamedTuple
-
-import msgspec
+from dataclasses import dataclass
 
 from gpufleet.providers.runpod.catalog import stopped_volume_per_hour
 from gpufleet.providers.runpod.wrapper import STATE_VARIABLE, Stage
-from gpufleet.sdk import (
-    Action,
-    Gpu,
-    Job,
-    JobStatus,
-    Node,
-    NodeStatus,
-    Replica,
-    Secret,
-    canonical_name,
-    job_id,
-    node_id,
-)
+from gpufleet.sdk import Job, JobStatus, Node, NodeStatus, Replica, Secret, canonical_name, node_id
 from gpufleet.sdk.catalog import spec
-from gpufleet.sdk.cloud import split_name
+from gpufleet.sdk.cloud import as_rented, split_name
 from gpufleet.sdk.http import Fields
+from gpufleet.sdk.text import dollars
 
 LAUNCH_VARIABLE = "GPUFLEET_LAUNCH_ID"
 OWNER_VARIABLE = "GPUFLEET_OWNER"
@@ -39,127 +25,112 @@ _STATUSES: dict[str | None, NodeStatus] = {
 }
 
 
-class Pod(msgspec.Struct, frozen=True, kw_only=True):
+class Pod:
     """The handle of both rows. Of the pod's variables, which hold secrets, it keeps four harmless ones."""
 
-    id: str
-    name: str
-    raw_status: str | None
-    gpu_type: str | None
-    gpus: int | None
-    tier: str | None
-    rate: float | None
-    region: str | None
-    image: str | None
-    disk_gb: float | None
-    volume_gb: float | None  # 0 where it is known to have no volume
-    volume_path: str | None
-    network_volumes: tuple[str, ...]
-    has_registry_login: bool
-    cluster: str | None
-    locked: bool
-    created_at: datetime | None
-    started_at: datetime | None
-    launch_id: str | None
-    owner: str | None
-    state_folder: str | None  # set where the wrapper runs the command
-    ssh_user: str | None
-
-    @classmethod
-    def read(cls, key: str, record: Fields) -> "Pod":
+    def __init__(self, key: str, record: Fields) -> None:
         gpu, mounts, env = record["gpu"], record["mounts"], record["env"]
-        name, launch_id = split_name(record["name"].text or key)
         for secret_name in (env[SECRETS_VARIABLE].text or "").split():
             Secret(env[secret_name].text or "")  # From now on it is masked, also in the pod's log.
-        has_only_cpus = record["cpu"].present and not gpu.present
-        has_no_volume = mounts.is_object and not mounts["persistent"].present
-        return cls(
-            id=key,
-            name=name,
-            raw_status=record["status"].text,
-            gpu_type=gpu["id"].text,
-            gpus=0 if has_only_cpus else gpu["count"].gpu_count,
-            tier=(record["cloud"].text or "").lower() or None,
-            rate=record["cost"].amount,
-            region=record["dataCenterId"].text,
-            image=record["image"].text,
-            disk_gb=record["disk"].amount,
-            volume_gb=0 if has_no_volume else mounts["persistent"]["size"].amount,
-            volume_path=mounts["persistent"]["path"].text,
-            network_volumes=tuple(filter(None, (m["volumeId"].text for m in mounts["network"].members))),
-            has_registry_login=record["registry"].present,
-            cluster=record["cluster"]["id"].text,
-            locked=bool(record["locked"].flag),
-            created_at=record["createdAt"].time,
-            started_at=record["startedAt"].time,
-            launch_id=launch_id or env[LAUNCH_VARIABLE].text,  # The name can be changed in the console.
-            owner=env[OWNER_VARIABLE].text,
-            state_folder=env[STATE_VARIABLE].text,
-            ssh_user=env[SSH_USER_VARIABLE].text,
-        )
+        self.id = key
+        self.name, in_name = split_name(record["name"].text or key)
+        self.launch_id = in_name or env[LAUNCH_VARIABLE].text  # The name can be changed in the console.
+        self.raw_status = record["status"].text
+        self.status = _STATUSES.get(self.raw_status, "unknown")
+        self.gone = self.raw_status == "TERMINATED"
+        self.halted = self.gone or self.status in ("stopped", "down")
+        self.gpu_type = gpu["id"].text
+        self.gpu_model = canonical_name(self.gpu_type) if self.gpu_type else None
+        self.gpus = 0 if record["cpu"].present and not gpu.present else gpu["count"].gpu_count
+        self.tier = (record["cloud"].text or "").lower() or None
+        self.rate = record["cost"].amount
+        self.region = record["dataCenterId"].text
+        self.image = record["image"].text
+        volume = mounts["persistent"]
+        self.volume_gb = size = 0 if mounts.is_object and not volume.present else volume["size"].amount
+        self.volume = "if it has one" if size is None else f"{size:g} GB at {volume['path'].text}"
+        self.stopped_rate = None if size is None else stopped_volume_per_hour(size)
+        self.network_volumes = [
+            *filter(None, (mount["volumeId"].text for mount in mounts["network"].members))
+        ]
+        self.has_registry_login = record["registry"].present
+        self.cluster = record["cluster"]["id"].text
+        self.locked = record["locked"].flag
+        self.created_at = record["createdAt"].time
+        self.started_at = record["startedAt"].time
+        self.owner = env[OWNER_VARIABLE].text
+        self.state_folder = env[STATE_VARIABLE].text  # set where the wrapper runs the command
+        self.ssh_user = env[SSH_USER_VARIABLE].text
 
-    @property
-    def status(self) -> NodeStatus:
-        return _STATUSES.get(self.raw_status, "unknown")
+    def __eq__(self, other: object) -> bool:
+        """Rows are compared with their handles, to tell whether they changed."""
+        return isinstance(other, Pod) and vars(self) == vars(other)
 
-    @property
-    def gone(self) -> bool:
-        return self.raw_status == "TERMINATED"
+    def teardown_notes(self) -> list[str]:
+        lost = "is" if self.volume_gb == 0 else f"and its volume ({self.volume}) are"
+        return [f"Its container disk {lost} deleted.", *self._network_volume_notes()]
 
-    @property
-    def halted(self) -> bool:
-        return self.gone or self.status in ("stopped", "down")
+    def stop_notes(self) -> list[str]:
+        price = f" about {dollars(self.stopped_rate * 24)} a day" if self.stopped_rate else ""
+        notes = {
+            "Its container disk is wiped.": True,
+            f"Its volume ({self.volume}) is kept, and bills{price}.": self.volume_gb != 0,
+            "Its command ends, and is not run again.": self.state_folder,
+            "Someone else may rent its GPUs, and it then cannot start.": self.gpus,
+        }
+        return [note for note, applies in notes.items() if applies] + self._network_volume_notes()
 
-    @property
-    def stopped_rate(self) -> float | None:
-        return None if self.volume_gb is None else stopped_volume_per_hour(self.volume_gb)
-
-    @property
-    def gpu_model(self) -> str | None:
-        return canonical_name(self.gpu_type) if self.gpu_type else None
-
-    @property
-    def gpu_memory_gib(self) -> float | None:
-        card = spec(self.gpu_model)
-        return card.memory_gib if card else None
+    def _network_volume_notes(self) -> list[str]:
+        return [f"The network volume {key} stays, and keeps billing." for key in self.network_volumes]
 
 
-class PodObservation(NamedTuple):
-    """What a pod's own record has, and the list of pods lacks."""
+@dataclass
+class PodObservation:
+    """What the list of pods lacks, and requests about a single pod have told. Times are monotonic."""
 
     address: str | None = None
     has_run: bool = False
     fault: str | None = None
+    fetched_at: float = float("-inf")  # of the three above
+    stage: Stage | None = None
+    asked_at: float | None = None  # for the stage
+
+    @property
+    def command_ended(self) -> bool:
+        return self.stage is not None and self.stage.exit_code is not None
 
 
-def to_node(provider: str, pod: Pod, observation: PodObservation, job: Job | None) -> Node:
-    stopped, ready = pod.status == "stopped", pod.status == "ready"
-    # A stopped pod's record can keep the rate at which it ran.
-    cost = pod.stopped_rate if stopped else pod.rate
-    return Node(
+def to_node(provider: str, pod: Pod, seen: PodObservation, job: Job | None) -> Node:
+    stopped, ready, card = pod.status == "stopped", pod.status == "ready", spec(pod.gpu_model)
+    actions = {
+        "shell": ready,
+        "terminate": not pod.cluster,
+        "stop": pod.status in ("starting", "ready") and not (pod.cluster or pod.locked),
+        "start": pod.halted and not pod.cluster,
+    }
+    node = Node(
         provider=provider,
         key=pod.id,
         name=pod.name,
         status=pod.status,
         raw_status=pod.raw_status,
         reason=_reason(pod),
-        fault=observation.fault if ready else None,
+        fault=seen.fault if ready else None,
         status_since=(pod.started_at or pod.created_at) if pod.status == "starting" else None,
-        gpu_model=pod.gpu_model,
-        cards=_cards(provider, pod, job),
-        rented=True,
-        cost_per_hour=cost,
-        cost_source=None if cost is None else "list" if stopped else "billed",
+        cost_per_hour=pod.stopped_rate if stopped else pod.rate,  # A stopped pod's record keeps its old rate.
+        cost_source="list" if stopped else "billed",
         instance_type=pod.gpu_type,
         region=pod.region,
-        address=observation.address if ready else None,
+        address=seen.address if ready else None,
         owner=pod.owner,
         labels={"tier": pod.tier} if pod.tier else {},
         created_at=pod.created_at,
         launch_id=pod.launch_id,
-        actions=_actions(pod),
+        actions=frozenset(action for action, applies in actions.items() if applies),
         handle=pod,
     )
+    holder = job.id if job and job.gpus_held else None
+    return as_rented(node, pod.gpu_model, pod.gpus, card.memory_gib if card else None, holder)
 
 
 def to_job(provider: str, pod: Pod, stage: Stage | None) -> Job | None:
@@ -212,33 +183,9 @@ def _job_status(pod: Pod, stage: Stage | None) -> tuple[JobStatus, str | None]:
     return ("running", None) if stage.started else ("starting", "waiting for its container or its files")
 
 
-def _cards(provider: str, pod: Pod, job: Job | None) -> tuple[Gpu, ...] | None:
-    if pod.gpus is None:
-        return None
-    return tuple(
-        Gpu(
-            index=index,
-            state="unavailable" if pod.halted else "used",
-            jobs=(job_id(provider, pod.id),) if job and job.gpus_held else (),
-            memory_gib=pod.gpu_memory_gib,
-        )
-        for index in range(pod.gpus)
-    )
-
-
 def _reason(pod: Pod) -> str | None:
     if pod.cluster:
         return f"member of the cluster {pod.cluster}, which only RunPod's console can end"
     if pod.status == "stopped":
         return "stopped: only its volume bills"
     return "locked against stopping" if pod.locked else None
-
-
-def _actions(pod: Pod) -> frozenset[Action]:
-    applies: dict[Action, bool] = {
-        "shell": pod.status == "ready",
-        "terminate": not pod.cluster,
-        "stop": pod.status in ("starting", "ready") and not (pod.cluster or pod.locked),
-        "start": pod.halted and not pod.cluster,
-    }
-    return frozenset(action for action, does in applies.items() if does)

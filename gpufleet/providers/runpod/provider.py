@@ -1,25 +1,17 @@
 """The RunPod provider."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
-from gpufleet.providers.runpod import (
-    RunPodSettings,
-    account,
-    catalog,
-    details,
-    launch,
-    registry,
-    serverless,
-    shell,
-)
-from gpufleet.providers.runpod.api import RUNPOD, list_all, pod_path
+from msgspec.structs import replace
+
+from gpufleet.providers.runpod import RunPodSettings, access, account, catalog, launch, serverless
+from gpufleet.providers.runpod.api import RUNPOD, pod_path
 from gpufleet.providers.runpod.logs import PodLog
 from gpufleet.providers.runpod.observer import Observer
 from gpufleet.providers.runpod.pods import Pod, to_job, to_node
-from gpufleet.providers.runpod.upload import Upload
+from gpufleet.providers.runpod.upload import upload
 from gpufleet.providers.runpod.wrapper import BUNDLE_VARIABLE
 from gpufleet.sdk import (
     Check,
@@ -31,6 +23,7 @@ from gpufleet.sdk import (
     Job,
     Launched,
     LogOptions,
+    NoCapacity,
     Node,
     Offer,
     Plan,
@@ -41,21 +34,15 @@ from gpufleet.sdk import (
     Replica,
     Target,
     Task,
+    Uncertain,
     Volume,
 )
-from gpufleet.sdk.cloud import ApiCloud, Periodic, fetch_extras, time_for_extras
-from gpufleet.sdk.http import Priority, read_each
+from gpufleet.sdk.cloud import ApiCloud, Periodic, fetch_extras, launched, preparing, time_for_extras
+from gpufleet.sdk.http import Priority
 
 
 class RunPod(ApiCloud[RunPodSettings]):
     vendor = RUNPOD
-    readable: ClassVar[Mapping[str, str]] = {
-        "pods": "/pods",
-        "prices": "/catalog/gpus",
-        "the balance": "/billing/balance",
-        "network volumes": "/network-volumes",
-        "Serverless endpoints": "/serverless",
-    }
 
     def __init__(self, name: str, settings: RunPodSettings, folders: Folders) -> None:
         super().__init__(name, settings, folders)
@@ -65,22 +52,28 @@ class RunPod(ApiCloud[RunPodSettings]):
         self._endpoints = Periodic[list[Job]](60, partial(serverless.list_endpoints, self.api, name), [])
 
     def inventory(self, deadline: Deadline) -> Inventory:
-        pods, without_id = self._pods(deadline)
+        pods, lost = self._pods(deadline)
         periodic = (self._credit.refresh, self._volumes.refresh, self._endpoints.refresh)
         fetch_extras(deadline, partial(self._observer.update, pods), *periodic)
-        jobs = {pod.id: to_job(self.name, pod, self._observer.stage(pod)) for pod in pods}
-        nodes = [to_node(self.name, pod, self._observer.observation(pod), jobs[pod.id]) for pod in pods]
+        jobs = {pod.id: to_job(self.name, pod, self._observer.seen(pod.id).stage) for pod in pods}
+        nodes = [to_node(self.name, pod, self._observer.seen(pod.id), jobs[pod.id]) for pod in pods]
         endpoints, failure = self._endpoints.value, self._endpoints.failure
-        only_pods = self._endpoints.known and not endpoints
-        volumes = account.with_attachment(self._volumes.value, pods, only_pods=only_pods)
+        mounted = {key for pod in pods for key in pod.network_volumes}
+        # A volume that no pod has may still be an endpoint's.
+        otherwise = False if self._endpoints.known and not endpoints else None
+        volumes = [replace(one, attached=one.key in mounted or otherwise) for one in self._volumes.value]
+        if credit := self._credit.value:
+            # RunPod's own figure includes Serverless, but is older than the listing and not always given.
+            listed = sum(row.cost_per_hour or 0 for rows in (nodes, volumes) for row in rows)
+            credit = replace(credit, spend_per_hour=max(listed, credit.spend_per_hour or 0) or None)
         return Inventory(
             nodes=nodes,
             jobs=[*filter(None, jobs.values()), *endpoints],
             volumes=volumes,
             pools=self.pools,
-            credit=self._credit.value and account.with_spend(self._credit.value, [*nodes, *volumes]),
-            partial=self.without_id(without_id) or (f"Serverless endpoints: {failure}" if failure else None),
-            nodes_complete=not without_id,
+            credit=credit,
+            partial=lost or (f"Serverless endpoints: {failure}" if failure else None),
+            nodes_complete=not lost,
         )
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:
@@ -88,7 +81,7 @@ class RunPod(ApiCloud[RunPodSettings]):
             yield from self._observer.readings(nodes, step)
 
     def offers(self, deadline: Deadline, gpus: int | None = None) -> list[Offer]:
-        priority = Priority.LISTING if gpus is None else Priority.USER
+        priority = Priority.USER if gpus else Priority.LISTING
         return [
             offer
             for tier in catalog.TIERS
@@ -96,30 +89,44 @@ class RunPod(ApiCloud[RunPodSettings]):
         ]
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        return launch.plan_pod(task, offer, launch_id, self.settings)
+        warnings = (*self.check_offer(task, offer), *launch.warnings(task))
+        request = launch.pod_request(task, offer, launch_id, self.settings)
+        return Plan(task=task, offer=offer, launch_id=launch_id, request=request, warnings=warnings)
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
-        return launch.submit_pod(self.api, plan, deadline)
+        login, request = plan.task.registry, plan.request
+        if login is None:
+            return self._create(plan, request, deadline)
+        name = request["registry"]  # RunPod stores a login in the account, so each launch removes its own.
+        try:
+            with preparing():
+                request = {**request, "registry": account.add_login(self.api, name, login, deadline)}
+            return self._create(plan, request, deadline)
+        except Uncertain as error:  # A pod may need the login.
+            raise Uncertain(error.cause, f"{error.fix} {account.LOGIN_LEFT.format(name)}".strip()) from None
+        except (NoCapacity, Rejected) as error:
+            fix = " ".join([error.fix, *account.remove_login(self.api, name, deadline)]).strip()
+            raise (NoCapacity if isinstance(error, NoCapacity) else Rejected)(error.cause, fix) from None
 
     def hand_over(
         self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
     ) -> None:
         if bundle and (destination := plan.request["env"].get(BUNDLE_VARIABLE)):
-            Upload(self.api, launched.key, destination).send(bundle, progress, deadline)
+            upload(self.api, launched.key, bundle, destination, progress, deadline)
 
     def teardown_notes(self, target: Target) -> list[str]:
-        return details.teardown_notes(_machine(target).handle)
+        return _pod_of(_machine(target)).teardown_notes()
 
     def terminate(self, target: Target, deadline: Deadline) -> list[str]:
         node = _machine(target)
         self.api.delete(pod_path(node.key), deadline)
         if node.launch_id and node.handle.has_registry_login:
             with time_for_extras(deadline) as extras:
-                return registry.remove_login(self.api, node.launch_id, extras)
+                return account.remove_login(self.api, account.LOGIN_PREFIX + node.launch_id, extras)
         return []
 
     def stop_notes(self, node: Node) -> list[str]:
-        return details.stop_notes(node.handle)
+        return _pod_of(node).stop_notes()
 
     def start_price(self, node: Node, deadline: Deadline) -> float | None:
         pod: Pod = node.handle
@@ -135,20 +142,20 @@ class RunPod(ApiCloud[RunPodSettings]):
         self.api.change("POST", f"{pod_path(node.key)}/action", deadline, {"action": "start"})
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
-        log = PodLog(self.api, _pod_of(job), options, finished=job.finished)
+        log = PodLog(self.api, _pod_of(job), options, Priority.USER, finished=job.finished)
         if options.follow:
-            return log.follow(deadline, partial(self._observer.has_ended, job.handle))
+            return log.follow(deadline, partial(self._observer.has_ended, job.key))
         return log.read(deadline)
 
     def shell(self, target: Target, replica: Replica | None) -> int:
         pod = _pod_of(target)
-        record = self._observer.fetch(pod, Deadline(self.timeout_seconds), Priority.USER)
-        return shell.open_shell(pod, record, self.settings, self.folders.state)
+        record = self._observer.fetch(pod.id, Deadline(self.timeout_seconds))
+        return access.open_shell(pod, record, self.settings, self.folders.state)
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
         if not isinstance(pod := target.handle, Pod):
             return Details()
-        return details.describe(pod, self._observer.fetch(pod, deadline, Priority.USER), self.settings)
+        return access.describe(pod, self._observer.fetch(pod.id, deadline), self.settings)
 
     def further_checks(self, deadline: Deadline) -> Iterator[Check]:
         if not serverless.has_sdk():
@@ -163,14 +170,22 @@ class RunPod(ApiCloud[RunPodSettings]):
                 finding="The account has no SSH key, so no shell can be opened",
                 fix="Add your public key under Settings in RunPod's console.",
             )
-        in_use = {registry.stored_name(pod.launch_id) for pod in self._pods(deadline)[0] if pod.launch_id}
-        for name in sorted(set(registry.own_logins(self.api, deadline).values()) - in_use):
-            yield Check(outcome="warning", finding=f"No pod uses {name}", fix=registry.how_to_remove(name))
+        in_use = {f"{account.LOGIN_PREFIX}{pod.launch_id}" for pod in self._pods(deadline)[0]}
+        for name in sorted({name for _, name in account.list_logins(self.api, deadline)} - in_use):
+            if name.startswith(account.LOGIN_PREFIX):
+                yield Check(
+                    outcome="warning", finding=f"No pod uses {name}", fix=account.LOGIN_LEFT.format(name)
+                )
 
-    def _pods(self, deadline: Deadline) -> tuple[list[Pod], int]:
-        records = list_all(self.api, "/pods", "pods", deadline, {"includeClusterPods": "true"})
-        pods, without_id = read_each(records, Pod.read)
-        return [pod for pod in pods if not pod.gone], without_id
+    def _pods(self, deadline: Deadline) -> tuple[list[Pod], str | None]:
+        records = self.api.records("/pods", deadline, "pods", {"includeClusterPods": True})
+        pods, lost = self.read_machines(records, Pod)
+        return [pod for pod in pods if not pod.gone], lost
+
+    def _create(self, plan: Plan, request: object, deadline: Deadline) -> Launched:
+        return launched(
+            RUNPOD.name, [self.rent("/pods", request, plan.offer, deadline)["id"].text], plan.task
+        )
 
 
 def _machine(target: Target) -> Node:

@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from gpufleet.providers.runpod.api import RUNPOD, list_all
+from gpufleet.providers.runpod.api import RUNPOD
 from gpufleet.sdk import USER_AGENT, Cancelled, Deadline, Job, JobStatus, ProviderError, TimedOut
-from gpufleet.sdk.http import Api, Fields, Priority, read_each, segment
+from gpufleet.sdk.http import Api, Fields, read_each, segment
 from gpufleet.sdk.text import counted
 from gpufleet.sdk.threads import abandonable
 
@@ -24,22 +25,14 @@ def has_sdk() -> bool:
 
 
 def list_endpoints(api: Api, provider: str, deadline: Deadline) -> list[Job]:
-    records = list_all(api, "/serverless", "endpoints", deadline)
-    endpoints, _ = read_each(records, lambda key, record: (key, record))
-    workers = {key: _workers(api, key, deadline) for key, _ in endpoints[:MOST_ENDPOINTS_ASKED]}
+    endpoints = read_each(api.records("/serverless", deadline, "endpoints"), lambda key, it: (key, it))
+    workers = defaultdict[str, Fields](Fields)
+    for key, _ in endpoints[:MOST_ENDPOINTS_ASKED]:
+        with suppress(ProviderError):
+            workers[key] = api.read(f"/serverless/{segment(key)}/workers", deadline)["summary"]
     queued = [key for key, record in endpoints if record["type"].text != "LOAD_BALANCER"]
     depths = _queue_depths(api, queued, deadline)
-    return [
-        _to_job(provider, key, record, workers.get(key, Fields()), depths.get(key))
-        for key, record in endpoints
-    ]
-
-
-def _workers(api: Api, key: str, deadline: Deadline) -> Fields:
-    try:
-        return api.read(f"/serverless/{segment(key)}/workers", deadline, priority=Priority.LISTING)["summary"]
-    except ProviderError:
-        return Fields()
+    return [_to_job(provider, key, record, workers[key], depths.get(key)) for key, record in endpoints]
 
 
 def _queue_depths(api: Api, keys: Sequence[str], deadline: Deadline) -> dict[str, int]:

@@ -4,22 +4,19 @@
 vendor with a JSON API and a key. A provider may subclass either, or both.
 """
 
-from gpufleet.sdk.cloud.api_cloud import ApiCloud
-from gpufleet.sdk.cloud.base import launched, marked_name, preparing, size_warnings, sold_out, split_name
+from gpufleet.sdk.cloud.base import ApiCloud, as_rented, launched, marked_name, preparing, split_name
 from gpufleet.sdk.cloud.extras import Periodic, fetch_extras, time_for_extras
-from gpufleet.sdk.cloud.rented import VmCloud, register_key
+from gpufleet.sdk.cloud.rented import VmCloud
 
 __all__ = [
     "ApiCloud",
     "Periodic",
     "VmCloud",
+    "as_rented",
     "fetch_extras",
     "launched",
     "marked_name",
     "preparing",
-    "register_key",
-    "size_warnings",
-    "sold_out",
     "split_name",
     "time_for_extras",
 ]

@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager
-from functools import partial
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.sdk.http import Refused
-from gpufleet.threads import begin
+from gpufleet.threads import in_parallel
 
 EXTRAS_SECONDS = 10
 
@@ -54,7 +52,4 @@ def time_for_extras(deadline: Deadline) -> Iterator[Deadline]:
 def fetch_extras(deadline: Deadline, *fetches: Callable[[Deadline], object]) -> None:
     """Run them in parallel, so that one which hangs does not hold up the others."""
     with time_for_extras(deadline) as step:
-        outcomes = [begin(partial(fetch, step), "extra") for fetch in fetches]
-        wait(outcomes)
-    for outcome in outcomes:
-        outcome.result()  # Raises the first failure.
+        in_parallel(lambda fetch: fetch(step), fetches)

@@ -3,16 +3,16 @@
 import hashlib
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError, Rejected
+from gpufleet.errors import ProviderError
 from gpufleet.model import Check, Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, Target, Task
 from gpufleet.sdk.cloud import base
 from gpufleet.sdk.cloud.booting import await_ssh
@@ -22,14 +22,13 @@ from gpufleet.sdk.script import job_environment
 from gpufleet.sdk.ssh import is_user_name, jobs, rows
 from gpufleet.sdk.ssh.background import BackgroundProbes
 from gpufleet.sdk.ssh.connection import Connection, Connections, Route
-from gpufleet.sdk.ssh.host import HostInfo
-from gpufleet.sdk.ssh.keys import Keys, Login, same_key
-from gpufleet.sdk.ssh.probe import PROBE_SECONDS
+from gpufleet.sdk.ssh.keys import Keys, Login
+from gpufleet.sdk.ssh.probe import PROBE_SECONDS, HostInfo
 from gpufleet.storage import Folders, make_private_folder
 from gpufleet.text import counted
 
 BOOT_SECONDS = 3600
-# How long a listing waits for a machine's jobs.
+# How long a listing waits for the probe of a machine's jobs.
 FIRST_LOOK_SECONDS = 12.0  # on a machine that has been logged in to before
 STRANGER_SECONDS = 3.0  # on any other
 LATER_LOOK_SECONDS = 2.0  # while there is a recent probe to fall back on
@@ -42,6 +41,8 @@ class VmCloud(base.Cloud[SettingsT]):
 
     They work over SSH, on nodes that are "ready", with the key in the setting `ssh_key` if there is one.
     """
+
+    boots_image: ClassVar[bool] = False  # the vendor runs the task's image, so the job needs no container
 
     def __init__(self, name: str, settings: SettingsT, folders: Folders) -> None:
         super().__init__(name, settings, folders)
@@ -88,24 +89,19 @@ class VmCloud(base.Cloud[SettingsT]):
             "disk_size is ignored: the disk comes with the machine": task.disk_gib,
             "ports are not opened: the job may listen on them, but the cloud's firewall decides": task.ports,
         }
-        return [warning for warning, applies in ignored.items() if applies] + base.size_warnings(task, offer)
+        return [warning for warning, applies in ignored.items() if applies]
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        most = self._max_nodes(offer)
-        warnings = jobs.check_task(task, multi_node=most != 1)
+        surplus = self.check_offer(task, offer)
+        warnings = (*jobs.check_task(task, multi_node=True), *self.launch_warnings(task, offer), *surplus)
         self.keys.check()
-        if most is not None and task.nodes > most:
-            raise Rejected(f"{self.name} runs a job on at most {most:g} nodes", "Lower num_nodes.")
-        if task.spot and offer.tier != "spot":
-            raise Rejected(f"{self.name} has no spot machines", "Remove use_spot.")
         request = self.launch_request(task, offer, launch_id)
         shown = dict(request)
-        if jobs.has_job(task):
-            peers = [f"(the address of node {rank})" for rank in range(task.nodes) if task.nodes > 1]
-            shown["then_over_ssh"] = self._job_spec(task, offer, launch_id, 0, peers).preview()
-        warnings += self.launch_warnings(task, offer)
+        peers = [f"(the address of node {rank})" for rank in range(task.nodes) if task.nodes > 1]
+        if specs := self._job_specs(task, offer, launch_id, peers):
+            shown["then_over_ssh"] = specs[0].preview()
         return Plan(
-            task=task, offer=offer, launch_id=launch_id, request=shown, warnings=(*warnings,), handle=request
+            task=task, offer=offer, launch_id=launch_id, request=shown, warnings=warnings, handle=request
         )
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
@@ -118,26 +114,25 @@ class VmCloud(base.Cloud[SettingsT]):
     ) -> None:
         machines, task = (launched, *launched.siblings), plan.task
         if len(machines) != task.nodes:
-            cause = (
-                f"{self.name} created {counted(len(machines), 'machine')}, and the task needs {task.nodes}"
-            )
-            raise ProviderError(cause, "What was created bills: tear it down.")
+            created = f"{self.name} created {counted(len(machines), 'machine')}"
+            raise ProviderError(f"{created}, and the task needs {task.nodes}", "That bills: tear it down.")
         with deadline.within(BOOT_SECONDS) as booting:
-            nodes, connections = zip(
-                *(self._await_ssh(one, progress, booting) for one in machines), strict=True
+            nodes = [
+                await_ssh(one, self._fetch, self._connect_if_ready, progress, booting) for one in machines
+            ]
+        peers = [peer for node in nodes if task.nodes > 1 and (peer := self.peer_address(node))]
+        if task.nodes > 1 and len(peers) < task.nodes:
+            raise ProviderError(
+                "A machine has no address for its peers", "The machines bill: tear them down."
             )
+        specs = self._job_specs(task, plan.offer, plan.launch_id, peers)
+        cards = None if plan.offer.gpus else ()  # None is the whole machine.
         try:
-            if jobs.has_job(task):
+            for connection, spec in zip(map(self._connect, nodes), specs, strict=False):
                 progress("Starting the job")
-                peers = self._peers(nodes)
-                specs = [
-                    self._job_spec(task, plan.offer, plan.launch_id, n, peers) for n in range(task.nodes)
-                ]
-                cards = None if plan.offer.gpus else ()  # None is the whole machine.
-                for connection, spec in zip(connections, specs, strict=True):
-                    jobs.retry(partial(jobs.start_job, connection, spec, lambda _: cards, deadline), deadline)
-                for connection, spec in zip(connections, specs, strict=True):
-                    jobs.upload_and_wait(connection, spec, bundle, progress, deadline)
+                jobs.retry(partial(jobs.start_job, connection, spec, lambda _: cards, deadline), deadline)
+            for connection, spec in zip(map(self._connect, nodes), specs, strict=False):
+                jobs.upload_and_wait(connection, spec, bundle, progress, deadline)
         finally:
             for machine in machines:
                 self._probes.forget(machine.key)
@@ -208,29 +203,17 @@ class VmCloud(base.Cloud[SettingsT]):
         self._connections.close()
         super().close()
 
-    def _max_nodes(self, offer: Offer) -> float | None:
-        named = (pool for pool in self.pools if pool.name == offer.pool)
-        paid_alike = (pool for pool in self.pools if (pool.payment == "spot") == (offer.tier == "spot"))
-        return (*named, *paid_alike, *self.pools)[0].max_nodes
-
-    def _peers(self, nodes: Sequence[Node]) -> list[str]:
-        if len(nodes) == 1:
-            return []
-        peers = list(filter(None, map(self.peer_address, nodes)))
-        if len(peers) < len(nodes):
-            raise ProviderError(
-                "A machine has no address for its peers", "The machines bill: tear them down."
-            )
-        return peers
-
-    def _job_spec(
-        self, task: Task, offer: Offer, launch_id: str, rank: int, peers: Sequence[str]
-    ) -> jobs.JobSpec:
-        environment = job_environment(
-            task, launch_id=launch_id, provider=self.name, region=offer.region, rank=rank, peers=peers
+    def _job_specs(
+        self, task: Task, offer: Offer, launch_id: str, peers: Sequence[str]
+    ) -> list[jobs.JobSpec]:
+        """One for each rank, or none if the task has nothing to run."""
+        task = replace(task, image=None) if self.boots_image else task
+        variables = partial(
+            job_environment, task, launch_id=launch_id, provider=self.name, region=offer.region
         )
-        runtimes = ("docker", "sudo", "podman")
-        return jobs.JobSpec(task=task, launch_id=launch_id, environment=environment, runtimes=runtimes)
+        spec = partial(jobs.JobSpec, task=task, launch_id=launch_id, runtimes=("docker", "sudo", "podman"))
+        ranks = range(task.nodes if jobs.has_job(task) else 0)
+        return [spec(environment=variables(rank=rank, peers=peers)) for rank in ranks]
 
     def _probe_timeout(self, key: str) -> float:
         if self._probes.has_tried(key, within=RECENT_SECONDS):
@@ -243,6 +226,9 @@ class VmCloud(base.Cloud[SettingsT]):
 
     def _accepts_ssh(self, node: Node) -> bool:
         return node.status == "ready" and self.login(node) is not None
+
+    def _connect_if_ready(self, node: Node) -> Connection | None:
+        return self._connect(node) if self._accepts_ssh(node) else None
 
     def _reachable(self, nodes: Sequence[Node]) -> dict[str, Connection]:
         ready = [node for node in nodes if self._accepts_ssh(node)]
@@ -267,44 +253,11 @@ class VmCloud(base.Cloud[SettingsT]):
 
     def _node_of(self, job: Job) -> Node:
         key = job.handle.node_key
-        node = self._nodes.get(key) or self.machine(key, Deadline(self.timeout_seconds))
+        node = self._nodes.get(key) or self._fetch(key, Deadline())
         if node is None:
             raise ProviderError(f"The machine of {job.name} is gone")
         return node
 
-    def _await_ssh(
-        self, launched: Launched, progress: Progress, deadline: Deadline
-    ) -> tuple[Node, Connection]:
-        def fetch(booting: Deadline) -> Node | None:
-            with booting.within(self.timeout_seconds) as step:
-                return self.machine(launched.key, step)
-
-        def connect(node: Node) -> Connection | None:
-            return self._connect(node) if self._accepts_ssh(node) else None
-
-        return await_ssh(launched.name, fetch, connect, progress, deadline)
-
-
-def register_key(
-    public_key: str,
-    list_keys: Callable[[], Iterable[tuple[str | None, str | None]]],
-    add_key: Callable[[str], object],
-) -> str:
-    """The name under which the vendor's account has this SSH key, which is added if it is missing.
-
-    `list_keys` returns names with their public keys, and `add_key` is given a name. It fails as `Rejected`.
-    """
-
-    def find() -> str | None:
-        return next((name for name, other in list_keys() if same_key(other, public_key)), None)
-
-    with base.preparing():
-        if name := find():
-            return name
-        name = f"gpufleet-{hashlib.sha256(public_key.split()[1].encode()).hexdigest()[:12]}"
-        try:
-            add_key(name)
-        except ProviderError:
-            if not find():  # The request may have worked all the same, or another launch added the key.
-                raise
-        return name
+    def _fetch(self, key: str, deadline: Deadline) -> Node | None:
+        with deadline.within(self.timeout_seconds) as step:
+            return self.machine(key, step)

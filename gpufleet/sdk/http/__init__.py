@@ -1,7 +1,7 @@
 """The HTTP transport. `Client` serves any server, and `Api` adds what a vendor's JSON API needs."""
 
 from gpufleet.sdk.http.api import Api, ErrorDetail, Vendor, encode_json, segment
-from gpufleet.sdk.http.auth import Auth, Authorization, Renewable, bearer_auth
+from gpufleet.sdk.http.auth import Auth, Authorization, Renewable
 from gpufleet.sdk.http.client import Client
 from gpufleet.sdk.http.connection import Params, Request, Response, Retry, Server
 from gpufleet.sdk.http.errors import ApiError, Dropped, NotSent, Refused, Silent
@@ -32,7 +32,6 @@ __all__ = [
     "ServerEvent",
     "Silent",
     "Vendor",
-    "bearer_auth",
     "encode_json",
     "is_loopback",
     "read_each",

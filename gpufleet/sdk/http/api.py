@@ -7,8 +7,7 @@ import hashlib
 import json
 import math
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import NamedTuple
@@ -21,7 +20,7 @@ from gpufleet.sdk.http.auth import Auth, Authorization
 from gpufleet.sdk.http.client import Client
 from gpufleet.sdk.http.connection import Params, Request, Response, Retry, Server
 from gpufleet.sdk.http.errors import Abandoned, ApiError, Refused, ServerError, Silent, Unreadable
-from gpufleet.sdk.http.events import EventParser, ServerEvent
+from gpufleet.sdk.http.events import ServerEvent, parse_events
 from gpufleet.sdk.http.fields import Fields
 from gpufleet.sdk.http.rate_limit import Priority, RateLimiter
 from gpufleet.secret import Secret, redact
@@ -62,6 +61,10 @@ class Vendor(NamedTuple):
     requests_per_second: float = 2
     burst: int = 1
     read_error: Callable[[Fields], ErrorDetail] = _read_common_error
+    # Given one page of a list, what to add to the query for the next, or None after the last.
+    next_page: Callable[[Fields], Params | None] = lambda page: None
+    sold_out: str = ""  # a regular expression that finds it in the code or message of a refused launch
+    readable: Mapping[str, str] = {}  # for `doctor`: paths by what they list, the machines first
     may_be_retired: bool = False  # no answer, a web page or a 404 could mean that the API is gone
 
 
@@ -86,9 +89,7 @@ class Api:
         self._lock = threading.Lock()
         self._key: ApiKey | None = None
         self._key_source = str(vendor.keys)
-        fix = "Check the network" + (
-            f". {_RETIRED}" if vendor.may_be_retired else ", any proxy and base_url."
-        )
+        fix = f"Check the network. {self._fix('Check any proxy and base_url.')}"
         self._client = Client(
             Server(self.base_url, vendor.name, network_fix=fix),
             auth=auth or self._authorize,
@@ -124,14 +125,38 @@ class Api:
         request = Request("GET", path, query, retry=~Retry.NEVER, priority=priority)
         return self._content(self._fetch(request, deadline))
 
-    def find(self, path: str, deadline: Deadline) -> Fields | None:
-        """As `read`, but None if the vendor says that there is no such thing."""
-        try:
-            return self.read(path, deadline)
-        except Refused as error:
-            if error.not_found:
-                return None
-            raise
+    def records(
+        self,
+        path: str,
+        deadline: Deadline,
+        field: str = "",
+        query: Params | None = None,
+        priority: Priority = Priority.LISTING,
+        next_page: Callable[[Fields], Params | None] | None = None,
+    ) -> list[Fields]:
+        """The list in `field` of every page. A reply without one is an error, and never an empty fleet."""
+        cursors: list[Params] = [{}]
+        records = []
+        for _ in range(MAX_PAGES):
+            page = self.read(path, deadline, {**(query or {}), **cursors[-1]}, priority)
+            if not (listed := page[field] if field else page).is_list:
+                raise self.unreadable(f"no list at {path}")
+            records += listed.members
+            if (cursor := (next_page or self.vendor.next_page)(page)) is None:
+                return records
+            if cursor in cursors:
+                break
+            cursors.append(cursor)
+        raise self.unreadable("pages that never end")
+
+    def record(self, path: str, deadline: Deadline, field: str = "") -> Fields | None:
+        """The object in `field` of the reply, or None if the vendor says that there is no such thing."""
+        with _unless_gone():
+            reply = self.read(path, deadline)
+            if not (found := reply[field] if field else reply).is_object:
+                raise self.unreadable(f"no record at {path}")
+            return found
+        return None
 
     def change(
         self,
@@ -148,11 +173,8 @@ class Api:
 
     def delete(self, path: str, deadline: Deadline) -> None:
         """DELETE. It is no error if the thing is gone already."""
-        try:
+        with _unless_gone():
             self.change("DELETE", path, deadline)
-        except Refused as error:
-            if not error.not_found:
-                raise
 
     def create(self, path: str, deadline: Deadline, body: object, method: str = "POST") -> Fields:
         """A request that starts a bill. It is never repeated, and fails as `Rejected` or `Uncertain`."""
@@ -166,27 +188,11 @@ class Api:
         except (ProviderError, Cancelled) as error:
             raise Rejected(error.cause, error.fix) from None
 
-    def pages(
-        self, path: str, deadline: Deadline, query: Params, next_page: Callable[[Fields], Params | None]
-    ) -> list[Fields]:
-        """All pages. Given one, `next_page` returns what to add to `query` for the next, or None."""
-        cursors: list[Params] = [{}]
-        pages: list[Fields] = []
-        while len(pages) < MAX_PAGES:
-            pages.append(self.read(path, deadline, {**query, **cursors[-1]}))
-            if (cursor := next_page(pages[-1])) is None:
-                return pages
-            if cursor in cursors:
-                break
-            cursors.append(cursor)
-        raise self.unreadable("pages that never end")
-
     def events(
         self,
         path: str,
         deadline: Deadline,
         query: Params,
-        *,
         quiet_seconds: float,
         after_id: str | None = None,
         priority: Priority = Priority.USER,
@@ -197,28 +203,20 @@ class Api:
         with self._uncertain_on_timeout(), self._client.open(request, deadline) as response:
             if "event-stream" not in response.headers.get("content-type", ""):
                 raise self.unreadable("something other than a stream of events")
-            parser, heard_at = EventParser(), time.monotonic()
+            quiet = Deadline(quiet_seconds)
+
+            def chunks() -> Iterator[bytes]:
+                for chunk in response.chunks():
+                    yield chunk
+                    if quiet.ended:
+                        return  # Only keep-alive comments came.
+                    response.set_silence(quiet.remaining(quiet_seconds))
+
             response.set_silence(quiet_seconds)
             with suppress(Silent):
-                for chunk in response.chunks():
-                    if events := parser.feed(chunk):
-                        yield from events
-                        heard_at = time.monotonic()
-                    if (left := heard_at + quiet_seconds - time.monotonic()) < 0 and not events:
-                        return  # Only keep-alive comments came.
-                    response.set_silence(max(0, left))
-
-    def members(self, listing: Fields, what: str) -> list[Fields]:
-        """The records of a list. Anything else is an error, and never an empty fleet."""
-        if not listing.is_list:
-            raise self.unreadable(f"no list of {what}")
-        return listing.members
-
-    def record(self, value: Fields, what: str) -> Fields:
-        """`value`, if it is a JSON object. Anything else is an error."""
-        if not value.is_object:
-            raise self.unreadable(f"no {what}")
-        return value
+                for event in parse_events(chunks()):
+                    yield event
+                    quiet = Deadline(quiet_seconds)
 
     def unreadable(self, what: str) -> Uncertain:
         """The error for a reply that makes no sense: "Acme answered with `what`"."""
@@ -255,7 +253,7 @@ class Api:
         return _RETIRED if self.vendor.may_be_retired else usual
 
     def _read_error(self, response: Response) -> ApiError:
-        name, status = self.vendor.name, response.status
+        name, source, status = self.vendor.name, self._key_source, response.status
         message, code, advice = self.vendor.read_error(_json(response) or Fields())
         said = f"HTTP {status}: {_quote(message)}" if message else f"HTTP {status}"
         kind: type[ApiError] = ApiError
@@ -264,10 +262,8 @@ class Api:
             cause, fix = f"{name} is limiting the rate of requests (HTTP 429)", f"Try again {wait}."
         elif status in _REDIRECTS:
             place = _quote(response.headers.get("location", "another address"))
-            cause, fix = (
-                f"{name} redirects to {place} (HTTP {status})",
-                "If you trust it, point base_url there.",
-            )
+            cause = f"{name} redirects to {place} (HTTP {status})"
+            fix = "If you trust it, point base_url there."
         elif not 400 <= status < 500 or status in _MAYBE_CARRIED_OUT or not response.complete:
             kind, cause, fix = ServerError, f"{name} failed ({said})", "The trouble is at the vendor's end."
         elif status == HTTPStatus.GONE:
@@ -276,26 +272,28 @@ class Api:
             cause = f"The request to {name} was blocked before reaching the API (HTTP {status}, a web page)"
             fix = self._fix("Check base_url, and any proxy, VPN or firewall.")
         else:
-            cause, fix = self._refusal(status)
-            kind, cause, fix = Refused, f"{cause} ({said})", fix or _quote(advice or "")
+            cause, fix = {
+                401: (f"{name} does not accept the API key", f"Put a valid key in {source}."),
+                402: (f"The {name} balance is too low", "Add credit to the account."),
+                403: (f"{name} forbids this", f"Check the account, and what the key in {source} may do."),
+                404: (
+                    f"{name} has no such thing",
+                    self._fix("If it should exist, check base_url and its path."),
+                ),
+            }.get(status, (f"{name} refused the request", _quote(advice or "")))
+            kind, cause = Refused, f"{cause} ({said})"
         if status == HTTPStatus.UNAUTHORIZED:
             self._key = None
         return kind(cause, fix, status=status, message=message or "", code=code or "")
 
-    def _refusal(self, status: int) -> tuple[str, str]:
-        name, source = self.vendor.name, self._key_source
-        match status:
-            case HTTPStatus.UNAUTHORIZED:
-                return f"{name} does not accept the API key", f"Put a valid key in {source}."
-            case HTTPStatus.PAYMENT_REQUIRED:
-                return f"The {name} balance is too low", "Add credit to the account."
-            case HTTPStatus.FORBIDDEN:
-                return f"{name} forbids this", f"Check the account, and what the key in {source} may do."
-            case HTTPStatus.NOT_FOUND:
-                return f"{name} has no such thing", self._fix(
-                    "If it should exist, check base_url and its path."
-                )
-        return f"{name} refused the request", ""
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if not error.not_found:
+            raise
 
 
 def _json(response: Response) -> Fields | None:

@@ -9,7 +9,6 @@ from typing import Generic, NamedTuple, TypeVar
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.sdk.http.connection import Headers, Request
-from gpufleet.secret import Secret
 
 _LOCK_POLL_SECONDS = 0.05
 
@@ -67,15 +66,3 @@ class Renewable(Generic[T]):
         if (known := self._current) and known[0] is credential:
             self._rejected = known
         return True
-
-
-def bearer_auth(fetch: Callable[[Deadline], tuple[Secret, float]]) -> Auth:
-    """A token that is renewed when it expires or is refused. `fetch` is as for `Renewable`."""
-    tokens = Renewable(fetch)
-
-    def authorize(request: Request, deadline: Deadline) -> Authorization:
-        token = tokens.current(deadline)
-        headers = [("Authorization", f"Bearer {token.reveal()}")]
-        return Authorization(headers, on_rejected=lambda: tokens.reject(token))
-
-    return authorize

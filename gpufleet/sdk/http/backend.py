@@ -3,15 +3,13 @@
 TLS runs in memory, so it can be nested (an HTTPS proxy), and one thread can read while another writes.
 """
 
-import errno
-import os
 import select
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpcore
@@ -23,8 +21,14 @@ from gpufleet.threads import abandonable
 CONNECT_SECONDS = 10
 READ_BYTES = 256 << 10
 CLOCK_CHECK_SECONDS = 1.0
-# Also keeps a quiet shell open through load balancers that drop idle connections.
-KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+# Keep-alive also keeps a quiet shell open through load balancers that drop idle connections.
+TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": 30,
+    "TCP_KEEPALIVE": 30,
+    "TCP_KEEPINTVL": 10,
+    "TCP_KEEPCNT": 3,
+}
 
 
 class Stopwatch:
@@ -45,23 +49,12 @@ class SocketBackend(httpcore.NetworkBackend):
         self.silence = float("inf")  # the longest wait for any one byte
         self._host, self._tls, self._tls_name = host, tls, tls_name
 
-    def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Iterable[Any] | None = None,
-    ) -> httpcore.NetworkStream:
-        addresses = abandonable(
-            lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM),
-            self.deadline,
-            f"the address of {host}",
-        )
-        for family, _, _, _, address in addresses[:-1]:
-            with suppress(OSError, Silent):
-                return self._connect(family, address, CONNECT_SECONDS / len(addresses))
-        return self._connect(addresses[-1][0], addresses[-1][4], CONNECT_SECONDS)
+    def connect_tcp(self, host: str, port: int, *unused: Any, **options: Any) -> httpcore.NetworkStream:
+        look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+        addresses = [
+            str(found[4][0]) for found in abandonable(look_up, self.deadline, f"the address of {host}")
+        ]
+        return _SocketStream(self, abandonable(partial(_connect, addresses, port), self.deadline, self._host))
 
     def wait(self, sock: socket.socket, event: int, silence: float) -> None:
         quiet, poller = Stopwatch(), select.poll()
@@ -82,33 +75,23 @@ class SocketBackend(httpcore.NetworkBackend):
         """`tls_name` is for the server, and not for a proxy in front of it."""
         return self._tls_name if self._tls_name and context is self._tls else host
 
-    def _connect(self, family: int, address: Any, seconds: float) -> httpcore.NetworkStream:
-        sock = socket.socket(family)
-        try:
-            _set_options(sock)
-            code = sock.connect_ex(address)
-            if code == errno.EINPROGRESS:
-                self.wait(sock, select.POLLOUT, seconds)
-                code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            if code:
-                raise OSError(code, os.strerror(code))
-        except BaseException:
-            sock.close()
-            raise
-        return _SocketStream(self, sock)
+
+def _connect(addresses: list[str], port: int) -> socket.socket:
+    """An address that does not answer, as on a broken IPv6 route, gets only its share of the time."""
+    for address in addresses[:-1]:
+        with suppress(OSError):
+            return socket.create_connection((address, port), CONNECT_SECONDS / len(addresses))
+    return socket.create_connection((addresses[-1], port), CONNECT_SECONDS)
 
 
-def _set_options(sock: socket.socket) -> None:
-    sock.setblocking(False)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in KEEPALIVE_OPTIONS.items():
-        with suppress(AttributeError, OSError):  # Each system has only some of them.
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-
-class _Stream(httpcore.NetworkStream):
-    backend: SocketBackend
+class _SocketStream(httpcore.NetworkStream):
+    def __init__(self, backend: SocketBackend, sock: socket.socket) -> None:
+        self.backend, self._sock = backend, sock
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in TCP_OPTIONS.items():
+            with suppress(AttributeError, OSError):  # Each system has only some of them.
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def start_tls(
         self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
@@ -118,11 +101,6 @@ class _Stream(httpcore.NetworkStream):
         except BaseException:
             self.close()
             raise
-
-
-class _SocketStream(_Stream):
-    def __init__(self, backend: SocketBackend, sock: socket.socket) -> None:
-        self.backend, self._sock = backend, sock
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         while True:
@@ -153,9 +131,9 @@ class _SocketStream(_Stream):
         return bool(poller.poll(0))
 
 
-class _TlsStream(_Stream):
-    def __init__(self, below: _Stream, context: ssl.SSLContext, name: str | None) -> None:
-        self.backend, self._below = below.backend, below
+class _TlsStream(_SocketStream):
+    def __init__(self, below: _SocketStream, context: ssl.SSLContext, name: str | None) -> None:
+        self.backend, self._sock, self._below = below.backend, below._sock, below
         self._received, self._to_send = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._received, self._to_send, server_hostname=name)
         self._in_session, self._sending = threading.Lock(), threading.Lock()
@@ -176,12 +154,6 @@ class _TlsStream(_Stream):
                 self._session.write(buffer)
                 encrypted = self._to_send.read()
             self._below.write(encrypted)
-
-    def close(self) -> None:
-        self._below.close()
-
-    def get_extra_info(self, info: str) -> Any:
-        return self._below.get_extra_info(info)
 
     def _handshake(self) -> None:
         while True:

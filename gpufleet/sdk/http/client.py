@@ -157,7 +157,12 @@ class Client:
                 yield response, authorization
             finally:
                 response.close()
-                self._release(connection, reusable=response.complete)
+                if response.complete:
+                    connection.idle_for = Stopwatch()
+                    self._idle.append(connection)
+                    self._close_idle(keep=0 if self._lifetime.cancelled else MAX_IDLE_CONNECTIONS)
+                else:
+                    connection.close()
         except TimedOut:
             self._close_idle()  # They took the same route.
             raise
@@ -221,20 +226,10 @@ class Client:
                 connection.close()
         return None
 
-    def _release(self, connection: Connection, *, reusable: bool) -> None:
+    def _close_idle(self, keep: int = 0) -> None:
         with self._lock:
-            if reusable and not self._lifetime.cancelled:
-                connection.idle_for = Stopwatch()
-                self._idle.append(connection)
-                if len(self._idle) <= MAX_IDLE_CONNECTIONS:
-                    return
-                connection = self._idle.pop(0)
-        connection.close()
-
-    def _close_idle(self) -> None:
-        with self._lock:
-            while self._idle:
-                self._idle.pop().close()
+            while len(self._idle) > keep:
+                self._idle.pop(0).close()
 
 
 def _kinds_of(error: ProviderError, request: Request) -> Retry:

@@ -102,12 +102,7 @@ class Fields:
             return None
 
 
-def read_each(records: Iterable[Fields], read: Callable[[str, Fields], T]) -> tuple[list[T], int]:
-    """Read each record that has an id, once, and count those that have none."""
-    by_id, nameless = {}, 0
-    for record in records:
-        if key := record["id"].text:
-            by_id[key] = read(key, record)
-        else:
-            nameless += 1
-    return list(by_id.values()), nameless
+def read_each(records: Iterable[Fields], read: Callable[[str, Fields], T | None], key: str = "id") -> list[T]:
+    """Call `read` with the id of each record that has one, once. It returns None for one to leave out."""
+    by_id = {record_id: record for record in records if (record_id := record[key].text)}
+    return [one for record_id, record in by_id.items() if (one := read(record_id, record)) is not None]

@@ -27,7 +27,7 @@ class RateLimiter:
         self.longest_wait = longest_wait
         self._per_second = per_second
         self._burst = burst
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._tokens = float(burst)
         self._counted_at = time.monotonic()
         self._held_until = dict.fromkeys(Priority, 0.0)
@@ -56,21 +56,18 @@ class RateLimiter:
     def delay(self, priority: Priority) -> float:
         """Seconds until a request could go, if no other takes its turn."""
         with self._lock:
-            return self._delay(priority)
+            now = time.monotonic()
+            self._tokens = min(self._burst, self._tokens + (now - self._counted_at) * self._per_second)
+            self._counted_at = now
+            needed = 1 + self._burst // 2 if priority is Priority.SPARE else 1
+            return max(0.0, (needed - self._tokens) / self._per_second, self._held_until[priority] - now)
 
     def _try(self, priority: Priority) -> float:
         """Take a token and return 0, or return how long to wait before trying again."""
         with self._lock:
-            if delay := self._delay(priority):
+            if delay := self.delay(priority):
                 return delay
             if any(self._waiting[other] for other in Priority if other < priority):
                 return _POLL_SECONDS
             self._tokens -= 1
             return 0
-
-    def _delay(self, priority: Priority) -> float:
-        now = time.monotonic()
-        self._tokens = min(self._burst, self._tokens + (now - self._counted_at) * self._per_second)
-        self._counted_at = now
-        needed = 1 + self._burst // 2 if priority is Priority.SPARE else 1
-        return max(0.0, (needed - self._tokens) / self._per_second, self._held_until[priority] - now)

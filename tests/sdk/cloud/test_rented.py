@@ -146,7 +146,7 @@ def test_a_job_spans_no_more_machines_than_its_pool_allows(cloud):
     with pytest.raises(Rejected, match="at most 2 nodes"):
         provider.plan(Task(name="a", nodes=3), OFFER, LAUNCH_ID)
     for offer in (replace(OFFER, tier="spot"), replace(OFFER, pool="spot")):
-        with pytest.raises(Rejected, match="runs on one"):
+        with pytest.raises(Rejected, match="on one node"):
             provider.plan(Task(name="a", nodes=2), offer, LAUNCH_ID)
 
 
@@ -165,6 +165,15 @@ def test_a_container_gets_the_whole_machine(hosts, cloud):
     rent(hosts, provider, image=True)
     hand_over(provider, image=IMAGE, command=("env",))
     assert "LAB_GPU_all=yes" in follow(provider, provider.inventory(soon()).jobs[0])
+
+
+def test_a_vendor_that_boots_the_image_itself_gets_a_job_without_a_container(hosts, cloud):
+    provider = cloud(vm())
+    provider.boots_image = True
+    rent(hosts, provider)
+    hand_over(provider, image="lab.invalid/never-pulled", run="echo on the machine")
+    [job] = provider.inventory(soon()).jobs
+    assert (job.image, follow(provider, job)) == (None, "on the machine\n")
 
 
 def test_docker_is_run_through_sudo_where_the_login_is_not_in_its_group(hosts, cloud):

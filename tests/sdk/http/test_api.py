@@ -228,20 +228,22 @@ def test_pages_are_read_until_the_last_and_never_for_ever(shop, api):
     def after(page):
         return {"cursor": cursor} if (cursor := page["next"].text) else None
 
-    shop.fail("look", Reply(200, {"next": "b"}))
-    assert len(api.pages("/things", soon(), {"all": True}, after)) == 2
+    for page in ({"items": ["a"], "next": "b"}, {"items": ["b", "c"]}):
+        shop.fail("look", Reply(200, page))
+    records = api.records("/things", soon(), "items", {"all": True}, next_page=after)
+    assert [record.text for record in records] == ["a", "b", "c"]
     assert [call.query for call in shop.calls] == [{"all": "true"}, {"all": "true", "cursor": "b"}]
-    shop.fail("look", Reply(200, {"next": "b"}), times=math.inf)
+    shop.fail("look", Reply(200, {"items": [], "next": "b"}), times=math.inf)
     with pytest.raises(ProviderError, match="pages that never end"):
-        api.pages("/things", soon(), {}, after)
+        api.records("/things", soon(), "items", next_page=after)
 
 
 @pytest.mark.parametrize("reply", [Reply(404, WEB_PAGE), Reply(404, b"<ht", {"Content-Length": "90"})])
 def test_only_the_vendors_own_404_means_that_a_thing_is_gone(shop, api, reply):
-    assert api.find("/other", soon()) is None
+    assert api.record("/other", soon()) is None
     shop.fail("look", reply, times=math.inf)
     with pytest.raises(ProviderError, match="404"):
-        api.find("/things", soon())
+        api.record("/things", soon())
 
 
 def test_a_redirect_is_reported_and_not_followed(shop, api):

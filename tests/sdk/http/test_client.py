@@ -23,7 +23,6 @@ from gpufleet.sdk.http import (
     Request,
     Server,
     Silent,
-    bearer_auth,
     client,
 )
 from tests.fakes.server import FakeServer, Refusal, Reply, route
@@ -52,6 +51,17 @@ class Shop(FakeServer):
     @route("POST", "/things")
     def buy(self, call):
         return {}
+
+
+def bearer_auth(fetch):
+    tokens = Renewable(fetch)
+
+    def authorize(request, deadline):
+        token = tokens.current(deadline)
+        headers = [("Authorization", f"Bearer {token.reveal()}")]
+        return Authorization(headers, on_rejected=lambda: tokens.reject(token))
+
+    return authorize
 
 
 @pytest.fixture(scope="module")

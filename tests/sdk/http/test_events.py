@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpufleet.errors import ProviderError
-from gpufleet.sdk.http.events import MAX_EVENT_BYTES, EventParser, ServerEvent
+from gpufleet.sdk.http.events import MAX_EVENT_CHARACTERS, ServerEvent, parse_events
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 lines = st.text(st.characters(codec="utf-8", exclude_characters="\r\n\0"), max_size=8)
@@ -13,8 +13,7 @@ cuts = st.lists(st.integers(0, 200), max_size=30)
 
 
 def parse(stream, at=()):
-    parser, bounds = EventParser(), [0, *sorted(at), None]
-    return [event for start, end in pairwise(bounds) for event in parser.feed(stream[start:end])]
+    return list(parse_events(stream[start:end] for start, end in pairwise([0, *sorted(at), None])))
 
 
 @seeded
@@ -47,4 +46,4 @@ def test_an_id_lasts_and_an_unfinished_event_is_dropped():
 
 def test_an_endless_event_is_refused():
     with pytest.raises(ProviderError, match="more than 16 MiB"):
-        parse(b"data: " + b"x" * MAX_EVENT_BYTES)
+        parse(b"data: " + b"x" * MAX_EVENT_CHARACTERS)

@@ -1,4 +1,4 @@
-"""A shell in a pod."""
+"""How to reach a pod: its ports and other details, and a shell in it."""
 
 import hashlib
 from contextlib import closing
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpufleet.providers.runpod import RunPodSettings
 from gpufleet.providers.runpod.pods import Pod
-from gpufleet.sdk import ProviderError
+from gpufleet.sdk import Details, Fact, ProviderError
 from gpufleet.sdk.files import make_private_folder
 from gpufleet.sdk.http import Fields
 from gpufleet.sdk.ssh import is_host_name, is_user_name
@@ -16,7 +16,7 @@ from gpufleet.sdk.ssh.keys import Keys, Login
 _RUNPODCTL_KEYS = (".runpod/ssh/runpodctl-ssh-key", ".runpod/ssh/RunPod-Key-Go")
 
 
-def ssh_login(pod: Pod, record: Fields, settings: RunPodSettings) -> Login | None:
+def _ssh_login(pod: Pod, record: Fields, settings: RunPodSettings) -> Login | None:
     """The pod's own sshd where it is exposed, else RunPod's proxy. None until its container runs."""
     direct, proxy = record["ssh"]["direct"], record["ssh"]["proxy"]
     if record["status"].text != "RUNNING" or not record["runtime"].is_object:
@@ -28,19 +28,36 @@ def ssh_login(pod: Pod, record: Fields, settings: RunPodSettings) -> Login | Non
     return None
 
 
+def describe(pod: Pod, record: Fields, settings: RunPodSettings) -> Details:
+    login, disk = _ssh_login(pod, record, settings), record["disk"].amount
+    ports = [
+        f"{port['private'].text} at {port['ip'].text}:{port['public'].text}"
+        for port in record["runtime"]["ports"].members
+        if port["ip"].text and port["public"].text
+    ]
+    facts = {
+        "Pod": pod.id,
+        "Tier": pod.tier,
+        "CUDA": record["cudaVersion"].text,
+        "Container disk": f"{disk:g} GB" if disk else None,
+        "Volume": pod.volume if pod.volume_gb else None,
+        "Network volume": ", ".join(pod.network_volumes),
+        "Ports": ", ".join(ports),
+        "SSH": f"{login.user}@{login.address} port {login.port}" if login else "not ready",
+    }
+    return Details(facts=[Fact(label=label, value=value) for label, value in facts.items() if value])
+
+
 def open_shell(pod: Pod, record: Fields, settings: RunPodSettings, state: Path) -> int:
-    login = ssh_login(pod, record, settings)
+    login = _ssh_login(pod, record, settings)
     if login is None:
         raise ProviderError(f"SSH to {pod.name} is not ready", "Wait until its container runs.")
     # Pods reuse addresses, and get a new host key with each fresh container disk.
     this_start = hashlib.sha256(ascii((pod.id, record["startedAt"].text, login.address)).encode())
     alias = f"runpod-{this_start.hexdigest()[:16]}"
-    options = login.options(_private_keys(settings, state), make_private_folder(state) / "known_hosts", alias)
-    with closing(Connections()) as connections:
-        return connections.to(Route(login.address, options)).interact()
-
-
-def _private_keys(settings: RunPodSettings, state: Path) -> list[Path]:
     keys = Keys(settings.ssh_key, state)
     keys.check()
-    return keys.existing() + [path for name in _RUNPODCTL_KEYS if (path := Path.home() / name).is_file()]
+    theirs = [path for name in _RUNPODCTL_KEYS if (path := Path.home() / name).is_file()]
+    options = login.options(keys.existing() + theirs, make_private_folder(state) / "known_hosts", alias)
+    with closing(Connections()) as connections:
+        return connections.to(Route(login.address, options)).interact()

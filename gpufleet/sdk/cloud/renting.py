@@ -1,1 +1,0 @@
-from gpufleet.sdk.cloud import split_name as split_name  # ALIAS

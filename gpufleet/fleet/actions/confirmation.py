@@ -1,33 +1,31 @@
 """What the user is shown before anything is spent or destroyed, and afterwards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from gpufleet.model import Node, Target
 from gpufleet.text import describe_gpus, plain
 from gpufleet.units import dollars
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(msgspec.Struct, frozen=True):
     name: str
     summary: str  # what and where it is, and what it costs
     notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "notes", tuple(plain(note) for note in self.notes))
+        msgspec.structs.force_setattr(self, "notes", tuple(plain(note) for note in self.notes))
 
 
-@dataclass(frozen=True)
-class Confirmation:
+class Confirmation(msgspec.Struct, frozen=True):
     question: str
     items: Sequence[Item]
     warnings: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(msgspec.Struct, frozen=True):
     name: str
     # "due" and "kept" are a lease's: it would be torn down, or it was changed in time.
     state: Literal["done", "gone", "unconfirmed", "refused", "failed", "due", "kept"]

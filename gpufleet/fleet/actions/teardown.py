@@ -1,6 +1,6 @@
 """Ending jobs and rented machines, and waiting until their provider says that they are gone."""
 
-import secrets
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -165,7 +165,7 @@ class Removal:
         else:
             gpus, region, hosts = None if target.cards is None else len(target.cards), target.region, ()
         return Teardown(
-            id=secrets.token_hex(6),
+            id=os.urandom(6).hex(),
             provider=target.provider,
             account=listing.account if listing else "",
             name=target.name,

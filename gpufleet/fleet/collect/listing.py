@@ -1,10 +1,10 @@
 """One provider's rows at one moment, checked and indexed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpufleet.errors import ProviderError
@@ -13,8 +13,7 @@ from gpufleet.model import Changes, Inventory, Job, Node, Rows, Target, node_ids
 from gpufleet.text import counted, plain
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(Struct, frozen=True):
     account: str
     asked_at: datetime  # it says nothing about what happened after this
     as_of: datetime

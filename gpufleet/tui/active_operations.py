@@ -1,11 +1,18 @@
-"""The actions that go on behind the screen, and that quitting would cut short."""
+"""Background work, and the list of the operations that quitting would cut short."""
 
+import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from textual.app import App
 from textual.message import Message
+
+from gpufleet.threads import spawn
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
 
 
 class Operation(NamedTuple):
@@ -34,3 +41,36 @@ def show_next(app: App[Any]) -> None:
         active_operations(app).remove(action)
         active_operations(app).append(action)
         action.show()
+
+
+def in_background(
+    app: App[Any],
+    work: Callable[[], T],
+    done: Callable[[T], object],
+    failed: Callable[[Exception], object],
+    operation: Operation | None = None,
+) -> None:
+    """`done` or `failed` runs on the app's thread. Give an `operation` if the work spends or destroys.
+
+    It is not a Textual worker, whose thread would hold up the exit.
+    """
+    if operation:
+        active_operations(app).append(operation)
+        app.post_message(OperationsChanged())
+
+    def deliver(handler: Callable[[Any], object], outcome: object) -> None:
+        if operation:
+            active_operations(app).remove(operation)
+            app.post_message(OperationsChanged())
+        handler(outcome)  # Not returned, since Textual would await it.
+
+    def run() -> None:
+        try:
+            result = work()
+        except Exception as error:
+            _log.debug("an action failed", exc_info=error)
+            app.call_later(deliver, failed, error)
+        else:
+            app.call_later(deliver, done, result)
+
+    spawn(run, "action")

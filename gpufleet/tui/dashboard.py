@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
@@ -12,20 +13,21 @@ from gpufleet.model import Snapshot
 from gpufleet.tui.active_operations import active_operations, next_to_show, show_next
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
-from gpufleet.tui.dialogs.dialog import Dialog
-from gpufleet.tui.editing import key_of
 from gpufleet.tui.header import header_lines
+from gpufleet.tui.hints import key_of
 from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap
 from gpufleet.tui.navigation import TABS, Navigator
 from gpufleet.tui.pages.help import HelpPage
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.pages.text import ProvidersPage
-from gpufleet.tui.prompt import FilterPrompt, PalettePrompt, Prompt
 from gpufleet.tui.row_commands import RowCommands
 from gpufleet.tui.theme import PALETTES
 from gpufleet.tui.watching import OfferWatch
 from gpufleet.views import glyphs
 from gpufleet.views.cells import cell, cut, width_of
+
+if TYPE_CHECKING:
+    from gpufleet.tui.prompt import Prompt
 
 TO_THE_END = 10**9
 SMALLEST_WIDTH, SMALLEST_PAGE = 24, 4
@@ -69,14 +71,13 @@ class Dashboard(Screen[None], inherit_bindings=False):
             *self._active_operations_lines(width),
             footer_line(self._choices().values(), self._keymap, width),
         ]
-        footer = self._prompt.lines(width, height) if self._prompt else footer
         room = max(SMALLEST_PAGE, height - len(self._header) - len(footer))
         above = self._header + navigator.page.lines(navigator.trail, width, room)
         self._canvas.show(above[: max(0, height - len(footer))] + footer)
         self._fleet.focus(navigator.page.node_ids)
 
     def ask_to_quit(self) -> None:
-        from gpufleet.tui.dialogs.quitting import ask_to_quit  # Dialogs would delay the first frame.
+        from gpufleet.tui.dialogs.actions import ask_to_quit  # Dialogs would delay the first frame.
 
         ask_to_quit(self.app)
 
@@ -88,28 +89,14 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def on_key(self, event: events.Key) -> None:
         event.stop()
-        if not self.is_active:
-            # It was typed while a dialog was opening, and is not meant for the table.
-            if isinstance(dialog := self.app.screen, Dialog) and dialog.TAKES_TYPING_AHEAD:
-                dialog.post_message(events.Key(event.key, event.character))
-            return
         key = key_of(event)
-        if prompt := self._prompt:
-            prompt.press(key)
-            self._prompt = prompt if prompt.open else None
-            self._run(prompt.chosen if isinstance(prompt, PalettePrompt) else None)
-        else:
-            self._run(self._keymap.command_for("space" if key == " " else key))
-
-    def on_paste(self, event: events.Paste) -> None:
-        if self._prompt:
-            self._prompt.paste(event.text)
-            self.draw()
+        self._run(self._keymap.command_for("space" if key == " " else key))
 
     def on_click(self, event: events.Click) -> None:
         page, x, y = self.navigator.page, event.screen_x, event.screen_y
         command = self._canvas.command_under(event)
-        self._prompt = None
+        if self._prompt:
+            self._prompt.close()
         if not command and isinstance(page, TablePage) and page.click(x, y - len(self._header)):
             command = "open" if event.chain == 2 else None
         self._run(command)
@@ -169,7 +156,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         grouped = navigator.tab == "groups" and not navigator.inside
         yield Choice("group-by", navigator.group_by_next, "group by" if grouped else None)
         if isinstance(page, TablePage):
-            yield Choice("filter", lambda: self._ask(FilterPrompt(navigator)), "filter")
+            yield Choice("filter", self._open_filter, "filter")
             yield Choice("sort-next", partial(page.step_sort, 1), "sort")
             yield Choice("sort-previous", partial(page.step_sort, -1))
             yield Choice("sort-reverse", page.reverse_sort)
@@ -194,14 +181,19 @@ class Dashboard(Screen[None], inherit_bindings=False):
         yield Choice("help", lambda: self._toggle(HelpPage(navigator.context, self._keymap)), "help")
         yield Choice("quit", self.ask_to_quit, "quit")
 
-    def _ask(self, prompt: Prompt) -> None:
-        self._prompt = prompt
+    def _open_filter(self) -> None:
+        from gpufleet.tui.prompt import FilterPrompt
+
+        self._prompt = FilterPrompt(self.navigator, self.draw)
+        self.mount(self._prompt)
 
     def _open_palette(self) -> None:
+        from gpufleet.tui.prompt import PalettePrompt
+
         left_out = {"palette", "next-view", "previous-view", *(command.name for command in SECTIONS["Move"])}
-        self._ask(
-            PalettePrompt([it for it in self._choices().values() if it.name not in left_out], self._keymap)
-        )
+        choices = [it for it in self._choices().values() if it.name not in left_out]
+        self._prompt = PalettePrompt(choices, self._keymap, self._run)
+        self.mount(self._prompt)
 
     def _toggle(self, page: HelpPage | ProvidersPage) -> None:
         self.navigator.leave() if type(self.navigator.page) is type(page) else self.navigator.enter(page)

@@ -1,137 +1,150 @@
-"""The line at the bottom that takes typing: the filter and the command palette.
+"""The line at the bottom of a screen that takes typing: the filter and the command palette."""
 
-It is no Textual `Input`, which gains the focus a moment late: the `x` of a quickly typed `/x` must never
-be taken for a command.
-"""
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal, Vertical
 
 from gpufleet.errors import UsageError
-from gpufleet.text import plain
-from gpufleet.tui import frames
-from gpufleet.tui.canvas import Line
 from gpufleet.tui.choices import Choice, matching
-from gpufleet.tui.editing import EditedLine
+from gpufleet.tui.hints import hint
 from gpufleet.tui.keys import Keymap, sentence_case
 from gpufleet.tui.navigation import Navigator
-from gpufleet.views.cells import Cell, Span, cell, fit, spread, tail, width_of, wrap
+from gpufleet.tui.widgets import STYLESHEET, Field, Note, RowList
+from gpufleet.views.cells import Cell, cell
 
 LONGEST_TEXT = 500
-PALETTE_ROWS = 8
 
 
-class Prompt(EditedLine, ABC):
-    def __init__(self, sign: str) -> None:
+class Prompt(Vertical):
+    """`changed` gets each edit. `closed` gets the text after Enter, or "" after Escape."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [("escape", "cancel", "Close")]
+
+    def __init__(self, sign: str, changed: Callable[[str], None], closed: Callable[[str], object]) -> None:
         super().__init__()
-        self.open = True
-        self._sign = sign
+        if not self.app.stylesheet.has_source(str(STYLESHEET)):  # Only a screen can have a CSS_PATH.
+            self.app.stylesheet.read(STYLESHEET)
+        self._bindings.bind("enter", "submit", priority=True)
+        self.field, self.hint = Field(max_length=LONGEST_TEXT), Note()
+        self._sign, self._changed, self._done = sign, changed, closed
 
-    @abstractmethod
-    def changed(self) -> None: ...
+    def compose(self) -> ComposeResult:
+        yield Horizontal(Note(cell(self._sign, "accent")), self.field, self.hint)
 
-    @abstractmethod
-    def command(self, key: str) -> None:
-        """A key that does not edit the text."""
+    def on_mount(self) -> None:
+        self.screen.set_focus(self.field)
+        self.watch(self.field, "value", self._changed)  # `Input.Changed` could come after the next key.
 
-    @abstractmethod
-    def lines(self, width: int, height: int) -> list[Line]: ...
+    def on_click(self, event: events.Click) -> None:
+        event.stop()
 
-    def insert(self, text: str) -> None:
-        super().insert((text if text.isprintable() else plain(text))[: LONGEST_TEXT - len(self.text)])
+    def close(self) -> None:
+        if self.display:
+            self.display = False
+            self.screen.set_focus(None)
+            self.remove()
 
-    def paste(self, text: str) -> None:
-        self.insert(text)
-        self.changed()
+    def action_submit(self) -> None:
+        self.close()
+        self._done(self.field.value)
 
-    def press(self, key: str) -> None:
-        text = self.text
-        if not self.edit(key):
-            self.command(key)
-        elif self.text != text:
-            self.changed()
-
-    def _input_line(self, hint: Cell, width: int) -> Line:
-        line = Line((Span(f" {self._sign}", "accent"), Span(tail(self.before, width - 5), "strong")))
-        line = line.then(cell(self.after[:1] or " ", "accent"), inverse=True)
-        line = line.then(cell(self.after[1:], "strong"))
-        room = width - width_of(line.spans) - 1
-        return line.then(fit(hint, room, "right")) if width_of(hint) + 2 <= room else line
+    def action_cancel(self) -> None:
+        self.close()
+        self._done("")
 
 
 class FilterPrompt(Prompt):
     """The table narrows with every key."""
 
-    def __init__(self, navigator: Navigator) -> None:
-        super().__init__("/")
-        self._navigator, self._error = navigator, ""
-        self._previous = navigator.page.filter_text
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("up", "move(-1)", "Up"),
+        ("down", "move(1)", "Down"),
+        ("tab", "recall", "Edit the present filter"),
+    ]
 
-    def changed(self) -> None:
+    def __init__(self, navigator: Navigator, redraw: Callable[[], object]) -> None:
+        super().__init__("/", self._edited, self._apply)
+        self._navigator, self._redraw = navigator, redraw
+        self._previous, self._untouched = navigator.page.filter_text, True
+        self._error = Note(id="error")
+
+    def compose(self) -> ComposeResult:
+        yield self._error
+        yield from super().compose()
+
+    def action_submit(self) -> None:
+        if not self._error.display:
+            super().action_submit()
+
+    def action_move(self, rows: int) -> None:
+        self._navigator.page.move(rows)
+        self._redraw()
+
+    def action_recall(self) -> None:
+        if not self.field.value:
+            self.field.insert_text_at_cursor(self._previous)
+
+    def _edited(self, text: str) -> None:
+        if self._previous and not text:
+            self.hint.show(hint("tab", f"edit /{self._previous}"))
+        else:
+            self.hint.show(cell("h100   provider:prod   status:ready   !text" * (len(text) < 30), "faint"))
+        self._untouched = self._untouched and not text
+        if not self._untouched:
+            self._apply(text)
+
+    def _apply(self, text: str) -> None:
         try:
-            self._navigator.set_filter(self.text)
-            self._error = ""
+            self._navigator.set_filter(text)
         except UsageError as error:
-            self._error = str(error)
-
-    def command(self, key: str) -> None:
-        if key in ("up", "down"):
-            self._navigator.page.move(1 if key == "down" else -1)
-        elif key == "tab" and not self.text:
-            self.paste(self._previous)
-        elif key == "escape":
-            self._navigator.set_filter("")
-            self.open = False
-        elif key == "enter" and not self._error:
-            self.changed()
-            self.open = False
-
-    def lines(self, width: int, height: int) -> list[Line]:
-        hint = cell("h100   provider:prod   status:ready   !text", "faint")
-        if self._previous and not self.text:
-            hint = cell("tab", "accent") + cell(f" edit /{self._previous}", "muted")
-        error = [Line(cell(" ") + line) for line in wrap(self._error, width - 2, "bad")]
-        return [*error, self._input_line(hint, width)]
+            self._error.show(cell(str(error), "bad"))
+        else:
+            self._error.show(())
+            self._redraw()
 
 
 class PalettePrompt(Prompt):
     """Every command that applies now, by name."""
 
-    def __init__(self, choices: Sequence[Choice], keymap: Keymap) -> None:
-        super().__init__(":")
-        self.chosen: str | None = None
-        self._choices, self._keymap = choices, keymap
-        self._matches, self._position = list(choices), 0
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("up,shift+tab,ctrl+p", "step(-1)", "Previous"),
+        ("down,tab,ctrl+n", "step(1)", "Next"),
+    ]
 
-    def changed(self) -> None:
-        self._matches, self._position = matching(self._choices, self.text, self._keymap), 0
+    def __init__(self, choices: Sequence[Choice], keymap: Keymap, run: Callable[[str], object]) -> None:
+        super().__init__(":", self._narrow, bool)
+        self._choices, self._keymap, self._run = choices, keymap, run
+        self._matches: Sequence[Choice] = ()
+        self._list = RowList(classes="frame")
+        self._list.border_title = "Commands"
+        self.hint.show(cell("↑↓ choose   enter run   esc close", "faint"))
 
-    def command(self, key: str) -> None:
-        step = {"down": 1, "tab": 1, "ctrl+n": 1, "up": -1, "shift+tab": -1, "ctrl+p": -1}.get(key)
-        if step and self._matches:
-            self._position = (self._position + step) % len(self._matches)
-        elif key == "enter" and self._matches:
-            self.chosen, self.open = self._matches[self._position].name, False
-        elif key == "escape":
-            self.open = False
+    def compose(self) -> ComposeResult:
+        yield self._list
+        yield from super().compose()
 
-    def lines(self, width: int, height: int) -> list[Line]:
-        shown = max(1, min(PALETTE_ROWS, height // 3))
-        first = max(0, self._position - shown + 1)
-        rows = [self._row(it, at, width) for at, it in enumerate(self._matches)][first : first + shown]
-        nothing = [] if rows else [cell("No such command here.", "muted")]
-        return [
-            frames.top(cell("Commands", "accent"), (), width),
-            *rows,
-            *frames.filled(nothing, width, shown - len(rows)),
-            frames.bottom((), (), width),
-            self._input_line(cell("↑↓ choose   enter run   esc close", "faint"), width),
-        ]
+    def on_option_list_option_selected(self) -> None:
+        self.action_submit()
 
-    def _row(self, choice: Choice, position: int, width: int) -> Line:
-        keys = cell(" ".join(self._keymap.keys_of(choice.name)), "accent")
+    def action_step(self, by: int) -> None:
+        if self._matches:
+            self._list.step(by)
+
+    def action_submit(self) -> None:
+        if self._matches:
+            self.close()
+            self._run(self._matches[self._list.highlighted or 0].name)
+
+    def _narrow(self, text: str) -> None:
+        self._matches = matching(self._choices, text, self._keymap)
+        rows = [self._row(choice) for choice in self._matches]
+        self._list.show(rows or [(cell("No such command here.", "muted"), ())], 0 if rows else None)
+
+    def _row(self, choice: Choice) -> tuple[Cell, Cell]:
         text = sentence_case((choice.action or self._keymap.commands[choice.name]).help)
-        label = fit(cell(choice.name, "strong"), 15) + cell(text, "muted")
-        return frames.inner(
-            spread(label, keys, width - frames.FRAME_WIDTH), selected=position == self._position
-        )
+        keys = cell(" ".join(self._keymap.keys_of(choice.name)), "accent")
+        return cell(f"{choice.name:14} ", "strong") + cell(text, "muted"), keys

@@ -6,12 +6,12 @@ from typing import Any
 
 from textual.app import App
 
-from gpufleet.errors import FleetError
+from gpufleet.errors import explain
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Node, Offer, Problem, Replica, Target
 from gpufleet.sdk.actions import TEARDOWN, ActionSpec
 from gpufleet.text import counted
-from gpufleet.threads import spawn
+from gpufleet.tui.active_operations import in_background
 from gpufleet.tui.choices import Choice
 from gpufleet.tui.keys import command_name
 from gpufleet.tui.navigation import Navigator
@@ -122,20 +122,18 @@ class RowCommands:
             yield Choice("copy-address", partial(self._copy, ",".join(addresses)))
 
     def _on_problem(self, problem: Problem) -> Iterator[Choice]:
-        def snooze() -> None:
-            try:
-                self._fleet.store.snooze(problem, 0 if problem.snoozed_until else SNOOZE_SECONDS)
-            except FleetError as error:
-                self._app.notify(str(error), severity="error")
-                return
-            done = (
-                "is back"
-                if problem.snoozed_until
-                else f"is snoozed for {counted(SNOOZE_SECONDS // 3600, 'hour')}"
-            )
-            self._app.notify(f"The problem with {problem.name} {done}.")
+        label, seconds = ("wake", 0) if problem.snoozed_until else ("snooze", SNOOZE_SECONDS)
+        result = f"is snoozed for {counted(seconds // 3600, 'hour')}" if seconds else "is back"
 
-        yield Choice("snooze", lambda: spawn(snooze, "snooze"), "wake" if problem.snoozed_until else "snooze")
+        def snooze() -> None:
+            in_background(
+                self._app,
+                partial(self._fleet.store.snooze, problem, seconds),
+                lambda _: self._app.notify(f"The problem with {problem.name} {result}."),
+                lambda error: self._app.notify(explain(error), severity="error"),
+            )
+
+        yield Choice("snooze", snooze, label)
 
     def _describe(self, subject: Subject) -> None:
         self._navigator.enter(DetailsPage(subject, self._navigator.context, self._fleet, self._wake))
@@ -145,9 +143,9 @@ class RowCommands:
         self._app.notify(text, title="Copied", timeout=COPY_NOTICE_SECONDS)
 
     def _launch(self, offer: Offer | None = None, like: Job | None = None) -> None:
-        from gpufleet.tui.dialogs.launch import LaunchScreen
+        from gpufleet.tui.dialogs.launch.form import LaunchForm
 
-        self._app.push_screen(LaunchScreen(self._fleet, self._navigator.await_launch, offer=offer, like=like))
+        self._app.push_screen(LaunchForm(self._fleet, self._navigator.await_launch, offer=offer, like=like))
 
     def _logs(self, target: Target, replica: Replica | None) -> None:
         from gpufleet.tui.logs.screen import LogScreen

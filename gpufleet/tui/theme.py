@@ -1,4 +1,4 @@
-"""The look of every screen: themes, the style of each tone, and the styles that screens share.
+"""The themes, and the style of each tone.
 
 Draw in Unicode, with the symbols of `views.glyphs`: under `--ascii` the app translates all that it shows.
 """
@@ -20,17 +20,6 @@ from gpufleet.errors import UsageError
 from gpufleet.views.cells import Tone
 from gpufleet.views.glyphs import to_ascii
 
-SHARED_CSS = """
-Screen { background: $background; color: $foreground; }
-ModalScreen { align: center middle; background: $background 60%; }
-ModalScreen:ansi { background: transparent; }
-ToastRack { margin-bottom: 2; }
-Toast { width: auto; max-width: 80%; padding: 0 1; margin-top: 0; background: $background; }
-Toast.-information { border: round $accent; }
-Toast.-warning { border: round $warning; }
-Toast.-error { border: round $error; }
-"""
-
 
 @dataclass(frozen=True, eq=False)
 class Palette:
@@ -40,6 +29,7 @@ class Palette:
     dark: bool
     background: str
     selection: str
+    field: str  # the background of a text field
     tones: Mapping[Tone, str]
 
     @property
@@ -90,7 +80,14 @@ class Palette:
             error=tones["bad"],
             foreground=tones["text"],
             background=background,
-            variables={"ansi-background": background, "ansi-foreground": tones["text"]} if self.ansi else {},
+            variables={
+                **{name: tones[name] for name in ("strong", "muted")},
+                "muted-style": "dim" if self.ansi else "none",
+                "rule": tones["border"],
+                "field": self._css(self.field),
+                "selection": self._css(self.selection),
+                **({"ansi-background": background, "ansi-foreground": tones["text"]} if self.ansi else {}),
+            },
         )
 
 
@@ -104,9 +101,9 @@ _LIGHT = _tones("#2c3340 #0b0f17 #5f6b7c #aab2bf #00728c #17803b #a35d00 #c8232f
 _ANSI = _tones("default default default default cyan green yellow red bright_blue bright_blue default")
 
 PALETTES: Mapping[str, Palette] = {
-    "dark": Palette("dark", True, "#0e1117", "#222d42", _DARK),
-    "light": Palette("light", False, "#fcfcfd", "#dce7f9", _LIGHT),
-    "ansi": Palette("ansi", True, "default", "default", _ANSI),
+    "dark": Palette("dark", True, "#0e1117", "#222d42", "#181e29", _DARK),
+    "light": Palette("light", False, "#fcfcfd", "#dce7f9", "#eef1f6", _LIGHT),
+    "ansi": Palette("ansi", True, "default", "default", "default", _ANSI),
 }
 
 

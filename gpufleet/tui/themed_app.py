@@ -1,25 +1,28 @@
-"""The base of the dashboard and of the welcome screen: themes, `--ascii`, and outside text kept as text."""
+"""The base of the dashboard and of the welcome screen: themes, `--ascii`, notices and key order."""
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
+from textual import events
+from textual.actions import SkipAction
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.notifications import SeverityLevel
 
 from gpufleet.text import plain, plain_lines
-from gpufleet.tui.theme import PALETTES, SHARED_CSS, AsciiOnly, choose_theme
+from gpufleet.tui.theme import PALETTES, AsciiOnly, choose_theme
 
 ResultT = TypeVar("ResultT")
 
 
 class ThemedApp(App[ResultT]):
-    CSS = SHARED_CSS
+    CSS_PATH = Path(__file__).with_name("app.tcss")
     TITLE = "gpufleet"
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "quit", show=False, priority=True)]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c", "interrupt", show=False, priority=True)]
 
     def __init__(self, *, theme: str | None = None, ascii: bool = False) -> None:
         # With `ansi_color`, NO_COLOR removes colours. Without it they turn to greys, some nearly invisible.
@@ -33,6 +36,35 @@ class ThemedApp(App[ResultT]):
     def on_mount(self) -> None:
         # After Ctrl-Z and `fg` the terminal is blank, and Textual does not always draw all of it again.
         self.app_resume_signal.subscribe(self, lambda _: self.refresh(layout=True))
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste):
+            await self._deliver(event)
+        else:
+            await super().on_event(event)
+
+    async def _deliver(self, event: events.Key | events.Paste) -> None:
+        """Handle a key to its end before the next one is read.
+
+        Textual queues a key for the focused widget, and runs its binding only once it has bubbled back. In a
+        burst, the keys after a Tab, a Backspace or a `/` would overtake it and reach the wrong widget.
+        """
+        screen, self.app_focus = self.screen, True
+        await screen._mounted_event.wait()
+        for child in list(screen.children):  # A prompt may be on its way.
+            await child._mounted_event.wait()
+        key = event.key if isinstance(event, events.Key) else ""
+        too_early = event.time < getattr(screen, "takes_keys_from", 0)  # for a dialog that must be seen first
+        if not await self._check_bindings(key, priority=True) and not too_early:
+            event.bubble = False
+            await (screen.focused or screen)._dispatch_message(event)
+            if not event._stop_propagation:
+                await self._check_bindings(key)
+
+    async def action_interrupt(self) -> None:
+        if getattr(self.focused, "selected_text", ""):
+            raise SkipAction  # The field copies it.
+        await self.action_quit()
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._ascii_filters]

@@ -1,8 +1,11 @@
 """The dashboard under Textual's pilot, over a real Fleet whose one provider the test scripts."""
 
 import asyncio
+import math
 import time
 from contextlib import asynccontextmanager
+
+from textual.events import Key
 
 from gpufleet.config import Config
 from gpufleet.fleet.fleet import Fleet
@@ -83,14 +86,27 @@ class User:
     def selected(self):
         return next((line for line in self.lines if line.startswith("│▌")), "")
 
+    @property
+    def _takes_keys(self):
+        """A confirmation is laid out a moment before it is displayed, and drops keys until then."""
+        return self.app.return_code is not None or getattr(self.app.screen, "takes_keys_from", 0) < math.inf
+
     def order_of(self, *names):
         return sorted(names, key=self.text.index)
 
     async def press(self, *keys):
-        await self.pilot.press(*keys)
+        """As one who looks at the screen between keys."""
+        for key in keys:
+            await self.until(lambda: True)
+            await self.pilot.press(key)
 
     async def type(self, text):
-        await self.pilot.press(*text)
+        await self.press(*text)
+
+    def type_ahead(self, *keys):
+        """All at once, as from a fast typist on a slow link."""
+        for key in keys:
+            self.app.post_message(Key(key, key if len(key) == 1 else None))
 
     async def click(self, text, times=1):
         await self.sees(text)
@@ -100,7 +116,7 @@ class User:
 
     async def until(self, condition, seconds=90):
         give_up = time.monotonic() + seconds
-        while not condition():
+        while not (condition() and self._takes_keys):
             assert time.monotonic() < give_up, f"gave up waiting at:\n{self.text}"
             await asyncio.sleep(0.03)
 

@@ -1,4 +1,4 @@
-"""Teardown, stop, start and leases: each is confirmed, then runs while the dashboard goes on."""
+"""Declared actions and leases, which are confirmed and then run in the background; and quitting."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,14 +8,12 @@ from typing import Any
 from textual.app import App
 
 from gpufleet.errors import FleetError, NoCapacity, Rejected, UsageError, explain
-from gpufleet.fleet.actions import Confirmation, Outcome
+from gpufleet.fleet.actions import Confirmation, Item, Outcome
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node, Target
 from gpufleet.sdk.actions import TEARDOWN
-from gpufleet.tui.active_operations import Operation
-from gpufleet.tui.dialogs.asking import Question, alert, confirm
-from gpufleet.tui.dialogs.background import in_background
-from gpufleet.tui.dialogs.dialog import Dialog
+from gpufleet.tui.active_operations import Operation, active_operations, in_background
+from gpufleet.tui.dialogs.dialog import ConfirmDialog, Dialog, Question, alert, confirm
 from gpufleet.units import exact_duration, parse_duration, parse_lease
 
 PROGRESS_EVERY_SECONDS = 10
@@ -42,13 +40,10 @@ def act(
             work = partial(fleet.actions.perform, name, targets, _ProgressNotices(app), fleet.running)
             operation = Operation(f"The {what} of {', '.join(target.name for target in targets)}")
             failed = partial(_report_failure, app, what)
-            in_background(app, work, partial(_report, app, what), failed, action=operation)
+            in_background(app, work, partial(_report, app, what), failed, operation)
 
         def ask(question: Confirmation) -> None:
-            if spec.destroys or spec.removes:
-                confirm(app, question, spec.verb, begin)
-            else:
-                confirm(app, question, spec.verb, begin, "warning")
+            confirm(app, question, spec.verb, begin, "bad" if spec.destroys or spec.removes else "warning")
 
         if spec.price:
             _ask_once_priced(app, targets[0], confirmation, ask)
@@ -62,7 +57,7 @@ def _ask_once_priced(
     app: App[Any], target: Target, fetch: Callable[[], Confirmation], ask: Callable[[Confirmation], None]
 ) -> None:
     """A dialog is up while the price is fetched, so the confirmation never lands on other typing."""
-    waiting = Dialog(f"Asking {target.provider} what {target.name} would cost")
+    waiting = Dialog(f"Asking {target.provider} what {target.name} would cost", {"esc": "cancel"})
 
     def then(step: Callable[[Any], None], outcome: object) -> None:
         if waiting.is_active:
@@ -80,7 +75,7 @@ def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
         confirmation = fleet.leases.confirm(target, seconds)
         verb = "take it off" if seconds is None else "set the lease"
         perform = partial(_perform, app, f"lease of {target.name}", change)
-        return partial(confirm, app, confirmation, verb, perform, "warning")
+        return partial(confirm, app, confirmation, verb, perform)
 
     if (left := _seconds_left(fleet, target)) is None:
         explanation = "It has no time limit. Tear it down after how long? Write 30m, 4h or 2d."
@@ -89,6 +84,20 @@ def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
     if isinstance(target, Node) and target.down_on_success:
         explanation += "\nUnless you write off, it is also torn down once its job has succeeded."
     app.push_screen(Question(f"Lease of {target.name}", explanation, accept, SUGGESTED_LEASE))
+
+
+class _QuitDialog(ConfirmDialog):
+    pass
+
+
+def ask_to_quit(app: App[Any]) -> None:
+    """It asks only during an operation. Ctrl-C at the question quits, so that the user is never trapped."""
+    if not active_operations(app) or isinstance(app.screen, _QuitDialog):
+        app.exit()
+        return
+    items = [Item(it.name, "is not finished, and quitting cuts it short.") for it in active_operations(app)]
+    risk = "If a machine has been rented, it could be left billing. The next run shows what became of it."
+    app.push_screen(_QuitDialog(Confirmation("Quit now?", items, [risk]), "quit", app.exit, "warning"))
 
 
 def _seconds_left(fleet: Fleet, target: Target) -> int | None:
@@ -127,7 +136,7 @@ def _perform(app: App[Any], what: str, work: Callable[[], str]) -> None:
         work,
         partial(app.notify, timeout=OUTCOME_SECONDS),
         partial(_report_failure, app, what),
-        action=Operation(f"The {what}"),
+        Operation(f"The {what}"),
     )
 
 

@@ -1,119 +1,157 @@
-"""What all dialogs share: a frame over the dimmed view, keys that never reach that view, and scrolling."""
+"""The frame that all dialogs share, and the three plain ones: a confirmation, a question and an alert."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
 
 from textual import events
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
 from textual.screen import ModalScreen
+from textual.widgets import Static
 
-from gpufleet.text import plain_lines
-from gpufleet.tui import frames
-from gpufleet.tui.canvas import Canvas, Line
-from gpufleet.tui.editing import key_of
-from gpufleet.tui.hints import hint_lines
-from gpufleet.views.cells import Cell, Span, Tone, cell, wrap
+from gpufleet.errors import FleetError
+from gpufleet.fleet.actions import Confirmation
+from gpufleet.tui.widgets import STYLESHEET, Bullet, Field, KeyHints, Note, bullet_list, styled
+from gpufleet.views import glyphs
+from gpufleet.views.cells import Tone, cell
 
-SMALLEST_WIDTH = 24
-_FAR = 10**9
-_SCROLLS = {"down": 1, "j": 1, "up": -1, "k": -1, "pagedown": 10, "pageup": -10, "end": _FAR, "home": -_FAR}
+STYLESHEETS: list[Any] = [STYLESHEET, Path(__file__).with_suffix(".tcss")]
 
 
-def paragraphs(text: str, width: int, tone: Tone = "text") -> list[Cell]:
-    return [line for paragraph in plain_lines(text).splitlines() for line in wrap(paragraph, width, tone)]
+class Dialog(ModalScreen[None]):
+    """A titled frame over the dimmed view. A subclass gives the `body`."""
 
+    CSS_PATH = STYLESHEETS
+    SCOPED_CSS = False
+    AUTO_FOCUS = ""
+    BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss", "Close")]
 
-def bulleted(mark: Cell, lines: Sequence[Cell]) -> list[Cell]:
-    """The lines, two columns in, with a mark beside the first."""
-    return [(mark + cell(" ") if number == 0 else cell("  ")) + line for number, line in enumerate(lines)]
-
-
-class Dialog(ModalScreen[None], inherit_bindings=False):
-    """A subclass gives its `body` and `keys`, and handles `press`."""
-
-    DEFAULT_CSS = "Dialog { overflow: hidden hidden; }"
-    WIDEST: ClassVar[int] = 76
-    TAKES_TYPING_AHEAD: ClassVar[bool] = False  # never for a confirmation, which must be seen first
-
-    def __init__(self, heading: str, tone: Tone = "accent") -> None:
+    def __init__(self, heading: str, keys: Mapping[str, str], tone: Tone = "accent") -> None:
         super().__init__()
-        self.heading = heading
-        self.tone = tone
-        self.canvas = Canvas()
-        self._first = 0
+        self.frame = Vertical(id="frame", classes=f"frame scrolls {tone}")
+        self.frame.border_title = styled(self, cell(heading, tone))
+        self.hints = KeyHints(id="keys")
+        self.hints.show(keys)
 
-    def body(self, width: int) -> list[Cell]:
-        return []
-
-    def keys(self) -> dict[str, str]:
-        return {"esc": "close"}
-
-    def key_lines(self, width: int) -> list[Line]:
-        return [frames.around(line, width) for line in hint_lines(self.keys(), width - frames.FRAME_WIDTH)]
-
-    def click(self, name: str) -> None:
-        self.press(name)
-
-    def wheel(self, rows: int) -> None:
-        self._first += rows
-
-    def press(self, key: str) -> None:
-        if key in ("escape", "enter", "q"):
-            self.dismiss()
-        self._first += _SCROLLS.get(key, 0)
-
-    def lines(self, width: int, height: int) -> list[Line]:
-        inner = width - frames.FRAME_WIDTH
-        body, footer = self.body(inner), [*frames.filled([], width, 1), *self.key_lines(width)]
-        shown = min(len(body), max(1, height - frames.FRAME_HEIGHT - len(footer)))
-        self._first = max(0, min(self._first, len(body) - shown))
-        more = cell("↑↓ more", "warning") if shown < len(body) else ()
-        thumb = frames.thumb_rows(self._first, shown, len(body))
-        return [
-            frames.top(cell(self.heading, self.tone), (), width),
-            *frames.filled(body[self._first :], width, shown, thumb),
-            *footer,
-            frames.bottom((), more, width),
-        ]
-
-    def draw(self) -> None:
-        width = max(SMALLEST_WIDTH, min(self.WIDEST, self.app.size.width))
-        lines = [self._tinted(line) for line in self.lines(width, self.app.size.height)]
-        self.canvas.styles.width, self.canvas.styles.height = width, len(lines)
-        self.canvas.show(lines)
+    def body(self) -> ComposeResult:
+        yield from ()
 
     def compose(self) -> ComposeResult:
-        yield self.canvas
+        with self.frame:
+            yield from self.body()
+            yield self.hints
+
+
+class MessageDialog(Dialog):
+    """Text that scrolls. Keys that were typed before it was on the screen are dropped."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("enter,q", "dismiss", "Close"),
+        ("down,j", "scroll_by(1)", "Down"),
+        ("up,k", "scroll_by(-1)", "Up"),
+        ("pagedown", "scroll_by(10)", "A page down"),
+        ("pageup", "scroll_by(-10)", "A page up"),
+        ("end", "scroll_by(1_000_000)", "To the end"),
+        ("home", "scroll_by(-1_000_000)", "To the start"),
+    ]
+    takes_keys_from = math.inf  # read by `ThemedApp`
+
+    def __init__(
+        self,
+        heading: str,
+        bullets: Iterable[Bullet] = (),
+        tone: Tone = "accent",
+        keys: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(heading, keys or {"esc": "close"}, tone)
+        self.text = Static(bullet_list(self, bullets), id="body")
+
+    def body(self) -> ComposeResult:
+        yield self.text
 
     def on_mount(self) -> None:
-        self.draw()
+        def tell(more: bool) -> None:
+            self.frame.border_subtitle = styled(self, cell("↑↓ more", "warning")) if more else None
 
-    def on_resize(self) -> None:
-        self.draw()
+        self.watch(self.frame, "show_vertical_scrollbar", tell)
+
+    def on_screen_suspend(self) -> None:
+        self.takes_keys_from = math.inf
 
     def on_screen_resume(self) -> None:
-        self.draw()
+        self.call_after_refresh(self._take_keys)
 
-    def on_key(self, event: events.Key) -> None:
-        event.stop()
-        if self.is_active:  # Otherwise it was typed as this dialog was closing.
-            self.press(key_of(event))
-            self.draw()
+    def _take_keys(self) -> None:
+        self.takes_keys_from = events.Event().time  # by the clock that stamps the keys
 
-    def on_click(self, event: events.Click) -> None:
-        # The second click of the pair that opened this dialog is not meant for it.
-        if self.is_active and event.chain == 1 and (name := self.canvas.command_under(event)):
-            self.click(name)
-            self.draw()
+    def action_scroll_by(self, rows: int) -> None:
+        self.frame.scroll_relative(y=rows, animate=False, immediate=True)
 
-    def on_mouse_scroll_down(self) -> None:
-        self.wheel(1)
-        self.draw()
 
-    def on_mouse_scroll_up(self) -> None:
-        self.wheel(-1)
-        self.draw()
+class ConfirmDialog(MessageDialog):
+    """Only `y` confirms. Enter cancels, so that a repeated key never spends or destroys."""
 
-    def _tinted(self, line: Line) -> Line:
-        spans = (Span(span.text, self.tone) if span.tone == "border" else span for span in line.spans)
-        return line._replace(spans=tuple(spans))
+    BINDINGS: ClassVar[list[BindingType]] = [("y,Y", "confirm", "Confirm"), ("n,N", "dismiss", "Cancel")]
+
+    def __init__(self, confirmation: Confirmation, verb: str, then: Callable[[], object], tone: Tone) -> None:
+        keys = {"y": verb, "enter or esc": "cancel"}
+        super().__init__(confirmation.question, _bullets(confirmation), tone, keys)
+        self._then = then
+
+    def action_confirm(self) -> None:
+        self.dismiss()
+        self._then()  # Textual drops a result callback if the screen that asked has closed.
+
+
+def _bullets(confirmation: Confirmation) -> Iterator[Bullet]:
+    for number, item in enumerate(confirmation.items):
+        if number:
+            yield "", "", "text"
+        yield glyphs.INSIDE, item.name, "strong"
+        yield "", item.summary, "text"
+        yield from ((glyphs.DOT, note, "muted") for note in item.notes)
+    yield from ((glyphs.WARNING, warning, "warning") for warning in confirmation.warnings)
+
+
+def confirm(
+    app: App[Any], confirmation: Confirmation, verb: str, then: Callable[[], object], tone: Tone = "warning"
+) -> None:
+    app.push_screen(ConfirmDialog(confirmation, verb, then, tone))
+
+
+def alert(app: App[Any], heading: str, *messages: str) -> None:
+    """A failure, which stays on the screen until it is dismissed."""
+    app.bell()
+    app.push_screen(MessageDialog(heading, [(glyphs.WARNING, "\n\n".join(messages), "strong")], "bad"))
+
+
+class Question(Dialog):
+    """Asks for one line. `accept` returns what to do next, or raises FleetError to keep the dialog open."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "answer", "Go on", priority=True)]
+
+    def __init__(
+        self, heading: str, explanation: str, accept: Callable[[str], Callable[[], object]], default: str = ""
+    ) -> None:
+        super().__init__(heading, {"enter": "go on", "esc": "cancel"})
+        self.field, self._error = Field(placeholder=styled(self, cell(default)).plain), Note()
+        self._explanation, self._accept, self._default = explanation, accept, default
+
+    def body(self) -> ComposeResult:
+        yield from (Note(cell(self._explanation), id="body"), self.field, self._error)
+
+    def on_mount(self) -> None:
+        self.set_focus(self.field)
+        self.watch(self.field, "value", lambda: self._error.show(()))
+
+    def action_answer(self) -> None:
+        try:
+            next_step = self._accept(self.field.value.strip() or self._default)
+        except FleetError as error:
+            self._error.show(cell(str(error), "bad"))
+        else:
+            self.dismiss()
+            next_step()

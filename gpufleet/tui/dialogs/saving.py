@@ -13,8 +13,8 @@ from gpufleet.errors import UsageError, explain
 from gpufleet.fleet.actions import Confirmation, Item
 from gpufleet.storage import write_private_file
 from gpufleet.text import plain
-from gpufleet.tui.dialogs.asking import Question, alert, confirm
-from gpufleet.tui.dialogs.background import in_background
+from gpufleet.tui.active_operations import in_background
+from gpufleet.tui.dialogs.dialog import Question, alert, confirm
 
 
 def typed_path(text: str) -> Path:
@@ -37,7 +37,7 @@ def save_as(app: App[Any], what: str, suggested_name: str, content: Callable[[],
         if not _is_taken(path):
             return partial(write, path)
         replacing = Confirmation(f"Replace {path.name}?", [Item(str(path), "What it holds now is lost.")])
-        return partial(confirm, app, replacing, "replace", partial(write, path))
+        return partial(confirm, app, replacing, "replace", partial(write, path), "bad")
 
     suggestion = re.sub(r"[^\w.-]+", "-", plain(suggested_name)).lstrip(".-")
     app.push_screen(Question(f"Save {what}", "Name the file.", accept, suggestion))

@@ -11,19 +11,15 @@ from textual.screen import Screen
 
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Replica, Target
-from gpufleet.text import counted, plain
+from gpufleet.text import counted, plain, plain_lines
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
-from gpufleet.tui.dialogs.dialog import paragraphs
-from gpufleet.tui.dialogs.field import Field
-from gpufleet.tui.dialogs.saving import save_as
-from gpufleet.tui.editing import key_of
-from gpufleet.tui.hints import hint_lines
+from gpufleet.tui.hints import hint_lines, key_of
 from gpufleet.tui.keys import WHEEL_ROWS
 from gpufleet.tui.logs.pane import LogPane
 from gpufleet.tui.logs.reader import LogReader, LogScope
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Cell, cell, joined
+from gpufleet.views.cells import Cell, cell, joined, wrap
 
 T = TypeVar("T")
 
@@ -40,7 +36,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self._fleet, self._target = fleet, target
         self._first_scope = LogScope(rank=replica.rank if replica else None)
         self._above, self.pane, self._below = Canvas(), LogPane(), Canvas()
-        self._search: Field | None = None
+        self._searching = False
         self._found = (0, 0)
         self._drawn: object = None
 
@@ -59,22 +55,13 @@ class LogScreen(Screen[None], inherit_bindings=False):
 
     def on_key(self, event: events.Key) -> None:
         event.stop()
-        if not self.is_active:
-            return
-        if self._search is not None:
-            self._type(self._search, key_of(event))
-        elif command := self._commands().get(key_of(event)):
+        if command := self._commands().get(key_of(event)):
             command()
         self._draw()
 
     def on_click(self, event: events.Click) -> None:
         if self.is_active and (command := self._commands().get(self._below.command_under(event) or "")):
             command()
-            self._draw()
-
-    def on_paste(self, event: events.Paste) -> None:
-        if self._search is not None:
-            self._search.insert(event.text)
             self._draw()
 
     def on_mouse_scroll_down(self) -> None:
@@ -142,15 +129,20 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self.pane.wrap = not self.pane.wrap
 
     def _begin_search(self) -> None:
-        self._search = Field()
+        from gpufleet.tui.prompt import Prompt
 
-    def _type(self, search: Field, key: str) -> None:
-        if key in ("enter", "escape"):
-            self._search = None
-            self._seek(search.text if key == "enter" else "")
-        else:
-            search.edit(key)
-            self.pane.sought = search.text
+        def changed(text: str) -> None:
+            self.pane.sought = text
+            self._draw()
+
+        def closed(text: str) -> None:
+            self._searching = False
+            self._seek(text)
+            self._draw()
+
+        if not self._searching:
+            self._searching = True
+            self.mount(Prompt("/", changed, closed))
 
     def _seek(self, text: str) -> None:
         """While following, the newest match is the one that is wanted."""
@@ -162,6 +154,8 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self._found = self.pane.find(step) if self.pane.sought else (0, 0)
 
     def _save(self) -> None:
+        from gpufleet.tui.dialogs.saving import save_as
+
         buffer, prefixed = self._reader.buffer, self.pane.rank_digits > 0
 
         def content() -> str:
@@ -180,13 +174,12 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self.pane.rank_digits = len(str(ranks[-1])) if ranks and self._reader.scope.rank is None else 0
         self.pane.draw()
         self._above.show([frames.top(self._title(), self._status(), width)])
-        error = paragraphs(self._reader.error, width - 2, "bad")[:ERROR_ROWS]
+        paragraphs = plain_lines(self._reader.error).splitlines()
+        error = [line for text in paragraphs for line in wrap(text, width - 2, "bad")][:ERROR_ROWS]
         below = [
             *(Line(cell(" ") + line) for line in error),
             frames.bottom(self._search_result(), self._extent(), width),
-            Line(cell(" /", "accent") + self._search.shown(width - 2))
-            if self._search
-            else self._hints(width),
+            self._hints(width),
         ]
         self._below.styles.height = len(below)
         self._below.show(below)
@@ -215,7 +208,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
         return cell(f"{glyphs.HALF} paused", "warning")
 
     def _search_result(self) -> Cell:
-        if not self.pane.sought or self._search:
+        if not self.pane.sought or self._searching:
             return ()
         which, of = self._found
         result = cell(f" {which} of {of}") if of else cell(" no match", "bad")

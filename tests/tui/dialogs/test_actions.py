@@ -7,6 +7,7 @@ from gpufleet.fleet.actions import teardown
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Node, cards
 from gpufleet.tui.dialogs.actions import act, edit_lease
+from gpufleet.tui.dialogs.dialog import alert
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 
 
@@ -53,7 +54,7 @@ async def test_a_long_confirmation_scrolls_and_keeps_its_keys_in_sight(folders):
     async with dashboard(fleet_of(Scripted(machines), folders), (60, 15)) as user:
         ask(user, act, "terminate", machines, lambda: None)
         await user.sees("Tear down 20 machines?")
-        assert "↑↓ more" in user.text
+        await user.sees("↑↓ more")
         await user.press("end")
         await user.sees("box-19")
         assert "y tear down" in user.text
@@ -94,7 +95,9 @@ async def test_a_lease_is_corrected_confirmed_and_extended(folders):
         first_end = row(user, machine.id).lease_expires_at
         ask(user, edit_lease, row(user, machine.id))
         await user.sees("It ends in")
-        await user.press(*"+5h", "enter", "y")
+        await user.press(*"+5h", "enter")
+        await user.sees("Tear down box in")
+        await user.press("y")
         await user.until(lambda: row(user, machine.id).lease_expires_at > first_end + timedelta(hours=4.9))
 
 
@@ -110,3 +113,36 @@ async def test_starting_shows_the_price_first_and_stopping_what_still_bills():
             await user.until(
                 lambda name=name, status=status: row(user, f"podbay/node/{name}").status == status
             )
+
+
+@pytest.mark.parametrize(
+    ("keys", "question"),
+    [
+        (["x"], "Tear down box?"),
+        (["e", *"1h", "enter"], "Tear down box in 1h?"),
+        ([*":tear", "enter"], "Tear down box?"),
+    ],
+    ids=["teardown", "lease", "palette"],
+)
+async def test_keys_typed_before_a_confirmation_shows_do_not_answer_it(folders, keys, question):
+    provider = Scripted([rented("box"), rented("other")])
+    async with dashboard(fleet_of(provider, folders), view="nodes") as user:
+        user.type_ahead(*"/box", "enter", *keys, *"yyq")
+        await user.sees(question)
+        await user.press("j")
+        assert question in user.text
+        assert (provider.terminated, user.app.return_code) == ([], None)
+
+
+async def test_a_key_meant_for_an_alert_does_not_answer_the_confirmation_under_it(folders):
+    provider = Scripted([rented("box")])
+    async with dashboard(fleet_of(provider, folders), view="nodes") as user:
+        await user.press("x")
+        await user.sees("Tear down box?")
+        user.app.call_later(alert, user.app, "Something failed", "[/why]")
+        await user.sees("[/why]")
+        user.type_ahead("enter", "y")
+        await user.no_longer_sees("Something failed")
+        await user.press("j")
+        assert "Tear down box?" in user.text
+        assert provider.terminated == []

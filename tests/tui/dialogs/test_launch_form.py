@@ -1,4 +1,6 @@
 import json
+import re
+import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -10,11 +12,14 @@ from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Demand, Job, Replica
 from gpufleet.providers.demo.provider import Cloud
-from gpufleet.secret import MASK
+from gpufleet.secret import MASK, Secret
 from gpufleet.tasks.request import Overrides, build_request, parse_request
-from gpufleet.tui.dialogs.launch import LaunchScreen
-from gpufleet.tui.dialogs.launch.draft import draft_like
-from gpufleet.tui.dialogs.launch.layout import ENTRIES
+from gpufleet.tui.dialogs.launch import form as launch_form
+from gpufleet.tui.dialogs.launch.draft import assess, draft_like
+from gpufleet.tui.dialogs.launch.fields import ENTRIES
+from gpufleet.tui.dialogs.launch.form import LaunchForm
+from gpufleet.tui.dialogs.launch.preview import PreviewDialog
+from screenshots.take import staged
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 from tests.support.rows import offer
 
@@ -29,8 +34,9 @@ async def form(size=(80, 24), ascii=False, **texts):
     async with dashboard(open_fleet(Options(demo=True)), size, ascii=ascii) as user:
         await user.press("n")
         await user.sees("best first")
-        for entry in ENTRIES[: max((at + 1 for at, it in enumerate(ENTRIES) if it.name in texts), default=0)]:
-            user.app.post_message(Paste(texts.get(entry.name, "")))
+        names = list(ENTRIES)
+        for name in names[: max(map(names.index, texts), default=-1) + 1]:
+            user.app.post_message(Paste(texts.get(name, "")))
             await user.press("tab")
         yield user
 
@@ -194,7 +200,13 @@ async def test_an_edited_script_keeps_its_lines():
     async with form() as user:
         await open_task(user, f"envs: {{A: 1}}\nrun: {json.dumps(script + '3')}")
         await user.press("tab", "tab", "right", "backspace", "5")
-        await user.sees("# train it↵train \\↵ --epochs 5")
+        await user.sees("--epochs 5")
+        assert (
+            len(
+                {y for y, line in enumerate(user.lines) if re.search("# train it|train .  |--epochs 5", line)}
+            )
+            == 3
+        )
         assert (await saved(user)).run == script + "5"
 
 
@@ -233,7 +245,7 @@ async def test_a_waiting_job_opens_the_form_on_its_way_out():
         await user.until(lambda: {"cirrus"} <= {offer.provider for offer in fleet.snapshot().offers})
         snapshot = fleet.snapshot()
         way_out = next(it for it in snapshot.offers if it.price_per_hour == 27.2)
-        await user.app.push_screen(LaunchScreen(fleet, print, way_out, snapshot.find("prod/job/sft-70b")))
+        await user.app.push_screen(LaunchForm(fleet, print, way_out, snapshot.find("prod/job/sft-70b")))
         await user.press("enter")
         await user.sees("Launch sft-70b-2?")
         assert "8x H100-SXM on cirrus" in user.text
@@ -327,16 +339,122 @@ async def test_clicks_fill_in_the_form_but_never_confirm_it():
 async def test_a_short_form_keeps_the_places_the_keys_and_the_field_in_use(size):
     async with form(gpus="H100:8") as user:
         await user.pilot.resize_terminal(*size)
-        for entry in (*ENTRIES[2:], *ENTRIES[:2]):
+        entries = list(ENTRIES.values())
+        for entry in (*entries[2:], *entries[:2]):
             await user.sees(f"▌{entry.label}")
+            await user.sees("$22.80/h")
             assert all(text in user.text for text in ("$22.80/h", "enter launch", "esc close"))
             await user.press("tab")
 
 
 @pytest.mark.parametrize("size", [(80, 24), (40, 12), (10, 4)])
 async def test_the_form_is_pure_ascii_on_request_and_survives_any_size(size):
-    async with form(ascii=True, name="語") as user:
+    async with form(ascii=True, command="語") as user:
         await user.pilot.resize_terminal(*size)
-        await user.press("tab", "down", "ctrl+p")
-        shown = (it for strip in user.app.screen.canvas.render_lines(user.app.size.region) for it in strip)
-        assert all(segment.text.isascii() for segment in shown)
+        for key in ("down", "shift+tab", *["ctrl+j"] * 5, "ctrl+p"):
+            await user.press(key)
+            assert user.text.isascii()
+        await user.until(lambda: isinstance(user.app.screen, PreviewDialog))
+        assert user.text.isascii()
+
+
+@pytest.mark.parametrize(
+    ("keys", "command"),
+    [
+        (["ctrl+j", *"three"], "one two\nthree"),
+        (["ctrl+left", *"and "], "one and two"),
+        (["ctrl+shift+left", "2"], "one 2"),
+        (["ctrl+j", "b", "up", "home", "shift+end", "a"], "a\nb"),
+        (["shift+home", "ctrl+c", "end", "ctrl+v"], "one twoone two"),
+        (["ctrl+w", "ctrl+underscore"], "one two"),
+    ],
+    ids=["a new line", "word movement", "selection", "arrows within the script", "copy and paste", "undo"],
+)
+async def test_the_command_is_edited_as_in_any_editor(keys, command):
+    async with form() as user:
+        user.type_ahead("tab", "tab", *"one two", *keys)
+        assert (await saved(user)).run == command
+
+
+async def test_keys_typed_in_one_burst_reach_the_right_fields_in_order():
+    async with dashboard(open_fleet(Options(demo=True))) as user:
+        user.type_ahead(*"nqx", "backspace", *"uick", "tab", *"L40S", "tab", *"x q", "home", "e", "enter")
+        await user.sees("Launch quick?")
+        await user.press("escape")
+        task = await saved(user)
+        assert (task.name, task.gpu_model, task.run) == ("quick", "L40S", "ex q")
+
+
+async def test_text_typed_just_before_escape_is_kept():
+    async with form() as user:
+        user.type_ahead(*"hasty", "escape", "n")
+        await user.press("2")
+        await user.sees("hasty2")
+
+
+@pytest.mark.parametrize("field", ["command", "env"])
+async def test_a_secret_typed_into_a_field_is_masked_and_markup_is_not_read(field):
+    secret = Secret("hf_Typed987xyz").reveal()
+    async with form(size=(100, 24), **{field: f"A={secret} B=[/b]"}) as user:
+        await user.sees(f"A={'*' * len(secret)} B=[/b]")
+
+
+async def test_inherited_text_is_shown_without_markup_or_escape_codes():
+    async with form() as user:
+        await open_task(user, 'envs: {A: 1}\nrun: "ls [/data] \\e[2J"')
+        for key in ("tab", "tab", "right"):
+            await user.press(key)
+            await user.sees("ls [/data] ?[2J")
+
+
+async def test_no_plugin_code_runs_on_the_screens_thread(monkeypatch):
+    threads, plan = set(), Cloud.plan
+
+    def recording(*arguments):
+        threads.add(threading.current_thread())
+        return plan(*arguments)
+
+    monkeypatch.setattr(Cloud, "plan", recording)
+    async with form(gpus="A10") as user:
+        for key, shown in (("ctrl+p", "What would be sent"), ("enter", "Launch task?")):
+            await user.press(key)
+            await user.sees(shown)
+            await user.press("escape")
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("tabs", [0, 2], ids=["a field", "the editor"])
+async def test_an_idle_form_writes_nothing(monkeypatch, tabs):
+    rankings = []
+    monkeypatch.setattr(launch_form, "RANK_AGAIN_SECONDS", 0.3)
+    monkeypatch.setattr(launch_form, "assess", lambda *given: rankings.append(1) or assess(*given))
+    async with staged("overview") as user:  # Its clock stands still.
+        await user.press("n", *["tab"] * tabs, "x")
+        await user.sees("best first")
+        rankings.clear()
+        await user.until(lambda: len(rankings) > 5)
+        rankings.clear()
+        updates = []
+        user.app._display = lambda screen, update: update and updates.append(update)
+        await user.until(lambda: len(rankings) > 5)  # longer than a cursor's blink
+        assert updates == []
+
+
+async def test_without_colour_the_cursor_the_selection_and_the_place_still_show(monkeypatch):
+    def reversed_text():
+        return [it.text for strip in user.strips for it in strip if it.style.reverse]
+
+    monkeypatch.setenv("NO_COLOR", "1")
+    async with form() as user:
+        for word in ("word", "A10", "script"):
+            await user.press(*word, "left")
+            await user.until(lambda word=word: word[-1] in reversed_text())
+            await user.press("shift+home")
+            await user.until(lambda word=word: word[:-1] in "".join(reversed_text()))
+            await user.press("tab")
+        await user.until(lambda: "1x A10" in "".join(reversed_text()))
+        colours = (
+            it for strip in user.strips for _, style, _ in strip for it in (style.color, style.bgcolor)
+        )
+        assert all(colour is None or colour.is_default for colour in colours)

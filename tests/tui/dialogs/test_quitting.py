@@ -3,7 +3,6 @@ from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
-from textual import events
 
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.demo.provider import Cloud
@@ -20,11 +19,6 @@ def slow_hand_over(monkeypatch):
     monkeypatch.setattr(Cloud, "hand_over", lambda *arguments: release.wait())
     yield release
     release.set()
-
-
-def type_in_one_burst(user, text):
-    for character in text:
-        user.app.screen.post_message(events.Key(character, character))
 
 
 async def start_a_launch(user):
@@ -59,23 +53,6 @@ async def test_ctrl_c_at_the_question_quits(slow_hand_over):
         await user.sees("Quit now?")
         await user.press("ctrl+c")
         assert user.app.return_code == 0
-
-
-async def test_what_is_typed_while_the_form_opens_reaches_it():
-    async with dashboard(open_fleet(Options(demo=True))) as user:
-        type_in_one_burst(user, "nquick")
-        await user.sees("Name    quick")
-
-
-async def test_a_y_typed_before_the_confirmation_shows_does_not_confirm():
-    async with dashboard(open_fleet(Options(demo=True))) as user:
-        await user.press("2", *"/scratch-7", "enter")
-        await user.until(lambda: "scratch-7" in user.selected)
-        type_in_one_burst(user, "xy")
-        await user.sees("Tear down")
-        await user.pilot.pause()
-        assert "enter or esc" in user.text
-        assert not user.app.fleet.store.journal.ledger.teardowns
 
 
 @pytest.mark.parametrize("case", ["unenforced", "a reaper runs", "the machine is gone"])

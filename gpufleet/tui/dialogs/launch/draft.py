@@ -1,4 +1,4 @@
-"""What is typed into the launch form, and the request and placement that it comes to."""
+"""What is typed into the launch form, and the request and placement that follow from it."""
 
 import math
 import re
@@ -22,6 +22,7 @@ from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, pars
 from gpufleet.units import exact_duration
 
 DEFAULT_GPUS = "1"
+_CORRECT_FIRST = "First correct what is named below."
 _MASKED = f"The earlier launch was stored with {MASK} where its text held a secret's value. Check it with ^p."
 
 
@@ -43,12 +44,9 @@ class Draft:
     provider: str | None = None  # in place of the one that the base names
     replacing: frozenset[str] = frozenset()  # the fields whose inherited text was taken up for editing
 
-    def typing(self, **texts: str) -> "Draft":
-        return replace(self, texts={**self.texts, **texts})
-
     def on(self, offer: Offer) -> "Draft":
         gpus = _gpus_text(offer.gpu_model, 1 if offer.owned else offer.gpus)
-        return replace(self.typing(gpus=gpus), pick=offer)
+        return replace(self, texts={**self.texts, "gpus": gpus}, pick=offer)
 
     def request(self) -> LaunchRequest:
         typed = self.texts.get
@@ -102,6 +100,24 @@ class Assessment:
     def selected(self) -> Candidate | None:
         return (self.placement.chosen or self.placement.expected) if self.placement else None
 
+    @property
+    def cautions(self) -> list[str]:
+        request = self.placement.request if self.placement else None
+        return [*(f"Policy: {change}" for change in request.changes), *request.warnings] if request else []
+
+    def require_request(self) -> LaunchRequest:
+        if self.request is None:
+            raise FleetError(_CORRECT_FIRST)
+        return self.request
+
+    def require_placement(self) -> Placement:
+        if self.placement is None:
+            raise FleetError(_CORRECT_FIRST)
+        if self.placement.expected is None:
+            fix = "Switch Wait on, or choose another place." if self.places else "See why below."
+            raise FleetError("There is no room for it now", fix)
+        return self.placement
+
     def picking(self, offer: Offer | None) -> "Assessment":
         """The pick holds while the count of GPUs is edited, and while the ranking moves."""
         picked = replace(self, draft=replace(self.draft, pick=offer))
@@ -138,7 +154,7 @@ def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
     name = _next_name(job.name)
     with suppress(StateError):
         if task_file := fleet.store.task_file_of(job):
-            return _free_to_move(Draft({"name": name}, base=Base(job.name, task_file), pick=offer))
+            return _on_picked_provider(Draft({"name": name}, base=Base(job.name, task_file), pick=offer))
     per_node, nodes = _shape(job)
     texts = {
         "name": name,
@@ -149,8 +165,8 @@ def draft_like(fleet: Fleet, job: Job, offer: Offer | None) -> Draft:
     return Draft(texts, pick=offer)
 
 
-def _free_to_move(draft: Draft) -> Draft:
-    """A job that waits on the provider that it was sent to must not take that choice to its way out."""
+def _on_picked_provider(draft: Draft) -> Draft:
+    """The picked offer overrides a provider that the copied task names."""
     with suppress(FleetError):  # The form shows it.
         if draft.pick and any(task.infra for task in draft.request().tasks):
             return replace(draft, provider=draft.pick.provider)

@@ -1,22 +1,22 @@
 """A confirmed launch: it runs whether or not its dialog is open."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from textual.app import App
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.widgets import ProgressBar
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, NoCapacity, Rejected, Uncertain, UsageError, explain
 from gpufleet.fleet.actions.launch import Placement, Result
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.text import plain
-from gpufleet.tui.active_operations import Operation
+from gpufleet.tui.active_operations import Operation, in_background
 from gpufleet.tui.dialogs.actions import OUTCOME_SECONDS
-from gpufleet.tui.dialogs.asking import alert
-from gpufleet.tui.dialogs.background import in_background
-from gpufleet.tui.dialogs.dialog import Dialog, bulleted, paragraphs
+from gpufleet.tui.dialogs.dialog import MessageDialog, alert
+from gpufleet.tui.widgets import Bullet, bullet_list
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Cell, cell
 
 KEPT_STEPS = 6
 REDRAW_SECONDS = 0.2
@@ -37,14 +37,17 @@ class RunningLaunch:
         def succeeded(result: Result) -> None:
             if isinstance(self._app.screen, ProgressDialog):
                 on_launched(result.launch_id)
-            self._report_success(result)
+            self._end()
+            self._app.notify(result.message, timeout=OUTCOME_SECONDS)
 
         def failed(error: Exception) -> None:
             on_failure()
             self._report_failure(error)
 
-        action = Operation(f"The launch of {self.name}", self.show)
-        in_background(self._app, self._work, succeeded, failed, action=action)
+        self.show()
+        in_background(
+            self._app, self._work, succeeded, failed, Operation(f"The launch of {self.name}", self.show)
+        )
 
     def show(self) -> None:
         self._app.push_screen(ProgressDialog(self))
@@ -61,11 +64,7 @@ class RunningLaunch:
     def _end(self) -> None:
         self.over = True
         if isinstance(screen := self._app.screen, ProgressDialog):
-            screen.keep_up()
-
-    def _report_success(self, result: Result) -> None:
-        self._end()
-        self._app.notify(result.message, timeout=OUTCOME_SECONDS)
+            screen.update()
 
     def _report_failure(self, error: Exception) -> None:
         self._end()
@@ -81,43 +80,35 @@ class RunningLaunch:
             alert(self._app, f"The launch of {self.name} {outcome}", message)
 
 
-class ProgressDialog(Dialog):
-    def __init__(self, running: RunningLaunch) -> None:
-        super().__init__(f"Launching {running.name}")
-        self._running_launch = running
+class ProgressDialog(MessageDialog):
+    BINDINGS: ClassVar[list[BindingType]] = [("c", "cancel", "Cancel the launch")]
+
+    def __init__(self, launch: RunningLaunch) -> None:
+        keys = {"esc": "hide; the launch goes on", "c": "cancel it"}
+        super().__init__(f"Launching {launch.name}", [(glyphs.HALF, "Preparing", "strong")], keys=keys)
+        self._launch, self._bar = launch, ProgressBar(total=1, show_eta=False)
+        self._steps: tuple[str, ...] = ()
+        self._bar.display = False
+
+    def body(self) -> ComposeResult:
+        yield from (self.text, self._bar)
 
     def on_mount(self) -> None:
-        self.set_interval(REDRAW_SECONDS, self.keep_up)
+        self.call_next(self.update)
+        self.set_interval(REDRAW_SECONDS, self.update)
 
-    def keep_up(self) -> None:
-        if self._running_launch.over and self.is_active:
+    def action_cancel(self) -> None:
+        self._launch.deadline.cancel()
+
+    def update(self) -> None:
+        launch = self._launch
+        if launch.over and self.is_active:
             self.dismiss()
-        else:
-            self.draw()
-
-    def body(self, width: int) -> list[Cell]:
-        *done, current = self._running_launch.steps or ("Preparing",)
-        lines: list[Cell] = [()]
-        for step in done:
-            lines += bulleted(cell(glyphs.DOT, "muted"), paragraphs(step, width - 2, "muted"))
-        lines += bulleted(cell(glyphs.HALF, "accent"), paragraphs(current, width - 2, "strong"))
-        if (fraction := self._running_launch.fraction) is not None:
-            lines.append(_bar(max(0, min(1, fraction)), width))
-        return lines
-
-    def keys(self) -> dict[str, str]:
-        if self._running_launch.deadline.cancelled:
-            return {"esc": "hide; it is being cancelled"}
-        return {"esc": "hide; the launch goes on", "c": "cancel it"}
-
-    def press(self, key: str) -> None:
-        if key == "c":
-            self._running_launch.deadline.cancel()
-        super().press(key)
-
-
-def _bar(fraction: float, width: int) -> Cell:
-    length = width - 7
-    done = round(fraction * length)
-    track = cell(glyphs.TRACK * (length - done), "faint")
-    return cell(f"  {glyphs.BAR * done}", "accent") + track + cell(f" {fraction:4.0%}")
+        if (steps := launch.steps) != self._steps:
+            self._steps = steps
+            done: list[Bullet] = [(glyphs.DOT, step, "muted") for step in steps[:-1]]
+            self.text.update(bullet_list(self, [*done, (glyphs.HALF, steps[-1], "strong")]))
+        self._bar.display = launch.fraction is not None
+        self._bar.progress = launch.fraction or 0
+        if launch.deadline.cancelled:
+            self.hints.show({"esc": "hide; it is being cancelled"})

@@ -1,0 +1,81 @@
+"""The launch form's fields. Each has a `value` and a `placeholder`, which is what it inherits."""
+
+from typing import ClassVar, NamedTuple
+
+from rich.text import Text
+from textual import events
+from textual.binding import BindingType
+from textual.content import Content
+from textual.widgets import Checkbox, TextArea
+
+from gpufleet.tui.widgets import masked, pasted, styled
+from gpufleet.views.cells import cell
+
+
+class Entry(NamedTuple):
+    label: str
+    help: str
+    switch: str = ""  # the text beside the box, if it is a switch
+
+
+# By name, in the order of Tab.
+ENTRIES = {
+    "name": Entry("Name", "Letters, digits and dashes."),
+    "gpus": Entry("GPUs", "Per node: H100:8, L40S, 2 of any model, or 0 for none."),
+    "command": Entry("Command", "Shell text, as in: python train.py --epochs 3. ^j starts a new line."),
+    "image": Entry("Image", "A container image. Empty: the provider's default."),
+    "nodes": Entry("Nodes", "Several nodes need a cluster."),
+    "env": Entry("Env", "As in: EPOCHS=3 NOTE='two words'"),
+    "secrets": Entry("Secrets", "Names only. The values come from gpufleet's own environment."),
+    "lease": Entry("Lease", "Tear it down after 30m, 4h or 2d, whatever it is doing."),
+    "max_price": Entry("Max $/h", "The most that the whole launch may cost in rent."),
+    "down": Entry("Down", "Space switches it. Ends a rented machine after success.", "when the job succeeds"),
+    "wait": Entry("Wait", "Space switches it. Launches once, when there is room.", "until there is room"),
+}
+
+
+class Editor(TextArea):
+    """Enter launches and ctrl+z suspends, so a new line and undo have other keys."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("ctrl+j,shift+enter", "new_line", "New line"),
+        ("ctrl+underscore", "undo", "Undo"),
+    ]
+
+    def __init__(self, *, id: str) -> None:
+        super().__init__(id=id, compact=True, highlight_cursor_line=False)
+        self.cursor_blink = self.match_cursor_bracket = False
+
+    @property
+    def value(self) -> str:
+        return self.text
+
+    @value.setter
+    def value(self, text: str) -> None:
+        self.text = text
+
+    def get_line(self, line_index: int) -> Text:
+        return Text(masked(self.document.get_line(line_index)), end="", no_wrap=True)
+
+    def validate_placeholder(self, text: str) -> Content:
+        return Content(text)  # A `str` would be read as markup.
+
+    def insert_text_at_cursor(self, text: str) -> None:
+        self.replace(text, *self.selection, maintain_selection_offset=False)
+
+    def on_paste(self, event: events.Paste) -> None:
+        event.prevent_default()
+        self.insert_text_at_cursor(pasted(event.text))
+
+    def action_new_line(self) -> None:
+        self.insert_text_at_cursor("\n")
+
+
+class Switch(Checkbox):
+    """The stock box shows its state by colour alone."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [("x", "toggle_button", "Toggle")]
+
+    def render(self) -> Content:
+        text = f"[{'x' if self.value else ' '}] {self.label.plain}"
+        return Content.from_rich_text(styled(self, cell(text, "strong" if self.value else "muted")))

@@ -1,0 +1,89 @@
+"""The lower half of the launch form: what is free, and where the task could run."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from textual.app import ComposeResult
+from textual.containers import Vertical
+
+from gpufleet.model import Snapshot
+from gpufleet.tasks.fit import largest_fit
+from gpufleet.tasks.placement import Candidate, Outlook
+from gpufleet.text import describe_gpus
+from gpufleet.tui.dialogs.launch.draft import Assessment
+from gpufleet.tui.widgets import Note, RowList
+from gpufleet.units import dollars
+from gpufleet.views import glyphs
+from gpufleet.views.cells import Cell, cell, fit, flow, joined, text_width
+
+WIDEST_NAME = 18
+
+_OUTLOOKS: Mapping[Outlook, Cell] = {
+    "now": cell(f"{glyphs.FULL} now", "good"),
+    "maybe": cell(f"{glyphs.UNKNOWN} maybe", "warning"),
+    "queue": cell(f"{glyphs.HALF} queues", "warning"),
+    "sold out": cell(f"{glyphs.HOLLOW} no room", "muted"),
+}
+
+
+def free_gpus(snapshot: Snapshot, width: int) -> Cell:
+    free: Counter[str | None] = Counter()
+    for node in snapshot.nodes:
+        free[node.gpu_model] += node.counts.free
+    together = largest_fit(snapshot.nodes)
+    parts = [
+        cell(f"{count} ", "good") + cell(model or "GPUs") + cell(f" ({together.get(model, 0)})", "muted")
+        for model, count in free.most_common()
+        if count
+    ]
+    parts += [cell(f"unknown on {it.name}", "muted") for it in snapshot.providers if it.nodes_hidden]
+    return joined(flow(parts, width, "   "), "\n") or cell("None of your own GPUs.", "muted")
+
+
+class Places(Vertical):
+    """The candidates, and why each other provider is ruled out. A mistake takes the place of both."""
+
+    def __init__(self) -> None:
+        super().__init__(id="where")
+        self._list, self._ruled_out, self._mistake = (
+            RowList(id="places"),
+            Note(id="ruled-out"),
+            Note(id="mistake"),
+        )
+
+    def compose(self) -> ComposeResult:
+        yield from (self._mistake, self._list, self._ruled_out)
+
+    def show(self, assessment: Assessment) -> None:
+        places, selected, placement = assessment.places, assessment.selected, assessment.placement
+        ruled_out = placement.ranking.ruled_out if placement else ()
+        names = [*(it.offer.provider for it in places), *(it.provider for it in ruled_out)]
+        width = min(WIDEST_NAME, max(map(text_width, names), default=0) + 1)
+        self._list.show(
+            [_row(it, width) for it in places], places.index(selected) if selected in places else None
+        )
+        self._list.display = bool(places)
+        reasons = (
+            fit(cell(f"{glyphs.UNAVAILABLE} {it.provider}", "muted"), width + 2)
+            + cell(f" {it.reason}", "muted")
+            for it in ruled_out
+        )
+        self._ruled_out.show(joined(reasons, "\n"))
+        self._mistake.show(cell(assessment.error and f"{glyphs.FAILED} {assessment.error}", "bad"))
+        self.set_class(bool(places), "-any")
+        title = "Where, best first " if places else "Where: nowhere " if placement else "Where "
+        if title != self.border_title:
+            self.border_title = title
+
+
+def _row(candidate: Candidate, name_width: int) -> tuple[Cell, Cell]:
+    offer, nodes = candidate.offer, candidate.task.nodes
+    gpus = describe_gpus(offer.gpus, offer.gpu_model) + (f" ×{nodes}" if nodes > 1 else "")
+    where = ["yours", offer.stock] if offer.owned else [offer.region, offer.tier.replace("on-demand", "")]
+    left = (
+        *fit(cell(offer.provider, "strong"), name_width),
+        *fit(cell(f" {gpus}"), 19),
+        *cell(f" {', '.join(filter(None, where))}", "muted"),
+    )
+    price = cell(f"{dollars(candidate.price_per_hour)}/h  ", "muted" if offer.owned else "strong")
+    return left, fit(price, 11, "right") + fit(_OUTLOOKS[candidate.outlook], 9)

@@ -14,7 +14,7 @@ from gpufleet.fleet.problems.finding import (
     share_of_card,
     teardown_or_describe,
 )
-from gpufleet.model import Gpu, Node, Problem, Snapshot, Target, Trace
+from gpufleet.model import NO_SAMPLE, Gpu, Node, Problem, Snapshot, Target, Trace
 from gpufleet.units import brief_duration
 
 _IdleCard = tuple[Node, Gpu, datetime]
@@ -49,13 +49,15 @@ def _has_quiet_card(threshold: float) -> Callable[[Node], bool]:
 
 def quiet_since(trace: Trace, threshold: float, now: datetime) -> datetime | None:
     """The start of the unbroken run of low samples that reaches to now. A step with no sample breaks it."""
-    if int(now.timestamp()) // trace.step_seconds - trace.last_step > 1:
-        return None
-    run = len(trace.load) - len(trace.load.rstrip(bytes(range(math.ceil(threshold)))))
-    if run == 0:
+    step, load = int(now.timestamp()) // trace.step_seconds, trace.load
+    if trace.last_step > step:  # A clock that is ahead wrote to it, and this step may not be read yet.
+        load = load[: step - trace.last_step].removesuffix(bytes([NO_SAMPLE]))
+    last = trace.last_step - (len(trace.load) - len(load))
+    run = len(load) - len(load.rstrip(bytes(range(math.ceil(threshold)))))
+    if run == 0 or step - last > 1:
         return None
     # The first sample may come from the very end of its step, so that step is not counted.
-    return min(now, datetime.fromtimestamp((trace.last_step - run + 2) * trace.step_seconds, UTC))
+    return min(now, datetime.fromtimestamp((last - run + 2) * trace.step_seconds, UTC))
 
 
 def _idle_since(snapshot: Snapshot, node: Node, card: Gpu, idle: Idle) -> datetime | None:

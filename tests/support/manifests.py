@@ -117,12 +117,12 @@ class Mapped:
     @property
     def nodes(self):
         self.state.rebuild(self.gaps)
-        return {record.name: record for record in self.state.nodes.records()}
+        return {record.name: record for record in self.state.nodes.records.values()}
 
     @property
     def jobs(self):
         self.state.workloads.rebuild()
-        return {record.name: record for record in self.state.workloads.records()}
+        return {record.name: record for record in self.state.workloads.records.values()}
 
     @property
     def node(self):
@@ -132,7 +132,7 @@ class Mapped:
     @property
     def job(self):
         self.state.workloads.rebuild()
-        (only,) = self.state.workloads.records()
+        (only,) = self.state.workloads.records.values()
         return only
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from gpufleet.fleet.collect import polling
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.providers.kubernetes.api import exec_plugin, listing, reflector
+from gpufleet.providers.kubernetes.api import exec_plugin, reflector
 from tests.lab.logins import issue, plugin_runs, plugin_user
 from tests.support.command import write_config
 from tests.support.dashboard import dashboard
@@ -159,7 +159,7 @@ async def test_replies_are_cut_short(outage, watching, faulty_proxy):
 
 
 async def test_replies_are_endless(outage, watching, faulty_proxy, monkeypatch):
-    monkeypatch.setattr(listing, "MAX_UNDECODED_BYTES", 2 << 20)
+    monkeypatch.setattr(reflector, "MAX_UNDECODED_BYTES", 2 << 20)
     async with watching:
         faulty_proxy.answer_endlessly(POD_LISTING, b'{"items":[{"a":"', b"x" * 65536, times=float("inf"))
         faulty_proxy.expire_next_watch("/pods")

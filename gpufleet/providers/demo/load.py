@@ -28,27 +28,17 @@ class _Card:
             if placement.machine == machine.key and index in placement.cards
         ]
 
-    def current(self, now: float) -> Reading:
-        load, memory = self._use(now)
+    def reading(self, time: float, *, past: bool = False) -> Reading:
+        load, memory = self._use(time)
         return Reading(
             node=self._node,
             index=self._index,
             load=load,
             memory_gib=self._memory,
             memory_used_gib=memory,
-            temperature_c=round(31 + self._index % 4 + load * 0.42),
-            power_w=round(self._power * (0.1 + load * 0.0085)),
-        )
-
-    def past(self, time: float) -> Reading:
-        load, used = self._use(time)
-        return Reading(
-            node=self._node,
-            index=self._index,
-            load=load,
-            memory_gib=self._memory,
-            memory_used_gib=used,
-            at=moment(time),
+            temperature_c=None if past else round(31 + self._index % 4 + load * 0.42),
+            power_w=None if past else round(self._power * (0.1 + load * 0.0085)),
+            at=moment(time) if past else None,
         )
 
     def _use(self, time: float) -> tuple[int, float]:
@@ -58,9 +48,8 @@ class _Card:
                 if run.activity in ("idle", "crash") and time >= (run.started_at or 0):
                     return 0, 0.4
                 share = run.slices / SLICES_PER_CARD or 1
-                return round(max(8, min(100, load * share))), round(
-                    self._memory * share * (0.6 + seed / 3000), 1
-                )
+                memory = self._memory * share * (0.6 + seed / 3000)
+                return round(max(8, min(100, load * share))), round(memory, 1)
         return 0, 0.0
 
 
@@ -81,15 +70,11 @@ def readings(provider: str, world: World, now: float, *, with_past: bool) -> Ite
     for machine in world.machines_at(now):
         if machine.status(now) not in ("ready", "cordoned"):
             continue
-        times = _past_times(machine, now) if with_past else []
+        span = RENTED_SPAN if machine.rented else OWNED_SPAN
+        ages = (*range(span, FINE_SPAN, -COARSE_STEP), *range(FINE_SPAN, 0, -FINE_STEP)) if with_past else ()
+        times = [now - age for age in ages if now - age >= (machine.restarted_at or machine.created_at)]
         for index in range(machine.gpus):
             if index != machine.faulty_card:
                 card = _Card(provider, machine, index, runs)
-                yield from map(card.past, times)
-                yield card.current(now)
-
-
-def _past_times(machine: Machine, now: float) -> list[float]:
-    span = RENTED_SPAN if machine.rented else OWNED_SPAN
-    ages = (*range(span, FINE_SPAN, -COARSE_STEP), *range(FINE_SPAN, 0, -FINE_STEP))
-    return [now - age for age in ages if now - age >= (machine.restarted_at or machine.created_at)]
+                yield from (card.reading(time, past=True) for time in times)
+                yield card.reading(now)

@@ -3,7 +3,7 @@
 import math
 import shlex
 
-from gpufleet.providers.demo.commands import simulate
+from gpufleet.providers.demo.output import simulate
 from gpufleet.providers.demo.rows import DEFAULT_IMAGE
 from gpufleet.providers.demo.world import Activity, Run
 from gpufleet.sdk import GitSource, Offer, Plan, Rejected, Task
@@ -13,7 +13,20 @@ OWNER = "you"
 
 
 def plan(task: Task, offer: Offer, launch_id: str, *, cluster: bool) -> Plan:
-    request = _request(task, offer, launch_id)
+    workdir = task.workdir.url if isinstance(task.workdir, GitSource) else task.workdir
+    request: dict[str, object] = {
+        "name": task.name,
+        "launch_id": launch_id,
+        "gpu_model": offer.gpu_model,
+        "gpus": offer.gpus,
+        "image": task.image or DEFAULT_IMAGE,
+        "workdir": workdir and str(workdir),
+        "setup": task.setup,
+        "run": list(task.command) or task.run,
+        "env": {**task.env, **task.secrets},
+        "ports": list(task.ports),
+        "labels": dict(task.labels),
+    }
     ignored: dict[str, object]
     if cluster:
         if task.gpus != int(task.gpus):
@@ -81,20 +94,3 @@ def _last_command(script: str) -> list[str]:
         return shlex.split(line)
     except ValueError:
         return line.split()
-
-
-def _request(task: Task, offer: Offer, launch_id: str) -> dict[str, object]:
-    workdir = task.workdir.url if isinstance(task.workdir, GitSource) else task.workdir
-    return {
-        "name": task.name,
-        "launch_id": launch_id,
-        "gpu_model": offer.gpu_model,
-        "gpus": offer.gpus,
-        "image": task.image or DEFAULT_IMAGE,
-        "workdir": workdir and str(workdir),
-        "setup": task.setup,
-        "run": list(task.command) or task.run,
-        "env": {**task.env, **task.secrets},
-        "ports": list(task.ports),
-        "labels": dict(task.labels),
-    }

@@ -9,11 +9,17 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
-from gpufleet.providers.demo import DemoSettings, commands, load, plans, rows, sites
-from gpufleet.providers.demo.logs import TICK_SECONDS, JobLog
-from gpufleet.providers.demo.offers import list_offers
-from gpufleet.providers.demo.store import WorldStore
-from gpufleet.providers.demo.world import BOOT_SECONDS, START_SECONDS, Machine, Placement, Run, World
+from gpufleet.providers.demo import DemoSettings, load, plans, rows, sites
+from gpufleet.providers.demo.output import TICK_SECONDS, JobLog, run_shell
+from gpufleet.providers.demo.world import (
+    BOOT_SECONDS,
+    START_SECONDS,
+    Machine,
+    Placement,
+    Run,
+    World,
+    WorldStore,
+)
 from gpufleet.sdk import (
     Check,
     Credit,
@@ -67,10 +73,8 @@ class DemoProvider(Provider[DemoSettings]):
         if world.schedule(now):
             with self._store.change(now) as world:
                 world.schedule(now)
-        site = rows.SiteRows(
-            self.name, world, now, cluster=self.pool.queues, stoppable=isinstance(self, PodCloud)
-        )
-        return Inventory(nodes=site.nodes(), jobs=site.jobs(), pools=[self.pool])
+        site = rows.SiteRows(self.name, world, now, self.pool.queues, stoppable=isinstance(self, PodCloud))
+        return Inventory(nodes=site.nodes, jobs=site.jobs, pools=[self.pool])
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
         now, wanted = DemoProvider.clock(), {node.id for node in nodes}
@@ -114,12 +118,11 @@ class DemoProvider(Provider[DemoSettings]):
         if isinstance(target, Node) and not target.rented:
             raise Rejected(f"{target.name} is your own machine, so it is never torn down")
         with self._store.change(now) as world:
-            ended = [world.run(target.key, now)] if isinstance(target, Job) else []
-            if isinstance(target, Node) and (machine := world.machine(target.key, now)):
-                machine.terminated_at = machine.terminated_at or now
-                ended += world.runs_on(machine)
-            for run in filter(None, ended):
+            if isinstance(target, Job) and (run := world.run(target.key, now)):
                 run.deleted_at = run.deleted_at or now
+            elif isinstance(target, Node) and (machine := world.machine(target.key, now)):
+                machine.terminated_at = machine.terminated_at or now
+                world.delete_runs_on(machine, now)
         return []
 
     def logs(self, job: Job, replica: Replica, options: LogOptions, deadline: Deadline) -> Iterator[bytes]:
@@ -139,9 +142,9 @@ class DemoProvider(Provider[DemoSettings]):
 
     def shell(self, target: Target, replica: Replica | None) -> int:
         if isinstance(target, Node):
-            return commands.run_shell(target.name, target.gpu_model or "GPU", target.counts.total)
+            return run_shell(target.name, target.gpu_model or "GPU", target.counts.total)
         replica = replica or target.replicas[0]
-        return commands.run_shell(replica.name, target.gpu_model or "GPU", round(replica.gpus))
+        return run_shell(replica.name, target.gpu_model or "GPU", round(replica.gpus))
 
     def describe(self, target: Target, deadline: Deadline) -> Details:
         now = DemoProvider.clock()
@@ -191,7 +194,8 @@ class Cloud(DemoProvider):
     pool = Pool(payment="rented")
 
     def offers(self, deadline: Deadline, gpus: int | None = None) -> Sequence[Offer]:
-        return list_offers(self.name, self.settings.site, DemoProvider.clock())
+        now, products = DemoProvider.clock(), sites.PRODUCTS[self.settings.site]
+        return [product.offer(self.name, size, now) for product in products for size in product.sizes]
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         now, offer = DemoProvider.clock(), plan.offer
@@ -210,10 +214,8 @@ class Cloud(DemoProvider):
             launch_id=plan.launch_id,
         )
         run = plans.run_of(plan, "Container" if plan.task.image else "Process", now)
-        run.placements, run.started_at = (
-            (Placement(machine.key, tuple(range(offer.gpus))),),
-            now + BOOT_SECONDS,
-        )
+        run.placements = (Placement(machine.key, tuple(range(offer.gpus))),)
+        run.started_at = now + BOOT_SECONDS
         with self._store.change(now) as world:
             world.machines.append(machine)
             world.runs.append(run)
@@ -249,8 +251,7 @@ class PodCloud(Cloud):
         with self._store.change(now) as world:
             machine = _require(world.machine(node.key, now), node)
             machine.stopped_at = machine.stopped_at or now
-            for run in world.runs_on(machine):
-                run.deleted_at = run.deleted_at or now
+            world.delete_runs_on(machine, now)
 
     def start(self, node: Node, deadline: Deadline) -> None:
         now = DemoProvider.clock()

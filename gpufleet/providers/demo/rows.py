@@ -2,6 +2,7 @@
 
 import shlex
 import zlib
+from typing import Any
 
 from gpufleet.providers.demo.world import (
     BOOT_SECONDS,
@@ -16,7 +17,6 @@ from gpufleet.providers.demo.world import (
     moment,
 )
 from gpufleet.sdk import (
-    Action,
     CardState,
     Demand,
     Details,
@@ -45,20 +45,12 @@ _SIMULATED = Fact(label="Source", value="simulated")
 class SiteRows:
     """One site at one moment."""
 
-    def __init__(self, provider: str, world: World, now: float, *, cluster: bool, stoppable: bool) -> None:
-        self._provider = provider
-        self._now = now
-        self._cluster = cluster
-        self._stoppable = stoppable
+    def __init__(self, provider: str, world: World, now: float, cluster: bool, *, stoppable: bool) -> None:
+        self._provider, self._now, self._cluster, self._stoppable = provider, now, cluster, stoppable
         self._machines = {machine.key: machine for machine in world.machines_at(now)}
-        self._runs = world.runs_at(now)
-        self._starts = world.estimate_starts(now)
-
-    def nodes(self) -> list[Node]:
-        return [self._node(machine) for machine in self._machines.values()]
-
-    def jobs(self) -> list[Job]:
-        return [self._job(run) for run in self._runs]
+        self._runs, self._starts = world.runs_at(now), world.estimate_starts(now)
+        self.nodes = [self._node(machine) for machine in self._machines.values()]
+        self.jobs = [self._job(run) for run in self._runs]
 
     def _node(self, machine: Machine) -> Node:
         status = machine.status(self._now)
@@ -69,6 +61,7 @@ class SiteRows:
             if placement.machine == machine.key and run.holds_cards(self._now)
         ]
         spare = 2 * machine.gpus - sum(_share(run, placement) for run, placement in holders)
+        total, used = machine.gpus * SLICES_PER_CARD, sum(run.slices for run, _ in holders)
         return Node(
             provider=self._provider,
             key=machine.key,
@@ -78,7 +71,7 @@ class SiteRows:
             status_since=moment(machine.down_since or machine.stopped_at or machine.restarted_at),
             gpu_model=machine.model,
             cards=tuple(self._card(machine, index, holders) for index in range(machine.gpus)),
-            slices=_slices(machine, holders),
+            slices=(Slice(name="mig-1g.10gb", total=total, used=used),) if machine.sliced else (),
             room=Room(cpus=spare * CPUS_PER_GPU, memory_gib=spare * MEMORY_GIB_PER_GPU),
             rented=machine.rented,
             cost_per_hour=STOPPED_PRICE if status == "stopped" else machine.price,
@@ -89,23 +82,16 @@ class SiteRows:
             owner=machine.owner,
             created_at=moment(machine.created_at),
             launch_id=machine.launch_id,
-            actions=self._node_actions(machine),
+            actions=_offered(
+                shell=status == "ready" and not self._cluster,
+                terminate=machine.rented and status != "terminating",
+                stop=self._stoppable and status == "ready",
+                start=self._stoppable and status == "stopped",
+            ),
         )
-
-    def _node_actions(self, machine: Machine) -> frozenset[Action]:
-        status = machine.status(self._now)
-        possible: dict[Action, bool] = {
-            "shell": status == "ready" and not self._cluster,
-            "terminate": machine.rented and status != "terminating",
-            "stop": self._stoppable and status == "ready",
-            "start": self._stoppable and status == "stopped",
-        }
-        return frozenset(action for action, applies in possible.items() if applies)
 
     def _card(self, machine: Machine, index: int, holders: list[tuple[Run, Placement]]) -> Gpu:
-        jobs = tuple(
-            job_id(self._provider, run.key) for run, placement in holders if index in placement.cards
-        )
+        jobs = tuple(job_id(self._provider, run.key) for run, where in holders if index in where.cards)
         fault = CARD_FAULT if index == machine.faulty_card else None
         state: CardState = "free"
         if fault or machine.status(self._now) in ("down", "stopped"):
@@ -121,11 +107,6 @@ class SiteRows:
         finished = status in ("succeeded", "failed")
         hindrance = self._hindrance(run)
         machine = self._machines.get(run.placements[0].machine) if run.placements else None
-        actions: dict[Action, bool] = {
-            "logs": True,
-            "shell": status == "running",
-            "terminate": status != "terminating",
-        }
         return Job(
             provider=self._provider,
             key=run.key,
@@ -152,7 +133,7 @@ class SiteRows:
             lease_expires_at=None if finished else moment(run.lease_expires_at),
             enforces_own_lease=self._cluster,
             launch_id=run.launch_id,
-            actions=frozenset(action for action, applies in actions.items() if applies),
+            actions=_offered(logs=True, shell=status == "running", terminate=status != "terminating"),
         )
 
     def _replica(self, run: Run, rank: int) -> Replica:
@@ -218,15 +199,12 @@ def _event(at: float | None, reason: str, message: str, *, warning: bool = False
     return Event(at=moment(at), reason=reason, message=message, warning=warning, count=count)
 
 
+def _offered(**actions: bool) -> frozenset[Any]:
+    return frozenset(action for action, applies in actions.items() if applies)
+
+
 def _share(run: Run, placement: Placement) -> float:
     return run.slices / SLICES_PER_CARD or len(placement.cards)
-
-
-def _slices(machine: Machine, holders: list[tuple[Run, Placement]]) -> tuple[Slice, ...]:
-    if not machine.sliced:
-        return ()
-    used = sum(run.slices for run, _ in holders)
-    return (Slice(name="mig-1g.10gb", total=machine.gpus * SLICES_PER_CARD, used=used),)
 
 
 def _demand(run: Run) -> Demand:

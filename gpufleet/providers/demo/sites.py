@@ -1,11 +1,25 @@
-"""What each site holds when the demo opens. The fleet finds the problems in it as it would anywhere."""
+"""What each site holds when the demo opens, and what the clouds rent out. The prices are made up."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpufleet.providers.demo.world import Activity, Machine, Placement, RecurringJob, Run, World
+from gpufleet.providers.demo.world import (
+    CPUS_PER_GPU,
+    MEMORY_GIB_PER_GPU,
+    Activity,
+    Machine,
+    Placement,
+    RecurringJob,
+    Run,
+    World,
+    memory_gib,
+    moment,
+)
+from gpufleet.sdk import Offer
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 ALL = range(8)
+
+RESTOCK_SECONDS = 90
 
 
 class _Builder:
@@ -23,28 +37,17 @@ class _Builder:
     def run(
         self, name: str, owner: str, activity: Activity, age: float, on: dict[str, range], **more: Any
     ) -> None:
-        placements = tuple(Placement(machine, tuple(cards)) for machine, cards in on.items())
-        run = Run(
-            key=name,
-            name=name,
-            owner=owner,
-            activity=activity,
-            gpus=len(placements[0].cards),
-            replicas=len(placements),
-            placements=placements,
-            created_at=self.now - age - 20,
-            started_at=self.now - age,
-            **{"kind": self._kind, **more},
-        )
+        """With no machines in `on`, it is queued."""
+        fields = {"key": name, "kind": self._kind, "created_at": self.now - age, **more}
+        if placements := tuple(Placement(machine, tuple(cards)) for machine, cards in on.items()):
+            fields |= {"gpus": len(placements[0].cards), "replicas": len(placements)}
+            fields |= {"created_at": self.now - age - 20, "started_at": self.now - age}
+        run = Run(name=name, owner=owner, activity=activity, placements=placements, **fields)
         self.world.runs.append(run)
 
-    def recurring(
-        self, name: str, owner: str, machine: str, cards: range, period: int, duration: int
-    ) -> None:
+    def recurring(self, name: str, owner: str, machine: str, cards: range, **timing: int) -> None:
         placement = Placement(machine, tuple(cards))
-        self.world.recurring.append(
-            RecurringJob(name=name, owner=owner, placement=placement, period=period, duration=duration)
-        )
+        self.world.recurring.append(RecurringJob(name=name, owner=owner, placement=placement, **timing))
 
 
 def prod(now: float) -> World:
@@ -69,16 +72,7 @@ def prod(now: float) -> World:
     three_nodes = {f"l40s-{n:02}": range(3) for n in range(1, 4)}
     site.run("embed-api", "serving", "serve", 23 * DAY, three_nodes, kind="Deployment")
     site.recurring("transcribe", "speech", "l40s-04", range(2), period=170, duration=120)
-    waiting = Run(
-        key="sft-70b",
-        name="sft-70b",
-        owner="alignment",
-        activity="train",
-        gpus=8,
-        model="H100",
-        created_at=now - 38 * MINUTE,
-    )
-    site.world.runs.append(waiting)
+    site.run("sft-70b", "alignment", "train", 38 * MINUTE, {}, gpus=8, model="H100")
     return site.world
 
 
@@ -142,3 +136,53 @@ def lab(now: float) -> World:
     site.run("grasp-policy", "robotics", "train", 8 * HOUR, {"bench-1": range(3)})
     site.run("splat-render", "vision", "batch", 95 * MINUTE, {"bench-3": range(1)})
     return site.world
+
+
+class Product(NamedTuple):
+    model: str
+    sizes: tuple[int, ...]
+    price_per_gpu_hour: float
+    region: str
+    stock: str = "high"  # "low", "none", or "sporadic": sold out for a while, then back
+    tier: str = "on-demand"
+
+    def offer(self, provider: str, gpus: int, now: float) -> Offer:
+        available = now // RESTOCK_SECONDS % 2 == 1 if self.stock == "sporadic" else self.stock != "none"
+        return Offer(
+            provider=provider,
+            key=f"{gpus}x-{self.model.lower()}",
+            gpu_model=self.model,
+            gpus=gpus,
+            region=self.region,
+            tier=self.tier,
+            price_per_hour=round(self.price_per_gpu_hour * gpus, 2),
+            available=available,
+            stock=("high" if self.stock == "high" else "low") if available else None,
+            gpu_memory_gib=memory_gib(self.model),
+            cpus=2 * CPUS_PER_GPU * gpus,
+            memory_gib=2 * MEMORY_GIB_PER_GPU * gpus,
+            as_of=moment(now),
+        )
+
+
+PRODUCTS = {
+    "cirrus": (
+        Product("B200", (8,), 5.2, "us-east", "sporadic"),
+        Product("H200", (8,), 3.9, "us-west", "low"),
+        Product("H100-SXM", (1, 2, 4, 8), 3.4, "us-east"),
+        Product("H100-PCIe", (1,), 2.6, "us-west"),
+        Product("A100-80GB-SXM", (4, 8), 1.7, "us-east"),
+        Product("A10", (1,), 0.7, "us-west"),
+    ),
+    "podbay": (
+        Product("H200", (1, 2, 4), 3.75, "eu-north"),
+        Product("H100-SXM", (1, 2, 4, 8), 2.85, "eu-north", "low"),
+        Product("H100-SXM", (8,), 2.35, "us-central", "none", "community"),
+        Product("MI300X", (8,), 2.45, "us-central", "none"),
+        Product("A100-80GB-SXM", (1, 2), 1.45, "eu-north"),
+        Product("L40S", (1, 2, 4), 0.95, "eu-north"),
+        Product("RTX-4090", (1, 2), 0.6, "eu-north"),
+        Product("RTX-4090", (1,), 0.35, "us-central", "low", "community"),
+        Product("L4", (1,), 0.45, "eu-north"),
+    ),
+}

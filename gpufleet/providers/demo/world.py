@@ -1,15 +1,21 @@
-"""The machines and runs of one simulated site. Times are Unix times, and status follows from the clock."""
+"""One simulated site, and where it is saved. Times are Unix times, and status follows from the clock."""
 
 import copy
+import fcntl
 import math
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from gpufleet.sdk import JobStatus, NodeStatus
+from gpufleet.sdk import JobStatus, NodeStatus, Rejected, write_private_file
 from gpufleet.sdk.catalog import matches, spec
+from gpufleet.sdk.files import make_private_folder, set_aside
 
 BOOT_SECONDS = 4
 START_SECONDS = 1
@@ -20,6 +26,8 @@ MEMORY_GIB_PER_GPU = 96
 SLICES_PER_CARD = 7
 
 Activity = Literal["train", "serve", "batch", "idle", "crash", "command"]
+
+RESET_AFTER_SECONDS = 6 * 3600
 
 
 class Machine(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -162,10 +170,10 @@ class World(msgspec.Struct, kw_only=True):
             self.runs.append(found)
         return found
 
-    def runs_on(self, machine: Machine) -> list[Run]:
-        return [
-            run for run in self.runs if any(placement.machine == machine.key for placement in run.placements)
-        ]
+    def delete_runs_on(self, machine: Machine, now: float) -> None:
+        for run in self.runs:
+            if any(placement.machine == machine.key for placement in run.placements):
+                run.deleted_at = run.deleted_at or now
 
     def place(self, run: Run, now: float) -> tuple[Placement, ...]:
         """A separate machine for each replica, the fullest first. Empty unless all replicas fit."""
@@ -179,9 +187,7 @@ class World(msgspec.Struct, kw_only=True):
         if len(fitting) < run.replicas:
             return ()
         fitting.sort(key=lambda placement: len(placement.cards))
-        return tuple(
-            Placement(placement.machine, placement.cards[: run.gpus]) for placement in fitting[: run.replicas]
-        )
+        return tuple(Placement(one.machine, one.cards[: run.gpus]) for one in fitting[: run.replicas])
 
     def schedule(self, now: float) -> list[Run]:
         """Start the queued runs that fit, oldest first, and return them."""
@@ -225,3 +231,44 @@ def _held(runs: list[Run], now: float) -> set[tuple[str, int]]:
 
 def _passed(time: float | None, now: float) -> bool:
     return time is not None and time <= now
+
+
+class WorldStore:
+    """Nothing is stored until the first change, so an untouched demo always opens in its initial state."""
+
+    def __init__(self, folder: Path, initial: Callable[[float], World]) -> None:
+        self._path = folder / "world.json"
+        self._initial = initial
+        self._began_at: float | None = None
+        self._lock = threading.Lock()  # On NFS, a file lock does not keep a process's own threads apart.
+
+    def read(self, now: float, *, to_change: bool = False) -> World:
+        try:
+            world = msgspec.json.decode(self._path.read_bytes(), type=World)
+            if abs(now - world.changed_at) < RESET_AFTER_SECONDS:
+                return world
+        except ValueError:
+            if to_change:
+                set_aside(self._path)
+        except OSError as error:
+            if to_change and not isinstance(error, FileNotFoundError):
+                raise
+        if self._began_at is None or abs(now - self._began_at) >= RESET_AFTER_SECONDS:
+            self._began_at = now
+        return self._initial(self._began_at)
+
+    @contextmanager
+    def change(self, now: float) -> Iterator[World]:
+        """The world, saved if the block raises nothing. It is locked against other processes."""
+        try:
+            lock_path = make_private_folder(self._path.parent) / "lock"
+            with self._lock, os.fdopen(os.open(lock_path, os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield (world := self.read(now, to_change=True))
+                world.changed_at = now
+                write_private_file(self._path, msgspec.json.encode(world))
+        except OSError as error:
+            raise Rejected(
+                f"The demo cannot save {self._path}: {error.strerror}",
+                "Make room there, or set XDG_STATE_HOME to a folder that you can write.",
+            ) from error

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
+from gpufleet.providers.kubernetes.objects import Fields
 from gpufleet.sdk import Check, Deadline, ProviderError
 from gpufleet.sdk.threads import in_parallel
 
@@ -15,48 +17,39 @@ IDENTITY_REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 REVIEW_UNAVAILABLE = (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN)
 
 
-class Permission(NamedTuple):
-    verb: str
-    resource: str  # as `kubectl create role` takes it: `jobs.batch`, `pods/log`
-
-    def __str__(self) -> str:
-        return f"{self.verb} {self.resource}"
-
-    def attributes(self, namespace: str) -> dict[str, str]:
-        kind, _, part = self.resource.partition("/")
-        plural, _, group = kind.partition(".")
-        return {
-            "verb": self.verb,
-            "group": group,
-            "resource": plural,
-            "subresource": part,
-            "namespace": namespace,
-        }
+class _Version(msgspec.Struct, rename="camel"):
+    git_version: str
 
 
-class _Decision(msgspec.Struct):
-    allowed: bool = False
+class _UserInfo(Fields, frozen=True):
+    username: str = ""
+    groups: tuple[str, ...] = ()
 
 
-class _AccessReview(msgspec.Struct):
-    status: _Decision
+class _ReviewStatus(Fields, frozen=True):
+    allowed: bool = False  # of an access review
+    user_info: _UserInfo = _UserInfo()  # of an identity review
 
 
-def can_i(client: Client, permission: Permission, namespace: str, deadline: Deadline) -> bool:
-    """An empty `namespace` means all of them."""
-    question = {"spec": {"resourceAttributes": permission.attributes(namespace)}}
-    return client.send("POST", ACCESS_REVIEWS, question, _AccessReview, deadline).status.allowed
+class _Review(msgspec.Struct):
+    status: _ReviewStatus
+
+
+def can_i(client: Client, permission: str, namespace: str, deadline: Deadline) -> bool:
+    """`permission` is written as `list jobs.batch` or `get pods/log`. An empty `namespace` means all."""
+    verb, resource = permission.split()
+    kind, _, part = resource.partition("/")
+    plural, _, group = kind.partition(".")
+    asked = {"verb": verb, "group": group, "resource": plural, "subresource": part, "namespace": namespace}
+    question = {"spec": {"resourceAttributes": asked}}
+    return client.send("POST", ACCESS_REVIEWS, question, _Review, deadline).status.allowed
 
 
 class Ability(NamedTuple):
     name: str
-    needs: str
+    needs: str  # permissions, separated by commas
     otherwise: str = ""
     severity: Literal["warning", "failed"] = "warning"
-
-    @property
-    def permissions(self) -> list[Permission]:
-        return [Permission(*need.split()) for need in self.needs.split(", ")]
 
 
 CLUSTER_ABILITIES = (
@@ -77,34 +70,23 @@ NAMESPACE_ABILITIES = (
 )
 
 
-class _Version(msgspec.Struct, rename="camel"):
-    git_version: str
-
-
-class _UserInfo(msgspec.Struct):
-    username: str = ""
-    groups: tuple[str, ...] = ()
-
-
-class _Identity(msgspec.Struct, rename="camel"):
-    user_info: _UserInfo = msgspec.field(default_factory=_UserInfo)
-
-
-class _Review(msgspec.Struct):
-    status: _Identity
-
-
 def access_checks(client: Client, namespaces: Sequence[str], deadline: Deadline) -> Iterator[Check]:
     """A failure to reach the cluster or to log in is the last check."""
     try:
-        yield from _server_checks(client, deadline)
-        yield from _identity_checks(client, deadline)
-        yield from _permission_checks(client, namespaces, deadline)
+        yield from _login_checks(client, deadline)
+        try:
+            yield from _ability_checks(client, "", CLUSTER_ABILITIES, deadline)
+            for namespace in dict.fromkeys(namespaces):
+                yield from _ability_checks(client, namespace, NAMESPACE_ABILITIES, deadline)
+        except ApiError as error:
+            if error.status not in REVIEW_UNAVAILABLE:
+                raise
+            yield Check(outcome="warning", finding=f"The cluster does not say what you may do: {error.cause}")
     except ProviderError as error:
         yield Check(outcome="failed", finding=error.cause, fix=error.fix or None)
 
 
-def _server_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
+def _login_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
     access = client.access
     source = ", ".join(map(str, access.files)) or "this pod's service account"
     yield Check(outcome="ok", finding=f"Context {access.context}, from {source}")
@@ -116,9 +98,6 @@ def _server_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
             finding="The server's certificate is not checked",
             fix="Replace `insecure-skip-tls-verify` in the kubeconfig with `certificate-authority`.",
         )
-
-
-def _identity_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
     try:
         person = client.send("POST", IDENTITY_REVIEWS, {}, _Review, deadline).status.user_info
     except ApiError as error:
@@ -132,36 +111,19 @@ def _identity_checks(client: Client, deadline: Deadline) -> Iterator[Check]:
     yield Check(outcome="ok", finding=f"Logged in as {person.username}" + (f" ({groups})" if groups else ""))
 
 
-def _permission_checks(client: Client, namespaces: Sequence[str], deadline: Deadline) -> Iterator[Check]:
-    try:
-        yield from _ability_checks(client, "", CLUSTER_ABILITIES, deadline)
-        for namespace in dict.fromkeys(namespaces):
-            yield from _ability_checks(client, namespace, NAMESPACE_ABILITIES, deadline)
-    except ApiError as error:
-        if error.status not in REVIEW_UNAVAILABLE:
-            raise
-        yield Check(outcome="warning", finding=f"The cluster does not say what you may do: {error.cause}")
-
-
-def _allowed(
-    client: Client, asked: Sequence[Permission], namespace: str, deadline: Deadline
-) -> set[Permission]:
-    answers = in_parallel(lambda permission: can_i(client, permission, namespace, deadline), asked)
-    return {permission for permission, yes in zip(asked, answers, strict=True) if yes}
-
-
 def _ability_checks(
     client: Client, namespace: str, abilities: Sequence[Ability], deadline: Deadline
 ) -> Iterator[Check]:
-    asked = list({permission for ability in abilities for permission in ability.permissions})
-    allowed = _allowed(client, asked, namespace, deadline)
-    where, role = (
-        (f"In {namespace}", "a Role there") if namespace else ("Across the cluster", "a ClusterRole")
-    )
-    if granted := [ability.name for ability in abilities if allowed.issuperset(ability.permissions)]:
+    needs = {ability: ability.needs.split(", ") for ability in abilities}
+    asked = list(set().union(*needs.values()))
+    answers = in_parallel(lambda permission: can_i(client, permission, namespace, deadline), asked)
+    allowed = set(compress(asked, answers))
+    where = f"In {namespace}" if namespace else "Across the cluster"
+    role = "a Role there" if namespace else "a ClusterRole"
+    if granted := [ability.name for ability in abilities if allowed.issuperset(needs[ability])]:
         yield Check(outcome="ok", finding=f"{where} you may {', '.join(granted)}")
     for ability in abilities:
-        if lacking := [str(permission) for permission in ability.permissions if permission not in allowed]:
+        if lacking := [permission for permission in needs[ability] if permission not in allowed]:
             effect = f", so {ability.otherwise}" if ability.otherwise else ""
             yield Check(
                 outcome=ability.severity,

@@ -1,12 +1,12 @@
 """The facts and events in the details of a node or job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.reflector import Reflector
 from gpufleet.providers.kubernetes.conventions import ZONE_KEYS
 from gpufleet.providers.kubernetes.kinds import api_path
-from gpufleet.providers.kubernetes.nodes.labels import first
+from gpufleet.providers.kubernetes.nodes.hardware import first
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
 from gpufleet.providers.kubernetes.objects import LONG_AGO, EventObject
 from gpufleet.providers.kubernetes.resources import GIB, accelerators
@@ -34,13 +34,25 @@ def describe(client: Client, target: Target, deadline: Deadline) -> Details:
     else:
         facts, namespace = dict(_job_facts(target)), target.namespace
         selectors = [f"involvedObject.uid={uid}" for uid in _subjects(target.handle)]
-    events: Sequence[Event] = ()
+    path, events = api_path("v1", "events", namespace), list[EventObject]()
     try:
-        events = _events(client, namespace, selectors, deadline)
+        for selector in selectors:
+            events += Reflector(client, path, EventObject, {"fieldSelector": selector}).items(deadline)
     except ApiError as error:
         facts["Events"] = f"cannot be read: {error.cause}"
-    return Details(
-        facts=[Fact(label=label, value=value) for label, value in facts.items() if value], events=events
+    events.sort(key=lambda event: event.last_seen or LONG_AGO)
+    shown = [Fact(label=label, value=value) for label, value in facts.items() if value]
+    return Details(facts=shown, events=[_event(event) for event in events[-MOST_EVENTS:]])
+
+
+def _event(event: EventObject) -> Event:
+    return Event(
+        at=event.last_seen,
+        reason=event.reason,
+        message=event.message,
+        subject=event.involved_object.name,
+        warning=event.type == "Warning",
+        count=event.series.count if event.series else event.count,
     )
 
 
@@ -68,10 +80,8 @@ def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
     yield "Started by", f"{manager.kind} {manager.name}" if manager else None
     yield "Queue", job.queue
     requests = {pod.accelerators for pod in pods} | {batch.accelerators for batch in batch_jobs}
-    yield (
-        "Each pod asks for",
-        " or ".join(sorted(f"{count} {name}" for one in requests for name, count in one)),
-    )
+    amounts = sorted(f"{count} {name}" for one in requests for name, count in one)
+    yield "Each pod asks for", " or ".join(amounts)
     if (batch := workload.root_job) and batch.completions is not None:
         yield "Completions", f"{batch.succeeded} of {batch.completions}, {batch.parallelism} at a time"
     yield "Priority", "below zero: others can preempt it" if any(pod.preemptible for pod in pods) else None
@@ -82,23 +92,3 @@ def _subjects(workload: Workload) -> list[str]:
     pods = sorted(workload.pods, key=lambda pod: pod.hindrance is None and pod.status != "failed")
     controllers = [*root.chain, *(job.uid for job in workload.batch_jobs[:2])]
     return list(dict.fromkeys([*controllers, *(pod.uid for pod in pods)]))[:MOST_SUBJECTS]
-
-
-def _events(
-    client: Client, namespace: str | None, selectors: Sequence[str], deadline: Deadline
-) -> list[Event]:
-    path = api_path("v1", "events", namespace)
-    found = [
-        Event(
-            at=event.last_seen,
-            reason=event.reason,
-            message=event.message,
-            subject=event.involved_object.name,
-            warning=event.type == "Warning",
-            count=event.series.count if event.series else event.count,
-        )
-        for selector in selectors
-        for batch in Reflector(client, path, EventObject, {"fieldSelector": selector}).batches(deadline)
-        for event in batch
-    ]
-    return sorted(found, key=lambda event: event.at or LONG_AGO)[-MOST_EVENTS:]

@@ -32,38 +32,34 @@ class Informer:
     skipped: int = 0  # items that could not be decoded
     parts: list["Informer"] = field(default_factory=list)  # the namespaces that are read in its place
 
+    @property
+    def forbidden(self) -> bool:
+        return self.refusal is not None and self.refusal.status == HTTPStatus.FORBIDDEN
 
+
+@dataclass
 class Informers:
     """All of its state, and every call of `on_change`, is under `lock`."""
 
-    def __init__(
-        self,
-        client: Client,
-        namespaces: Sequence[str],
-        mode: Mode,
-        on_change: Callable[[Collection, Sequence[Object], Sequence[str]], None],
-        deadline: Deadline,
-    ) -> None:
-        self._client = client
-        self._namespaces = namespaces
-        self._mode = mode
-        self._on_change = on_change
-        self._deadline = deadline
-        self._informers: dict[Collection, Informer] = {}
+    client: Client
+    namespaces: Sequence[str]
+    mode: Mode
+    on_change: Callable[[Collection, Sequence[Object], Sequence[str]], None]
+    deadline: Deadline
+
+    def __post_init__(self) -> None:
+        self.by_collection: dict[Collection, Informer] = {}
         self.lock = threading.Lock()
         self.changed = threading.Event()
         self.settled = threading.Event()  # nothing is loading, or something has failed
         self.failure: Exception | None = None
 
     def want(self, collection: Collection) -> None:
-        if collection not in self._informers:
-            self._informers[collection] = self._start(collection, None)
-
-    def get(self, collection: Collection) -> Informer | None:
-        return self._informers.get(collection)
+        if collection not in self.by_collection:
+            self.by_collection[collection] = self._start(collection, None)
 
     def all(self) -> list[Informer]:
-        return [informer for whole in self._informers.values() for informer in (whole, *whole.parts)]
+        return [informer for whole in self.by_collection.values() for informer in (whole, *whole.parts)]
 
     @property
     def loading(self) -> bool:
@@ -71,9 +67,7 @@ class Informers:
 
     @property
     def rows_are_loading(self) -> bool:
-        return any(
-            informer.loading for informer in self.all() if informer.collection not in kinds.PENDING_REASONS
-        )
+        return any(one.loading for one in self.all() if one.collection not in kinds.PENDING_REASONS)
 
     def _start(self, collection: Collection, namespace: str | None) -> Informer:
         informer = Informer(collection, namespace)
@@ -84,7 +78,7 @@ class Informers:
     def _run(self, informer: Informer) -> None:
         try:
             while (refusal := self._read(informer)) and self._handle_refusal(informer, refusal):
-                self._deadline.sleep(RETRY_SECONDS)
+                self.deadline.sleep(RETRY_SECONDS)
         except Exception as error:
             with self.lock:
                 self.failure = self.failure or error
@@ -92,11 +86,14 @@ class Informers:
 
     def _read(self, informer: Informer) -> ApiError | None:
         """Returns why the listing was refused, if it was. A later failure means a stale copy, and raises."""
+        kind, versions, item_type, plural, _, selector = informer.collection
         refusal = None
-        for version in informer.collection.versions:
+        for version in versions:
             begun = False
             try:
-                reflector = self._reflector(informer, version)
+                plural = plural or find_plural(self.client, version, kind, self.deadline)
+                path = api_path(version, plural, informer.namespace)
+                reflector = Reflector(self.client, path, item_type, {"fieldSelector": selector})
                 for delta in self._deltas(reflector):
                     begun = True
                     self._deliver(informer, delta, reflector.skipped)
@@ -110,45 +107,31 @@ class Informers:
                     break
         return refusal
 
-    def _reflector(self, informer: Informer, version: str) -> Reflector[Object]:
-        collection = informer.collection
-        plural = collection.plural or find_plural(self._client, version, collection.kind, self._deadline)
-        path = api_path(version, plural, informer.namespace)
-        return Reflector(
-            self._client, path, collection.item_type, {"fieldSelector": collection.field_selector}
-        )
-
     def _deltas(self, reflector: Reflector[Object]) -> Iterator[Delta[Object]]:
-        if self._mode == "watched":
-            yield from reflector.follow(self._deadline)
+        if self.mode == "watched":
+            yield from reflector.follow(self.deadline)
         else:
-            for batch in reflector.batches(self._deadline, consistent=self._mode == "consistent"):
+            for batch in reflector.batches(self.deadline, consistent=self.mode == "consistent"):
                 yield Delta(batch, synced=False)
             yield Delta()
 
     def _deliver(self, informer: Informer, delta: Delta[Object], skipped: int) -> None:
         progress = (not delta.synced, None, skipped)
         with self.lock:
-            if (
-                delta.updated
-                or delta.removed
-                or progress != (informer.loading, informer.refusal, informer.skipped)
-            ):
-                self._on_change(informer.collection, delta.updated, delta.removed)
+            progressed = progress != (informer.loading, informer.refusal, informer.skipped)
+            if delta.updated or delta.removed or progressed:
+                self.on_change(informer.collection, delta.updated, delta.removed)
                 informer.loading, informer.refusal, informer.skipped = progress
                 self._notify()
 
     def _handle_refusal(self, informer: Informer, refusal: ApiError) -> bool:
         """Say whether to retry. Where listing all namespaces is forbidden, start reading the user's own."""
-        forbidden = refusal.status == HTTPStatus.FORBIDDEN
         with self.lock:
             informer.loading, informer.refusal = False, None if refusal.not_found else refusal
-            if forbidden and informer.namespace is None and informer.collection.namespaced:
-                informer.parts = [
-                    self._start(informer.collection, namespace) for namespace in self._namespaces
-                ]
+            if informer.forbidden and informer.namespace is None and informer.collection.namespaced:
+                informer.parts = [self._start(informer.collection, name) for name in self.namespaces]
             self._notify()
-        return self._mode == "watched" and not (refusal.not_found or forbidden)
+        return self.mode == "watched" and not (refusal.not_found or informer.forbidden)
 
     def _notify(self) -> None:
         self.changed.set()

@@ -4,20 +4,9 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote
 
+from gpufleet.providers.kubernetes import objects
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.objects import (
-    ClaimObject,
-    EventObject,
-    Fields,
-    JobObject,
-    KueueWorkloadObject,
-    Named,
-    NodeObject,
-    Object,
-    PodObject,
-    QuotaObject,
-    SliceObject,
-)
+from gpufleet.providers.kubernetes.objects import Fields, Named, Object
 from gpufleet.sdk import Deadline
 
 
@@ -27,26 +16,24 @@ class Collection(NamedTuple):
     item_type: type[Object]
     plural: str | None = None  # None: ask the server
     namespaced: bool = True
-    field_selector: str | None = None
+    selector: str | None = None  # of fields
 
 
 _DRA = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
 _KUEUE = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 
-NODES = Collection("Node", ("v1",), NodeObject, "nodes", namespaced=False)
-PODS = Collection("Pod", ("v1",), PodObject, "pods")
-JOBS = Collection("Job", ("batch/v1",), JobObject, "jobs")
-QUOTAS = Collection("ResourceQuota", ("v1",), QuotaObject, "resourcequotas")
-SLICES = Collection("ResourceSlice", _DRA, SliceObject, "resourceslices", namespaced=False)
-CLAIMS = Collection("ResourceClaim", _DRA, ClaimObject, "resourceclaims")
-FAILED_CREATES = Collection("Event", ("v1",), EventObject, "events", field_selector="reason=FailedCreate")
-KUEUE_WORKLOADS = Collection("Workload", _KUEUE, KueueWorkloadObject, "workloads")
+NODES = Collection("Node", ("v1",), objects.NodeObject, "nodes", namespaced=False)
+PODS = Collection("Pod", ("v1",), objects.PodObject, "pods")
+JOBS = Collection("Job", ("batch/v1",), objects.JobObject, "jobs")
+QUOTAS = Collection("ResourceQuota", ("v1",), objects.QuotaObject, "resourcequotas")
+SLICES = Collection("ResourceSlice", _DRA, objects.SliceObject, "resourceslices", namespaced=False)
+CLAIMS = Collection("ResourceClaim", _DRA, objects.ClaimObject, "resourceclaims")
+FAILED_CREATES = Collection("Event", ("v1",), objects.EventObject, "events", selector="reason=FailedCreate")
+KUEUE_WORKLOADS = Collection("Workload", _KUEUE, objects.KueueWorkloadObject, "workloads")
 
 ALWAYS_READ = (NODES, PODS, JOBS, SLICES, QUOTAS)
-PENDING_REASONS = (
-    FAILED_CREATES,
-    KUEUE_WORKLOADS,
-)  # They only say why a job waits, and events can be slow to list.
+# These only say why a job waits, and events can be slow to list.
+PENDING_REASONS = (FAILED_CREATES, KUEUE_WORKLOADS)
 
 _BUILT_IN_VERSIONS = ("v1", "apps/v1", "batch/v1")
 

@@ -1,25 +1,11 @@
 """One pod, fetched for its log or a command in it, with the state of each container."""
 
-from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.conventions import DEFAULT_CONTAINER
-from gpufleet.providers.kubernetes.kinds import api_path
-from gpufleet.providers.kubernetes.objects import Container, ContainerStatus, Object, PodSpec, PodState
-from gpufleet.sdk import Deadline, ProviderError
+from gpufleet.providers.kubernetes.objects import ContainerStatus, PodObject
+from gpufleet.sdk import ProviderError
 
 
-class _Spec(PodSpec, frozen=True):
-    ephemeral_containers: tuple[Container, ...] = ()
-    restart_policy: str = "Always"
-
-
-class _State(PodState, frozen=True):
-    ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
-
-
-class LivePod(Object, frozen=True):
-    spec: _Spec = _Spec()
-    status: _State = _State()
-
+class LivePod(PodObject, frozen=True):
     def choose_container(self, wanted: str | None) -> str:
         """As kubectl does: the one named, else the one that the pod prefers, else its first."""
         spec = self.spec
@@ -32,12 +18,8 @@ class LivePod(Object, frozen=True):
         return preferred if preferred in names else names[0]
 
     def container(self, name: str) -> ContainerStatus:
-        status = self.status
-        known = (
-            *status.container_statuses,
-            *status.init_container_statuses,
-            *status.ephemeral_container_statuses,
-        )
+        known = self.status.container_statuses + self.status.init_container_statuses
+        known += self.status.ephemeral_container_statuses
         return next((each for each in known if each.name == name), ContainerStatus(name=name))
 
     def has_ended(self, name: str) -> bool:
@@ -65,11 +47,3 @@ class LivePod(Object, frozen=True):
             if container.name == name:
                 return container.restart_policy or self.spec.restart_policy.replace("Always", "OnFailure")
         return "Never"
-
-
-def pod_path(namespace: str, pod: str) -> str:
-    return api_path("v1", "pods", namespace, pod)
-
-
-def fetch_pod(client: Client, path: str, deadline: Deadline) -> LivePod:
-    return client.get(path, LivePod, deadline)

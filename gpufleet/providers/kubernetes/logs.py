@@ -9,7 +9,8 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.live_pod import LivePod, fetch_pod, pod_path
+from gpufleet.providers.kubernetes.kinds import api_path
+from gpufleet.providers.kubernetes.live_pod import LivePod
 from gpufleet.sdk import Deadline, LogOptions, ProviderError
 from gpufleet.sdk.http import Params, Silent
 
@@ -21,7 +22,7 @@ FAILURES_BEFORE_FIRST_REPLY = 3
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[+-]\d\d:\d\d)) ")
 _MAY_BECOME_STAMP = re.compile(rb"\d[\dTZ:.+-]{0,34}")
 _PIECE = re.compile(rb"[^\n]*\n|[^\n]+")
-# Standard output and standard error are stamped apart, so the order of stamps is only nearly that of lines.
+# stdout and stderr are timestamped separately, so timestamps can be slightly out of order.
 OVERLAP = timedelta(seconds=1)
 RECENT_STAMPS = 10_000
 
@@ -29,8 +30,8 @@ RECENT_STAMPS = 10_000
 def pod_logs(
     client: Client, namespace: str, pod: str, options: LogOptions, deadline: Deadline
 ) -> Iterator[bytes]:
-    path = pod_path(namespace, pod)
-    state = fetch_pod(client, path, deadline)
+    path = api_path("v1", "pods", namespace, pod)
+    state = client.get(path, LivePod, deadline)
     container = state.choose_container(options.container)
     if options.follow and not options.previous:
         yield from _Follower(client, path, container, options.tail, deadline).follow(state)
@@ -100,13 +101,9 @@ class _Follower:
         self._note_reply(restarts)
 
     def _read(self, choice: Params) -> Iterator[bytes]:
-        params = {
-            "container": self._container,
-            "timestamps": True,
-            "sinceTime": self._cursor.since_time,
-            **choice,
-        }
-        chunks = self._client.stream(f"{self._path}/log", self._deadline, params, silence=QUIET_SECONDS)
+        params = {"container": self._container, "timestamps": True, "sinceTime": self._cursor.since_time}
+        path = f"{self._path}/log"
+        chunks = self._client.stream(path, self._deadline, {**params, **choice}, silence=QUIET_SECONDS)
         with closing(chunks):
             yield from self._cursor.unseen(chunks)
 
@@ -118,35 +115,24 @@ class _Follower:
         while True:
             self._deadline.sleep(min(PAUSE_SECONDS * (1 + self._failures), LONGEST_PAUSE_SECONDS), "the log")
             try:
-                state = fetch_pod(self._client, self._path, self._deadline)
+                state = self._client.find(self._path, LivePod, self._deadline)
             except ProviderError as error:
-                if isinstance(error, ApiError) and error.reason == "NotFound":
-                    return None
                 self._raise_unless_retryable(error)
             else:
-                if not state.container(self._container).has_started:
+                if state and not state.container(self._container).has_started:
                     self._failures = 0
-                return state if state.metadata.uid == uid else None
+                return state if state and state.metadata.uid == uid else None
 
     def _raise_unless_retryable(self, error: ProviderError) -> None:
         if not self._failures:
             self._failing_since = time.monotonic()
         self._failures += 1
-        refused = isinstance(error, ApiError) and error.status in (
-            HTTPStatus.UNAUTHORIZED,
-            HTTPStatus.FORBIDDEN,
-        )
-        never_worked = isinstance(error, ApiError) and self._restarts is None
-        if (
-            refused
-            or self._deadline.ended
-            or (never_worked and self._failures >= FAILURES_BEFORE_FIRST_REPLY)
-        ):
-            raise error
-        if (
-            self._failures > FAILURES_BEFORE_FIRST_REPLY
-            and time.monotonic() - self._failing_since > OUTAGE_SECONDS
-        ):
+        if isinstance(error, ApiError):
+            never_worked = self._restarts is None and self._failures >= FAILURES_BEFORE_FIRST_REPLY
+            if never_worked or error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                raise error
+        long_outage = time.monotonic() - self._failing_since > OUTAGE_SECONDS
+        if self._deadline.ended or (long_outage and self._failures > FAILURES_BEFORE_FIRST_REPLY):
             raise error
 
 

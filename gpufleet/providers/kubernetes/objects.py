@@ -32,8 +32,7 @@ class Reference(Fields, frozen=True):
         return self.api_version.rpartition("/")[0]
 
 
-class Metadata(Fields, frozen=True):
-    name: str = ""
+class Metadata(Named, frozen=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
@@ -103,13 +102,11 @@ class Resources(Fields, frozen=True):
     limits: Quantities = msgspec.field(default_factory=dict)
 
 
-class Port(Fields, frozen=True):
-    name: str = ""
+class Port(Named, frozen=True):
     container_port: int = 0
 
 
-class Container(Fields, frozen=True):
-    name: str = ""
+class Container(Named, frozen=True):
     image: str | None = None
     restart_policy: str = ""
     resources: Resources = Resources()
@@ -159,6 +156,8 @@ class PodSpec(Fields, frozen=True):
     node_name: str = ""
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
+    ephemeral_containers: tuple[Container, ...] = ()
+    restart_policy: str = "Always"
     resources: Resources | None = None
     overhead: Quantities | None = None
     priority: int = 0
@@ -208,6 +207,7 @@ class PodState(Conditions, frozen=True):
     start_time: datetime | None = None
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
+    ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[ClaimName, ...] = ()
     extended_resource_claim_status: ClaimName | None = None
 

@@ -2,9 +2,11 @@
 
 import base64
 import secrets
+import shlex
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
 from http import HTTPStatus
@@ -14,24 +16,23 @@ from wsproto import ConnectionType, events
 from wsproto.connection import Connection
 from wsproto.utilities import LocalProtocolError
 
-from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.live_pod import pod_path
+from gpufleet.providers.kubernetes.api.client import ApiError, Client, Status
+from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.sdk import Cancelled, Deadline, ProviderError, TimedOut
 from gpufleet.sdk.http import Dropped, Request, Response
-from gpufleet.sdk.threads import spawn
+from gpufleet.sdk.threads import begin
 
 PROTOCOL_V5 = "v5.channel.k8s.io"  # from Kubernetes 1.30: standard input can be closed
 PROTOCOL_V4 = "v4.channel.k8s.io"
 FRAME_BYTES = 32 << 10
 MAX_STATUS_BYTES = 1 << 20
 SENDER_EXIT_SECONDS = 2
+TTY_SILENCE_SECONDS = 40  # with pings unanswered; in raw mode, Ctrl-C is no way out of a dead connection
 WEBSOCKET_FIX = "Check that any proxy in front of the cluster passes WebSockets."
 MAX_OUTPUT_BYTES = 1 << 20
 SHOWN_OUTPUT_BYTES = 500
 # The API server also reports success when its own connection to the node breaks, so the pod must confirm it.
 SUCCEEDED = "gpufleet-command-succeeded"
-# Input that is left unread can break or stall that connection, so it is drained.
-RUN_ARGUMENTS = f'"$@" && printf {SUCCEEDED}; code=$?; cat >/dev/null; exit $code'
 
 
 class Channel(IntEnum):
@@ -43,13 +44,8 @@ class Channel(IntEnum):
     CLOSE = 255
 
 
-class _Cause(msgspec.Struct):
-    reason: str = ""
-    message: str = ""
-
-
 class _Details(msgspec.Struct):
-    causes: list[_Cause] = []
+    causes: list[Status] = []
 
 
 class _Outcome(msgspec.Struct):
@@ -133,16 +129,17 @@ def open_exec(
     client: Client,
     pod_path: str,
     container: str,
-    argv: Sequence[str],
+    script: str,
     deadline: Deadline,
+    protocols: Sequence[str] = (PROTOCOL_V5, PROTOCOL_V4),
     *,
-    protocols: Sequence[str],
     tty: bool = False,
-    silence: float = float("inf"),
 ) -> Iterator[ExecSession]:
-    """The command starts only if the server speaks one of `protocols`; otherwise this raises `ApiError`."""
-    params = {"container": container, "command": list(argv), "tty": tty}
-    params |= {"stdin": True, "stdout": True, "stderr": not tty}
+    """The script starts only if the server speaks one of `protocols`; otherwise this raises `ApiError`."""
+    # Now and then the runtime loses the end of an input that has no bytes, so a line is always sent first.
+    command = ["sh", "-c", script if tty else f"read -r _; {script}"]
+    params = {"container": container, "command": command, "stdin": True, "stdout": True}
+    params |= {"stderr": not tty, "tty": tty}
     headers = [
         ("Connection", "Upgrade"),
         ("Upgrade", "websocket"),
@@ -153,34 +150,32 @@ def open_exec(
     with client.http.open(Request("GET", f"{pod_path}/exec", params, headers), deadline) as response:
         if response.status != HTTPStatus.SWITCHING_PROTOCOLS:
             raise ApiError(response.status, "", "The cluster did not open a WebSocket", WEBSOCKET_FIX)
-        response.set_silence(silence)
-        yield ExecSession(response)
+        response.set_silence(TTY_SILENCE_SECONDS if tty else float("inf"))
+        session = ExecSession(response)
+        with suppress(Dropped):  # `wait` gives the reason.
+            session.write(b"" if tty else b"\n")
+        yield session
 
 
 @contextmanager
 def sending_in_background(send: Callable[[], None], running: Deadline) -> Iterator[None]:
     """Runs `send` on a thread, and cancels `running` after the block. If `send` fails, so does the block."""
-    failures: list[Exception] = []
 
     def run() -> None:
-        try:
+        with suppress(Cancelled, Dropped, TimedOut):  # The command may have ended. The reader reports that.
             send()
-        except (Cancelled, Dropped, TimedOut):
-            pass  # The command may have ended early. The reading side knows what happened.
-        except Exception as error:
-            failures.append(error)
-            running.cancel()
 
-    sender = spawn(run, "exec input")
+    sender = begin(run, "exec input")
+    sender.add_done_callback(lambda _: running.cancel() if sender.exception() else None)
     try:
         yield
     except Cancelled:
-        if failures:
-            raise failures[0] from None
+        if sender.done():
+            sender.result()
         raise
     finally:
         running.cancel()
-        sender.join(SENDER_EXIT_SECONDS)  # Or it could read a key that is meant for the dashboard.
+        wait([sender], SENDER_EXIT_SECONDS)  # Or it could read a key that is meant for the dashboard.
 
 
 def _exit_code(status: bytes) -> int:
@@ -211,7 +206,9 @@ def run_in_pod(
     deadline: Deadline,
 ) -> tuple[int, bytes]:
     """The exit code, and the last MAX_OUTPUT_BYTES of standard output and error together. It needs sh."""
-    path = pod_path(namespace, pod)
+    path = api_path("v1", "pods", namespace, pod)
+    # Input that is left unread can break or stall the API server's connection to the node, so it is drained.
+    command = f"{shlex.join(argv)} && printf {SUCCEEDED}; code=$?; cat >/dev/null; exit $code"
     output = bytearray()
 
     def keep(_: Channel, content: bytes) -> None:
@@ -219,29 +216,31 @@ def run_in_pod(
         del output[: -MAX_OUTPUT_BYTES - len(SUCCEEDED)]
 
     def start(script: str, protocol: str) -> ExecSession:
-        command = ["sh", "-c", script, "sh", *argv]
-        return stack.enter_context(open_exec(client, path, container, command, running, protocols=[protocol]))
+        return stack.enter_context(open_exec(client, path, container, script, running, [protocol]))
+
+    def upload() -> None:
+        for chunk in stdin:
+            running.check()
+            session.write(chunk)
+        if session.can_close_input:
+            session.close_input()
 
     with deadline.within() as running, ExitStack() as stack:
         try:
-            session = start(RUN_ARGUMENTS, PROTOCOL_V5)
+            session = start(command, PROTOCOL_V5)
         except ApiError as error:
-            if not _is_unknown_protocol(error):
+            # A cluster before 1.30 refuses the handshake itself, so its reply has no Kubernetes reason.
+            if error.status not in (400, 403) or error.reason == "Forbidden":
                 raise
             size, stdin = stack.enter_context(_spooled(stdin))
-            session = start(f"head -c {size} | ({RUN_ARGUMENTS})", PROTOCOL_V4)  # `head` ends the input.
-        with sending_in_background(lambda: _upload(session, stdin, running), running):
+            session = start(f"head -c {size} | ({command})", PROTOCOL_V4)  # `head` ends the input.
+        with sending_in_background(upload, running):
             code = session.wait(keep)
     before, confirmed, after = bytes(output).rpartition(SUCCEEDED.encode())
     if code == 0 and not confirmed:
         said = after[-SHOWN_OUTPUT_BYTES:].decode(errors="replace").strip()
         raise Dropped(f"The cluster lost the command's exit code. Its last output: {said or 'none'}")
     return code, (before + after)[-MAX_OUTPUT_BYTES:]
-
-
-def _is_unknown_protocol(error: ApiError) -> bool:
-    """A cluster before 1.30 refuses the handshake itself, so its reply has no Kubernetes reason."""
-    return error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN) and error.reason != "Forbidden"
 
 
 @contextmanager
@@ -254,11 +253,3 @@ def _spooled(chunks: Iterable[bytes]) -> Iterator[tuple[int, Iterable[bytes]]]:
         except OSError as error:
             raise ProviderError(f"Cannot prepare the upload: {error}", "Make room in TMPDIR.") from None
         yield size, iter(lambda: spool.read(FRAME_BYTES), b"")
-
-
-def _upload(session: ExecSession, chunks: Iterable[bytes], running: Deadline) -> None:
-    for chunk in chunks:
-        running.check()
-        session.write(chunk)
-    if session.can_close_input:
-        session.close_input()

@@ -4,7 +4,7 @@ import hashlib
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,8 @@ from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
 from gpufleet.providers.kubernetes.informers import Mode
-from gpufleet.providers.kubernetes.load.reader import AssignmentStore, LoadReader
+from gpufleet.providers.kubernetes.load import Measurement, query_prometheus, scrape_exporters
+from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment
 from gpufleet.providers.kubernetes.sync import ClusterSync, own_namespaces
 from gpufleet.sdk import (
     Changes,
@@ -31,6 +32,7 @@ from gpufleet.sdk import (
     Plan,
     Progress,
     Provider,
+    ProviderError,
     Reading,
     Rejected,
     Replica,
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
     from gpufleet.providers.kubernetes.teardown import Teardown
 
 CACHE_LAG_SECONDS = 30  # For this long after a write, listings bypass the API server's cache.
+ASSIGNMENT_SECONDS = 3  # How long a listing waits to read which pod is on which card.
 
 
 class KubernetesProvider(Provider[KubernetesSettings]):
@@ -50,29 +53,30 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         super().__init__(name, settings, folders)
         self._client_lock = threading.Lock()
         self._cached_client: Client | None = None
-        self._assignments = AssignmentStore()
-        self._nodes: dict[str, Node] = {}  # by id, as last reported; `plan` chooses among them
+        self._assignments: dict[str, GpuAssignment] = {}  # by node name, as last measured
+        self._watches: list[ClusterSync] = []
+        self._nodes: dict[str, Node] = {}  # as last reported; `plan` chooses among them
         self._wrote_at = -float("inf")
 
     def inventory(self, deadline: Deadline) -> Inventory:
         just_wrote = time.monotonic() - self._wrote_at < CACHE_LAG_SECONDS
         with self._sync("consistent" if just_wrote else "listed", deadline) as sync:
-            self._load_reader.locate_jobs(sync.complete().nodes, deadline)
-            inventory = sync.reassigned()
-        self._nodes = {node.id: node for node in inventory.nodes}
-        return inventory
+            mixed = [one for one in sync.complete().nodes if len({card.jobs for card in one.cards or ()}) > 1]
+            seconds = deadline.remaining(2 * ASSIGNMENT_SECONDS) / 2
+            with deadline.within(seconds) as limit, suppress(ProviderError):  # `readings` reports a failure.
+                list(self._measure(mixed, limit))
+            sync.assign(self._assignments.copy())
+            self._nodes = sync.nodes
+            return sync.current()
 
     def watch(self, deadline: Deadline) -> Iterator[Inventory | Changes]:
-        nodes: dict[str, Node] = {}  # Its own, since a listing beside the watch may be older than it.
-        with self._sync("watched", deadline) as sync:
+        with self._sync("watched", deadline) as sync, ExitStack() as stack:
+            self._watches.append(sync)
+            stack.callback(self._watches.remove, sync)
+            sync.assign(self._assignments.copy())
             for report in sync.watch(heartbeat=self.refresh_seconds, timeout=self.timeout_seconds):
-                if isinstance(report, Changes):
-                    nodes.update({row.id: row for row in report.updated if isinstance(row, Node)})
-                    for id in report.removed:
-                        nodes.pop(id, None)
-                    self._nodes = nodes
-                elif not report.loading:
-                    self._nodes = nodes = {node.id: node for node in report.nodes}
+                if isinstance(report, Changes) or not report.loading:
+                    self._nodes = sync.nodes
                 yield report
 
     def account(self) -> str:
@@ -87,20 +91,25 @@ class KubernetesProvider(Provider[KubernetesSettings]):
             self._cached_client.close()
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
-        return self._load_reader.readings(nodes, deadline)
+        for measurement in self._measure([node for node in nodes if node.cards], deadline):
+            yield from measurement.readings(will_be_reassigned=bool(self._watches))
 
     def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
-        return self._launcher.plan(task, offer, launch_id, list(self._nodes.values()))
+        from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
+
+        context, namespace = self._client.access.context, own_namespaces(self.settings, self._client)[0]
+        to = Destination(self.name, self.settings, context, namespace, list(self._nodes.values()))
+        return make_plan(task, offer, launch_id, to)
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         with self._writing():
-            return self._launcher.submit(plan, deadline)
+            return self._launcher(plan).submit(deadline)
 
     def hand_over(
         self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
     ) -> None:
         with self._writing():
-            self._launcher.hand_over(plan, launched, bundle, progress, deadline)
+            self._launcher(plan).hand_over(bundle, progress, deadline)
 
     def teardown_notes(self, target: Target) -> Sequence[str]:
         from gpufleet.providers.kubernetes.teardown import teardown_notes
@@ -150,20 +159,26 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         """Kept once it is made, so that `kubectl config use-context` cannot move it to another cluster."""
         with self._client_lock:
             if self._cached_client is None:
-                self._cached_client = Client(
-                    load_kubeconfig(self.settings.kubeconfig).access(self.settings.context)
-                )
+                kubeconfig = load_kubeconfig(self.settings.kubeconfig)
+                self._cached_client = Client(kubeconfig.access(self.settings.context))
             return self._cached_client
 
-    @property
-    def _load_reader(self) -> LoadReader:
-        return LoadReader(self._client, self.settings.prometheus_url, self._assignments)
+    def _measure(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Measurement]:
+        if self.settings.prometheus_url and nodes:
+            answers = query_prometheus(self.settings.prometheus_url, nodes, deadline)
+        else:
+            answers = scrape_exporters(self._client, nodes, deadline)
+        for node, samples in answers:
+            measurement = Measurement(node, samples)
+            assignment = self._assignments[node.key] = measurement.assignment()
+            for sync in self._watches.copy():
+                sync.assign({node.key: assignment})
+            yield measurement
 
-    @property
-    def _launcher(self) -> "Launcher":
+    def _launcher(self, plan: Plan) -> "Launcher":
         from gpufleet.providers.kubernetes.launch.launcher import Launcher
 
-        return Launcher(self.name, self.settings, self._client)
+        return Launcher(self._client, plan)
 
     def _teardown(self, target: Target, deadline: Deadline) -> "Teardown":
         from gpufleet.providers.kubernetes.teardown import Teardown
@@ -174,7 +189,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
     def _sync(self, mode: Mode, deadline: Deadline) -> Iterator[ClusterSync]:
         with deadline.within() as running:
             try:
-                yield ClusterSync(self.name, self.settings, self._client, mode, self._assignments, running)
+                yield ClusterSync(self.name, self.settings, self._client, mode, running)
             finally:
                 running.cancel()
 

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from gpufleet.providers.kubernetes.api.client import Client
-from gpufleet.providers.kubernetes.live_pod import fetch_pod, pod_path
+from gpufleet.providers.kubernetes.kinds import api_path
+from gpufleet.providers.kubernetes.live_pod import LivePod
 from gpufleet.providers.kubernetes.pod_exec import (
     FRAME_BYTES,
-    PROTOCOL_V4,
-    PROTOCOL_V5,
     Channel,
     ExecSession,
     open_exec,
@@ -26,45 +25,26 @@ BEST_SHELL = "command -v bash >/dev/null 2>&1 && exec bash; exec sh"
 LOOKUP_SECONDS = 30
 KEYBOARD_POLL_SECONDS = 0.1
 PING_SECONDS = 10
-SILENCE_SECONDS = 40  # with pings unanswered; in raw mode, Ctrl-C is no way out of a dead connection
 
 
 def open_shell(client: Client, namespace: str, pod: str) -> int:
     """Give standard input and output to bash there, or else sh, and return its exit code."""
-    path = pod_path(namespace, pod)
-    container = _running_container(client, path, Deadline(LOOKUP_SECONDS))
+    path = api_path("v1", "pods", namespace, pod)
+    state = client.get(path, LivePod, Deadline(LOOKUP_SECONDS))
+    container = state.choose_container(None)
+    if not state.container(container).state.running:
+        cause = f"{pod} is not running ({state.why_not_running(container)})"
+        raise ProviderError(cause, "A shell needs a running container.")
     interactive = os.isatty(STDIN) and os.isatty(STDOUT)
     # Few images know any terminal but xterm.
     term = "xterm-256color" if "256color" in os.environ.get("TERM", "") else "xterm"
-    argv = ["sh", "-c", f"export TERM={term}; {BEST_SHELL}"]
-    silence = SILENCE_SECONDS if interactive else float("inf")
-    running = Deadline()
+    script, running = f"export TERM={term}; {BEST_SHELL}", Deadline()
     with (
-        open_exec(
-            client,
-            path,
-            container,
-            argv,
-            running,
-            protocols=(PROTOCOL_V5, PROTOCOL_V4),
-            tty=interactive,
-            silence=silence,
-        ) as session,
+        open_exec(client, path, container, script, running, tty=interactive) as session,
         _raw_terminal() if interactive else nullcontext(),
         sending_in_background(lambda: _forward_keys(session, interactive, running), running),
     ):
         return session.wait(_show)
-
-
-def _running_container(client: Client, path: str, deadline: Deadline) -> str:
-    state = fetch_pod(client, path, deadline)
-    container = state.choose_container(None)
-    if not state.container(container).state.running:
-        raise ProviderError(
-            f"{state.metadata.name} is not running ({state.why_not_running(container)})",
-            "A shell needs a running container.",
-        )
-    return container
 
 
 def _forward_keys(session: ExecSession, interactive: bool, running: Deadline) -> None:

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from http import HTTPStatus
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -12,8 +11,8 @@ from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.informers import Informer, Informers, Mode
 from gpufleet.providers.kubernetes.kinds import Collection
-from gpufleet.providers.kubernetes.load.reader import AssignmentStore
-from gpufleet.providers.kubernetes.nodes.index import Gaps
+from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment
+from gpufleet.providers.kubernetes.nodes.record import Gaps
 from gpufleet.providers.kubernetes.state import ClusterState
 from gpufleet.sdk import Changes, Deadline, Inventory, Job, Pool, ProviderError, TimedOut
 from gpufleet.sdk.text import counted
@@ -53,21 +52,20 @@ class ClusterSync:
     """Its threads run until `deadline` ends."""
 
     def __init__(
-        self,
-        provider: str,
-        settings: KubernetesSettings,
-        client: Client,
-        mode: Mode,
-        assignments: AssignmentStore,
-        deadline: Deadline,
+        self, provider: str, settings: KubernetesSettings, client: Client, mode: Mode, deadline: Deadline
     ) -> None:
-        self._server = client.access.server
-        self._assignments = assignments
-        self._deadline = deadline
+        self._server, self._deadline = client.access.server, deadline
         self._state = ClusterState(provider, settings)
-        self._informers = Informers(
-            client, own_namespaces(settings, client), mode, self._state.apply, deadline
-        )
+        self.nodes = self._state.nodes.records  # by name, kept current
+        namespaces = own_namespaces(settings, client)
+        self._informers = Informers(client, namespaces, mode, self._state.apply, deadline)
+
+    def assign(self, assignments: Mapping[str, GpuAssignment]) -> None:
+        """Which pod is on which card, by node. A watch reports at once what that changes."""
+        with self._informers.lock:
+            for node, assignment in assignments.items():
+                if self._state.nodes.set_assignment(node, assignment):
+                    self._informers.changed.set()
 
     def complete(self) -> Inventory:
         """Wait for the lists. Records are built while they still download."""
@@ -83,10 +81,9 @@ class ClusterSync:
                             return self._inventory(self._rebuild(loading=False))
                 informers.settled.wait(self._deadline.remaining(LOADING_STEP_SECONDS))
 
-    def reassigned(self) -> Inventory:
-        """The complete inventory again, with the GPU assignments that have been read since."""
+    def current(self) -> Inventory:
+        """The complete inventory again, without waiting for anything."""
         with self._informers.lock:
-            self._state.set_assignments(self._assignments.all())
             return self._inventory(self._rebuild(loading=False))
 
     def watch(self, *, heartbeat: float, timeout: float) -> Iterator[Inventory | Changes]:
@@ -95,16 +92,12 @@ class ClusterSync:
         `timeout` is how long the first listing may go without any progress.
         """
         informers, loading, reported = self._informers, True, None
-        with (
-            self._deadline.on_cancel(informers.changed.set),
-            self._assignments.subscribe(informers.changed.set) as take_assignments,
-        ):
+        with self._deadline.on_cancel(informers.changed.set):
             while True:
                 began = time.monotonic()
                 with informers.lock:
                     informers.changed.clear()
                     self._advance()
-                    self._state.set_assignments(take_assignments())
                     loading = loading and informers.rows_are_loading
                     coverage = self._rebuild(loading=loading)
                     whole = loading or coverage != reported
@@ -119,7 +112,7 @@ class ClusterSync:
 
     @property
     def _pods_listed(self) -> bool:
-        pods = self._informers.get(kinds.PODS)
+        pods = self._informers.by_collection.get(kinds.PODS)
         return pods is not None and not any(informer.loading for informer in (pods, *pods.parts))
 
     def _advance(self) -> None:
@@ -148,8 +141,8 @@ class ClusterSync:
     def _inventory(self, coverage: _Coverage) -> Inventory:
         self._state.take_changes()  # They are all in it.
         return Inventory(
-            nodes=self._state.nodes.records(),
-            jobs=tuple(filter(None, map(coverage.shown, self._state.workloads.records()))),
+            nodes=tuple(self.nodes.values()),
+            jobs=tuple(filter(None, map(coverage.shown, self._state.workloads.records.values()))),
             pools=POOLS,
             quotas=self._state.quotas(),
             partial=coverage.partial,
@@ -167,11 +160,11 @@ class ClusterSync:
         )
 
     def _refused(self, collection: Collection) -> Informer | None:
-        informer = self._informers.get(collection)
+        informer = self._informers.by_collection.get(collection)
         return informer if informer and informer.refusal else None
 
     def _gap(self, collection: Collection) -> str | None:
-        informer = self._informers.get(collection)
+        informer = self._informers.by_collection.get(collection)
         if informer is None or not (informer.loading or informer.refusal or informer.skipped):
             return None
         state = "are still being listed" if informer.loading else "cannot all be read"
@@ -181,30 +174,24 @@ class ClusterSync:
         relevant = [kinds.NODES, kinds.PODS, kinds.CLAIMS]
         if not self._refused(kinds.PODS):
             relevant.append(kinds.JOBS)
+        # Few users may list slices, and on most clusters that hides nothing.
         if self._refused(kinds.SLICES) and self._state.nodes.may_rely_on_dra:
-            relevant.append(
-                kinds.SLICES
-            )  # Few users may list these, and on most clusters that hides nothing.
+            relevant.append(kinds.SLICES)
         refused = list(filter(None, map(self._refused, relevant)))
         findings = [_refusal_text(informer) for informer in refused] + [
             f"{counted(informer.skipped, informer.collection.kind)} could not be understood"
             for informer in self._informers.all()
             if informer.skipped and informer.collection in relevant
         ]
-        if not findings:
-            return None
-        return f"{'; '.join(findings)}. {_MORE_ACCESS if any(map(_is_forbidden, refused)) else ''}".rstrip()
-
-
-def _is_forbidden(informer: Informer) -> bool:
-    return informer.refusal is not None and informer.refusal.status == HTTPStatus.FORBIDDEN
+        fix = _MORE_ACCESS if any(informer.forbidden for informer in refused) else ""
+        return f"{'; '.join(findings)}. {fix}".rstrip() if findings else None
 
 
 def _refusal_text(informer: Informer) -> str:
     what = f"{informer.collection.kind}s"
     if readable := [part for part in informer.parts if not part.refusal]:
         return f"{what} can be listed only in {_names(readable)}"
-    cause = f" ({informer.refusal.cause})" if informer.refusal and not _is_forbidden(informer) else ""
+    cause = f" ({informer.refusal.cause})" if informer.refusal and not informer.forbidden else ""
     return f"{what} cannot be listed{cause}"
 
 

@@ -40,10 +40,8 @@ def teardown_notes(job: Job) -> Iterator[str]:
 
 class Teardown:
     def __init__(self, client: Client, job: Job, deadline: Deadline) -> None:
-        self._client = client
-        self._job = job
+        self._client, self._job, self._deadline = client, job, deadline
         self._workload: Workload = job.handle
-        self._deadline = deadline
         self._sent_any = False
 
     def request(self) -> list[str]:
@@ -85,10 +83,9 @@ class Teardown:
         path, root = found
         self._delete(path, root.metadata.uid)
         manager = root.metadata.controller
-        not_yet_warned = manager and self._workload.root_object is None
-        return (
-            [f"The {manager.kind} {manager.name} may start it again."] if manager and not_yet_warned else []
-        )
+        if manager and self._workload.root_object is None:  # Otherwise the confirmation has said so.
+            return [f"The {manager.kind} {manager.name} may start it again."]
+        return []
 
     def _fetch_root(self) -> tuple[str, Object] | None:
         """None if it is gone, even if something newer has taken its name."""
@@ -127,9 +124,8 @@ class Teardown:
         selector = next(f"{key}={labels[key]}" for key in SKYPILOT_LABELS if labels.get(key))
         services = Reflector(self._client, self._path("services"), Object, {"labelSelector": selector})
         try:
-            for batch in list(services.batches(self._deadline, consistent=True)):
-                for service in batch:
-                    self._delete(self._path("services", service.metadata.name), service.metadata.uid)
+            for service in list(services.items(self._deadline, consistent=True)):
+                self._delete(self._path("services", service.metadata.name), service.metadata.uid)
         except ApiError as error:
             return [f"Its Services were left behind: {error.cause}."]
         return []
@@ -138,15 +134,12 @@ class Teardown:
         """Those that were listed, and any that their controllers have made since."""
         root, _, pods, batch_jobs = self._workload
         own = {member.uid for member in (*pods, *batch_jobs)}
-        owners = own | {
-            *root.chain,
-            *(pod.controller.uid for pod in pods if root.reference and pod.controller),
-        }
+        controllers = (pod.controller.uid for pod in pods if root.reference and pod.controller)
+        owners = own.union(root.chain, controllers)
         reflector = Reflector(self._client, self._path("pods"), PodObject, self._pod_selector())
         return [
             pod
-            for batch in reflector.batches(self._deadline, consistent=True)
-            for pod in batch
+            for pod in reflector.items(self._deadline, consistent=True)
             if pod.metadata.uid in own or (pod.metadata.controller and pod.metadata.controller.uid in owners)
         ]
 
@@ -177,18 +170,13 @@ def set_lease(client: Client, job: Job, expires_at: datetime | None, deadline: D
             raise Rejected(f"{job.name} has been replaced by another Job of the same name", "List it again.")
         if current.status.first_true("Complete", "Failed", "FailureTarget"):
             raise Rejected(f"{job.name} has already ended")
+        # Counted from the Job's start. One that has not started gets its whole lease once it does.
+        start = (None if current.spec.suspend else current.status.start_time) or datetime.now(UTC)
+        seconds = max(1, math.ceil((expires_at - start).total_seconds())) if expires_at else None
         # The UID cannot change, so naming it makes the patch fail on any other Job.
-        patch = {"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": _seconds(current, expires_at)}}
+        patch = {"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": seconds}}
         client.send("PATCH", path, patch, Fields, deadline)
     except ApiError as error:
         if error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
             raise Rejected(error.cause, error.fix) from None
         raise
-
-
-def _seconds(current: JobObject, expires_at: datetime | None) -> int | None:
-    """Counted from the Job's start. One that has not started gets its whole lease once it does."""
-    if expires_at is None:
-        return None
-    started = None if current.spec.suspend else current.status.start_time
-    return max(1, math.ceil((expires_at - (started or datetime.now(UTC))).total_seconds()))

@@ -76,9 +76,17 @@ def start_on_a_host(
     for probe_again in (False, True):
         if probe_again:
             refresh(names)
-        fitting, lacking = _rank_hosts({name: poller.state(name).info for name in names}, choose)
-        refusals |= lacking
-        for name in fitting:
+        spare, lacking = dict[str, int](), []
+        for name in names:
+            try:
+                if (info := poller.state(name).info) is None:
+                    raise NoCapacity("does not answer")
+                choose(info)
+                spare[name] = len(_free_cards(info))
+            except NoCapacity as error:
+                refusals[name] = error
+                lacking.append(name)
+        for name in sorted(spare, key=spare.__getitem__):  # Fullest first, to keep empty hosts whole.
             try:
                 start_job(connect(name), plan.handle, choose, deadline)
                 return name
@@ -88,7 +96,7 @@ def start_on_a_host(
                 refusals[name] = error
             finally:
                 poller.request([name])
-        names = list(lacking)
+        names = lacking
     raise _refusal(plan, refusals)
 
 
@@ -162,23 +170,6 @@ def _name_in_use(info: HostInfo | None, plan: Plan) -> bool:
         for job in info.jobs
         if job.endable and job.status not in FINISHED
     )
-
-
-def _rank_hosts(
-    hosts: Mapping[str, HostInfo | None], choose: Callable[[HostInfo], object]
-) -> tuple[list[str], dict[str, ProviderError]]:
-    """The hosts that fit, fullest first so that empty ones stay whole, and what the others lack."""
-    spare: dict[str, int] = {}
-    lacking: dict[str, ProviderError] = {}
-    for name, info in hosts.items():
-        try:
-            if info is None:
-                raise NoCapacity("does not answer")
-            choose(info)
-            spare[name] = len(_free_cards(info))
-        except NoCapacity as error:
-            lacking[name] = error
-    return sorted(spare, key=spare.__getitem__), lacking
 
 
 def _refusal(plan: Plan, refusals: Mapping[str, ProviderError]) -> ProviderError:

@@ -91,7 +91,7 @@ class _ProbeLimiter:
 
 
 @dataclass
-class _Host:
+class PolledHost:
     state: HostState
     requested_at: float = 0
     busy: bool = False
@@ -105,24 +105,26 @@ class HostPoller:
         self._probe = probe
         self._folder = folder
         self._lock = threading.Lock()
-        self._hosts: dict[str, _Host] = {}
+        self._hosts: dict[str, PolledHost] = {}
         self._limiter = _ProbeLimiter()
         self._until_closed = Deadline()
 
+    def host(self, name: str) -> PolledHost:
+        if name not in self._hosts:
+            hang = _read(self._path(name, "hang"), _Hang)
+            error = hang.error if hang and 0 <= time.time() - hang.at < HANG_LASTS_SECONDS else None
+            stored = HostState(seen=_read(self._path(name, "json"), LastSeen), error=error)
+            self._hosts.setdefault(name, PolledHost(stored))
+        return self._hosts[name]
+
     def state(self, name: str) -> HostState:
-        return self._host(name).state
-
-    def was_probed(self, name: str) -> bool:
-        return self._host(name).started
-
-    def is_busy(self, name: str) -> bool:
-        return self._host(name).busy
+        return self.host(name).state
 
     def request(self, names: Sequence[str]) -> float:
         """Have these hosts probed again, and return the time for `HostState.satisfies`."""
         requested_at = time.monotonic()
         for name in names:
-            host = self._host(name)
+            host = self.host(name)
             with self._lock:
                 host.requested_at, was_busy, host.busy = max(requested_at, host.requested_at), host.busy, True
             if not was_busy:
@@ -155,19 +157,11 @@ class HostPoller:
     def close(self) -> None:
         self._until_closed.cancel()
 
-    def _host(self, name: str) -> _Host:
-        if name not in self._hosts:
-            hang = _read(self._path(name, "hang"), _Hang)
-            error = hang.error if hang and 0 <= time.time() - hang.at < HANG_LASTS_SECONDS else None
-            stored = HostState(seen=_read(self._path(name, "json"), LastSeen), error=error)
-            self._hosts.setdefault(name, _Host(stored))
-        return self._hosts[name]
-
     def _path(self, name: str, suffix: str) -> Path:
         """Each host has its own files, so that two gpufleet processes never overwrite each other's hosts."""
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.{suffix}"
 
-    def _poll_until_current(self, name: str, host: _Host) -> None:
+    def _poll_until_current(self, name: str, host: PolledHost) -> None:
         while True:
             try:
                 state = self._poll(name, host)
@@ -179,7 +173,7 @@ class HostPoller:
                     host.busy = False
                     return
 
-    def _poll(self, name: str, host: _Host) -> HostState:
+    def _poll(self, name: str, host: PolledHost) -> HostState:
         began = time.monotonic()
         try:
             with self._limiter.slot(self._until_closed):

@@ -1,7 +1,7 @@
 """The `ssh` provider."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -72,7 +72,7 @@ class SshProvider(Provider[SshSettings]):
             loading = now - began < _LOADING_SECONDS and any(state.began is None for state in states)
             if (states, loading) != shown or now - published_at >= self.refresh_seconds / 2:
                 shown, published_at = (states, loading), now
-                yield replace(self._inventory(hosts, [*map(self._rows_of, hosts.names)]), loading=loading)
+                yield replace(self._inventory(hosts), loading=loading)
             # In a large fleet some host has always just answered, so after loading, yield once a second.
             deadline.wait(_PUBLISH_SECONDS if any(state.began is None for state in states) else 1)
 
@@ -143,8 +143,7 @@ class SshProvider(Provider[SshSettings]):
     def _probe_all(self, deadline: Deadline, *, wait_for_all: bool) -> Inventory:
         hosts = self._hosts()
         late = self._poller.refresh(hosts.names, deadline, wait_for_all=wait_for_all)
-        all_rows = [self._late_rows(name) if name in late else self._rows_of(name) for name in hosts.names]
-        return self._inventory(hosts, all_rows)
+        return self._inventory(hosts, late)
 
     def _connection(self, name: str) -> Connection:
         return self._connections.to(Route(name, config=self.settings.ssh_config, local=name == LOCALHOST))
@@ -167,26 +166,25 @@ class SshProvider(Provider[SshSettings]):
     def _is_due(self, name: str, now: float) -> bool:
         state = self._poller.state(name)
         pause = min(LONGEST_PAUSE_SECONDS, self.refresh_seconds * max(1, state.failures))
-        return not self._poller.is_busy(name) and (state.began is None or now - state.ended >= pause)
+        return not self._poller.host(name).busy and (state.began is None or now - state.ended >= pause)
 
-    def _rows_of(self, name: str) -> rows.Rows:
-        state, known = self._poller.state(name), self._rows.get(name)
+    def _rows_of(self, name: str, *, late: bool) -> rows.Rows:
+        host, known, rates = self._poller.host(name), self._rows.get(name), self.settings.rates
+        state = host.state
+        if late:
+            error = f"{name} did not answer in time" if host.started else None
+            return rows.unreachable_rows(self.name, name, state.seen, error, rates)
         if known and known[0] is state:
             return known[1]
         if state.info:
-            fresh = rows.reachable_rows(self.name, name, state.info, self.settings.rates)
+            fresh = rows.reachable_rows(self.name, name, state.info, rates)
         else:
-            fresh = rows.unreachable_rows(self.name, name, state.seen, state.error, self.settings.rates)
+            fresh = rows.unreachable_rows(self.name, name, state.seen, state.error, rates)
         self._rows[name] = (state, known[1] if known and known[1] == fresh else fresh)
         return self._rows[name][1]
 
-    def _late_rows(self, name: str) -> rows.Rows:
-        error = f"{name} did not answer in time" if self._poller.was_probed(name) else None
-        return rows.unreachable_rows(
-            self.name, name, self._poller.state(name).seen, error, self.settings.rates
-        )
-
-    def _inventory(self, hosts: HostList, all_rows: Sequence[rows.Rows]) -> Inventory:
+    def _inventory(self, hosts: HostList, late: Container[str] = ()) -> Inventory:
+        all_rows = [self._rows_of(name, late=name in late) for name in hosts.names]
         gaps = [*filter(None, (host.unread for host in all_rows)), *map(_unmatched, hosts.unmatched)]
         return Inventory(
             pools=[Pool()],

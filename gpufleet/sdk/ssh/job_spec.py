@@ -51,12 +51,8 @@ class JobSpec:
             "env": {**self.environment, **task.secrets},
             "labels": dict(task.labels),
         }
-        if task.image and (login := task.registry):
-            shown["registry"] = {
-                "server": login.server,
-                "username": login.username,
-                "password": login.password,
-            }
+        if task.image and task.registry:
+            shown["registry"] = msgspec.structs.asdict(task.registry)
         return shown
 
 

@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from gpufleet.sdk.ssh.host import Card, Process
+from gpufleet.sdk.ssh.host import Card, HostInfo, Process
 
 CARD_FIELDS = (
     "index",
@@ -50,7 +50,7 @@ def number(text: str | None) -> float | None:
     return float(found[1]) if found else None
 
 
-def read_cards(sections: Mapping[str, str]) -> tuple[Card, ...] | None:
+def _read_cards(sections: Mapping[str, str]) -> tuple[Card, ...] | None:
     """None if the output does not show how many there are."""
     output = sections.get("cards", "")
     health, slices = _read_health(sections), _read_slices(sections.get("slices", ""))
@@ -68,16 +68,15 @@ def read_cards(sections: Mapping[str, str]) -> tuple[Card, ...] | None:
     return tuple(card for _, card in sorted(cards.items()))
 
 
-def read_driver_version(sections: Mapping[str, str]) -> str | None:
-    return next((_known(row.get("driver_version")) for row in _card_rows(sections.get("cards", ""))), None)
+def read_driver(sections: Mapping[str, str]) -> HostInfo:
+    """The cards, and the driver's version and fault."""
+    cards, output = _read_cards(sections), sections.get("cards", "").strip()
+    version = next((_known(row.get("driver_version")) for row in _card_rows(output)), None)
+    fault = STUCK if "stuck" in sections else _driver_fault(output) if cards is None else None
+    return HostInfo(cards=cards, fault=fault, driver=version)
 
 
-def read_driver_fault(sections: Mapping[str, str]) -> str | None:
-    if "stuck" in sections:
-        return STUCK
-    if read_cards(sections) is not None:
-        return None
-    output = sections.get("cards", "").strip()
+def _driver_fault(output: str) -> str:
     if _NOT_FOUND_STATUS in output.splitlines():
         return "nvidia-smi was not found. Put it on the PATH of non-interactive logins"
     known = next((fault for words, fault in _DRIVER_FAULTS.items() if words in output), None)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -24,11 +23,7 @@ _LATEST_TIME = 2**33
 _SIGKILLED = 137
 _JOB_SECTION = re.compile(r"job ([0-9a-f]{12})")
 
-
-class _Outcome(NamedTuple):
-    status: JobStatus
-    reason: str | None = None
-    exit_code: int | None = None
+_Outcome = tuple[JobStatus, str | None, int | None]  # with a reason and an exit code
 
 
 def probe_script() -> str:
@@ -54,10 +49,8 @@ def split_sections(output: str, mark: str) -> dict[str, str]:
 def parse_probe(sections: Mapping[str, str]) -> HostInfo:
     host = _pairs(sections.get("host", ""))
     available_kib = number(host.get("MemAvailable:"))
-    return HostInfo(
-        cards=nvidia_smi.read_cards(sections),
-        fault=nvidia_smi.read_driver_fault(sections),
-        driver=nvidia_smi.read_driver_version(sections),
+    return replace(
+        nvidia_smi.read_driver(sections),
         processes=_read_processes(sections, host),
         jobs=tuple(
             _read_job(found[1], text, host)
@@ -115,13 +108,14 @@ def _read_job(launch_id: str, text: str, host: Mapping[str, str]) -> HostedJob:
     uid, _, login = state.get("login", "").partition(" ")
     runtime = state.get("runtime", "")
     own = uid == host.get("uid")
-    outcome = _outcome(state, _time(host.get("btime")), gone=own and "no such" in rest.lower())
+    gone = own and "no such" in rest.lower()
+    status, reason, exit_code = _outcome(state, _time(host.get("btime")), gone)
     return HostedJob(
         launch_id=launch_id,
         record=record,
-        status=outcome.status,
-        reason=outcome.reason,
-        exit_code=outcome.exit_code,
+        status=status,
+        reason=reason,
+        exit_code=exit_code,
         login=login or None,
         endable=own or (host.get("uid") == "0" and runtime != "podman"),
         runtime=next((name for name in ("docker", "podman") if runtime.endswith(name)), None),
@@ -136,30 +130,30 @@ def _read_job(launch_id: str, text: str, host: Mapping[str, str]) -> HostedJob:
 
 def _outcome(state: Mapping[str, str], booted: float | None, gone: bool) -> _Outcome:
     if failure := state.get("failure"):
-        return _Outcome("failed", failure)
+        return "failed", failure, None
     if "exit" in state:
         return _exited(state["exit"], state.get("oom"))
     if state.get("supervised") == "yes":
-        return _Outcome("running") if "started" in state else _Outcome("starting", state.get("phase"))
+        return ("running", None, None) if "started" in state else ("starting", state.get("phase"), None)
     match state.get("inspected", "").split():
         case ["running" | "paused" | "restarting", _, _]:
-            return _Outcome("running", "its supervisor was killed, so its log here has stopped")
+            return "running", "its supervisor was killed, so its log here has stopped", None
         case ["exited" | "stopped" | "dead", code, oom]:
             return _exited(code, oom)
     created = _time(state.get("created"))
     if created is not None and booted is not None and created < booted:
-        return _Outcome("failed", "the machine restarted")
+        return "failed", "the machine restarted", None
     if "container" in state and "inspected" not in state and not gone:
-        return _Outcome("unknown", "its supervisor was killed, and this login cannot inspect its container")
-    return _Outcome("failed", "it was killed, with no exit code")
+        return "unknown", "its supervisor was killed, and this login cannot inspect its container", None
+    return "failed", "it was killed, with no exit code", None
 
 
 def _exited(code: str, oom: str | None) -> _Outcome:
     exit_code = _whole(code)
     if exit_code == 0:
-        return _Outcome("succeeded", None, 0)
+        return "succeeded", None, 0
     if oom == "true":
-        return _Outcome("failed", "out of memory", exit_code)
+        return "failed", "out of memory", exit_code
     if exit_code == _SIGKILLED:
-        return _Outcome("failed", "killed (exit code 137), perhaps for lack of memory", exit_code)
-    return _Outcome("failed", f"exit code {code}", exit_code)
+        return "failed", "killed (exit code 137), perhaps for lack of memory", exit_code
+    return "failed", f"exit code {code}", exit_code

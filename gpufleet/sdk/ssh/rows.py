@@ -1,13 +1,14 @@
 """A host's probe as nodes, jobs and readings."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpufleet.model import Action, Gpu, Hindrance, Job, Node, Reading, Replica, Slice
-from gpufleet.sdk.ssh.host import HostedJob, HostInfo, Process, gib, to_datetime
+from gpufleet.sdk.ssh.host import Card, HostedJob, HostInfo, Process, gib, to_datetime
 
 _Holders = list[tuple[Job, set[int]]]  # each job, with the indices of the cards that it holds
 
@@ -31,13 +32,8 @@ def host_rows(info: HostInfo, node: Node) -> tuple[Node, list[Job]]:
             state=info.state_of(card),
             model=None if card.model == node.gpu_model else card.model,
             jobs=_jobs_on(card.index, holders),
-            load=card.load,
-            memory_gib=gib(card.memory_mib),
-            memory_used_gib=gib(card.memory_used_mib),
-            temperature_c=card.temperature_c,
-            power_w=card.power_w,
             uuid=card.uuid,
-            fault=card.fault,
+            **_measurements(card),
         )
         for card in info.cards or ()
     )
@@ -52,27 +48,20 @@ def attach_jobs(info: HostInfo, node: Node) -> tuple[Node, list[Job]]:
     return replace(node, cards=cards), [job for job, _ in holders]
 
 
-def readings_of(info: HostInfo, node: Node) -> Iterator[Reading]:
-    for card in info.cards or ():
-        yield Reading(
-            node=node.id,
-            index=card.index,
-            load=card.load,
-            memory_gib=gib(card.memory_mib),
-            memory_used_gib=gib(card.memory_used_mib),
-            temperature_c=card.temperature_c,
-            power_w=card.power_w,
-            fault=card.fault,
-        )
+def readings_of(info: HostInfo, node: Node) -> list[Reading]:
+    return [Reading(node=node.id, index=card.index, **_measurements(card)) for card in info.cards or ()]
+
+
+def _measurements(card: Card) -> dict[str, Any]:
+    sizes = {"memory_gib": gib(card.memory_mib), "memory_used_gib": gib(card.memory_used_mib)}
+    return sizes | {name: getattr(card, name) for name in ("load", "temperature_c", "power_w", "fault")}
 
 
 def _slices(info: HostInfo) -> tuple[Slice, ...]:
     """A process names only its card, so the slices in use are unknown once the card has a process."""
     cards = info.cards or ()
     totals = Counter(profile for card in cards for profile in card.slices)
-    busy = {
-        profile for card in cards if card.slices and info.state_of(card) == "used" for profile in card.slices
-    }
+    busy = {name for card in cards if card.slices and info.state_of(card) == "used" for name in card.slices}
     return tuple(
         Slice(name=f"mig-{profile}", total=total, used=None if profile in busy else 0)
         for profile, total in totals.items()
@@ -115,7 +104,7 @@ def _launched_job(hosted: HostedJob, node: Node) -> Job:
     replica = Replica(
         name=record.name, status=hosted.status, node=node.id, hostname=node.name, exit_code=hosted.exit_code
     )
-    pulling = hosted.status == "starting" and hosted.reason == "pulling its image"
+    pull = Hindrance(kind="image", message=f"pulling {record.image}", since=to_datetime(hosted.created))
     whole_machine = None if node.cards is None else len(node.cards)
     return Job(
         provider=node.provider,
@@ -131,11 +120,7 @@ def _launched_job(hosted: HostedJob, node: Node) -> Job:
         gpu_model=node.gpu_model,
         image=record.image,
         replicas=(replica,),
-        hindrance=Hindrance(
-            kind="image", message=f"pulling {record.image}", since=to_datetime(hosted.created)
-        )
-        if pulling
-        else None,
+        hindrance=pull if hosted.status == "starting" and hosted.reason == "pulling its image" else None,
         exit_code=hosted.exit_code,
         created_at=to_datetime(hosted.created),
         started_at=to_datetime(hosted.started),

@@ -23,6 +23,7 @@ _STDERR_KEPT_BYTES = 16_384
 _CHUNK_BYTES = 65_536
 _TICK_SECONDS = 0.2
 _SCRIPTS = Path(__file__).with_name("shell")
+_NEVER_PROMPT = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": str(_SCRIPTS / "askpass.sh")}
 
 _log = logging.getLogger(__name__)
 
@@ -48,9 +49,7 @@ class Session:
 
     def __init__(self, argv: Sequence[str], host: str, forget_key: str, deadline: Deadline) -> None:
         self.mark = f"gpufleet-{secrets.token_hex(8)}"
-        self._host = host
-        self._forget_key = forget_key
-        self._deadline = deadline
+        self._host, self._forget_key, self._deadline = host, forget_key, deadline
         self._received = bytearray()
         self._ended = False
         self._connected = False
@@ -65,11 +64,7 @@ class Session:
                 stdout=subprocess.PIPE,
                 stderr=self._stderr,
                 start_new_session=True,
-                env={
-                    **os.environ,
-                    "SSH_ASKPASS_REQUIRE": "force",
-                    "SSH_ASKPASS": str(_SCRIPTS / "askpass.sh"),
-                },
+                env=os.environ | _NEVER_PROMPT,
             )
         except OSError:
             self._stderr.close()

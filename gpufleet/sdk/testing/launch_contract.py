@@ -42,7 +42,8 @@ class LaunchContract(ProviderContract):
                 rules.check_shape(launched, Launched)
                 created += [launched, *launched.siblings]
                 if isinstance(provider, protocols.HandsOver):
-                    self.call(partial(provider.hand_over, plan, launched, None, _ignore), self.launch_seconds)
+                    hand_over = partial(provider.hand_over, plan, launched, None, lambda *_, **__: None)
+                    self.call(hand_over, self.launch_seconds)
                 targets = self._check_listed(provider, plan, created)
                 self._check_watched(provider, watch, targets, present=True)
                 if isinstance(provider, protocols.TailsLogs):
@@ -69,11 +70,8 @@ class LaunchContract(ProviderContract):
             assert "terminate" in target.actions, f"{target_id} does not offer terminate"
             targets.append(target)
         listing = self.call(provider.inventory)
-        made = [
-            row.id
-            for row in (listing.nodes if kind == "node" else listing.jobs)
-            if row.launch_id == plan.launch_id
-        ]
+        rows = listing.nodes if kind == "node" else listing.jobs
+        made = [row.id for row in rows if row.launch_id == plan.launch_id]
         assert sorted(made) == sorted(target.id for target in targets), (
             f"the launch was doubled, or its `siblings` are wrong: it made {made}"
         )
@@ -170,7 +168,3 @@ def _running(target: Target, listing: Inventory) -> Job | None:
                 assert "logs" in job.actions, f"{job.id} does not offer logs"
                 return job
     return None
-
-
-def _ignore(step: str, fraction: float | None = None) -> None:
-    pass

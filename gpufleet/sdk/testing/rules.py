@@ -56,8 +56,7 @@ def check_inventory(provider: Provider[Any], inventory: Inventory, actions: Sequ
     check_ids(provider, inventory)
     check_references(inventory)
     check_counts(inventory)
-    check_models(inventory)
-    check_unknowns(inventory)
+    check_values(inventory)
     check_pools(provider, inventory)
     check_actions(provider, inventory, actions)
 
@@ -114,13 +113,9 @@ def check_counts(inventory: Inventory) -> None:
         assert not (job.finished and job.gpus_held), f"{job.id} has finished, but holds cards"
 
 
-def check_models(inventory: Inventory) -> None:
-    cards = [card for node in inventory.nodes for card in node.cards or ()]
-    for model in {*(row.gpu_model for row in rows_of(inventory)), *(card.model for card in cards)}:
-        _check_model(model)
-
-
-def check_unknowns(inventory: Inventory) -> None:
+def check_values(inventory: Inventory) -> None:
+    for row in rows_of(inventory):
+        _check_model(row.gpu_model)
     for node in inventory.nodes:
         assert (node.cost_per_hour is None) == (node.cost_source is None), (
             f"{node.id} must have both cost_per_hour and cost_source, or neither: unknown is None"
@@ -128,6 +123,7 @@ def check_unknowns(inventory: Inventory) -> None:
         if node.rented and node.status == "ready":
             assert node.cost_per_hour != 0, f"{node.id} is rented for $0: unknown is None"
         for card in node.cards or ():
+            _check_model(card.model)
             check_measurements(card, node.id)
         if node.status in ("down", "stopped"):
             assert node.load is None, f"{node.id} is {node.status}, but has a load: unknown is None"

@@ -9,9 +9,9 @@ from gpufleet.errors import NoCapacity, ProviderError, Rejected
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import OWNED_TIER, Offer, Task
 from gpufleet.providers.demo import DemoSettings
-from gpufleet.providers.demo.offers import RESTOCK_SECONDS
 from gpufleet.providers.demo.provider import DemoProvider
-from gpufleet.providers.demo.store import RESET_AFTER_SECONDS
+from gpufleet.providers.demo.sites import RESTOCK_SECONDS
+from gpufleet.providers.demo.world import RESET_AFTER_SECONDS
 from gpufleet.sdk import protocols
 from gpufleet.sdk.protocols import LogOptions
 from gpufleet.secret import Secret

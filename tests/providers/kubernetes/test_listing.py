@@ -7,11 +7,13 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, TimedOut
+from gpufleet.model import Changes
 from gpufleet.providers.kubernetes import sync
+from gpufleet.providers.kubernetes.api import reflector
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.tasks.fit import fits_now
 from tests.lab.cluster import rule
-from tests.support.listing import create_job, create_pod, listed_job, listed_node, soon, watched
+from tests.support.listing import applied, create_job, create_pod, listed_job, listed_node, soon, watched
 from tests.support.manifests import GPU, H100, PRODUCT, container, device, pod_spec, resource_slice
 from tests.support.waiting import wait_for
 
@@ -276,3 +278,55 @@ def test_a_silent_server_ends_the_listing_at_its_deadline(faulty_proxy, open_kub
     faulty_proxy.go_silent()
     with pytest.raises(TimedOut):
         open_kubernetes(kubeconfig=faulty_proxy.kubeconfig).inventory(Deadline(0.5))
+
+
+def rows_of(inventory, name):
+    nodes = [node for node in inventory.nodes if node.name.startswith(name)]
+    return {row.id: row for row in (*nodes, *(job for job in inventory.jobs if job.namespace == name))}
+
+
+@pytest.mark.parametrize("fault", [None, "cut", "expired"])
+def test_rows_built_from_changes_equal_a_fresh_listing(
+    cluster, namespace, add_node, faulty_proxy, open_kubernetes, monkeypatch, fault
+):
+    monkeypatch.setattr(reflector, "Intervals", partial(reflector.Intervals, watch=1, poll=0.1, rewatch=0.05))
+    a, b, c = (f"{namespace}-{letter}" for letter in "abc")
+    pods, jobs = api_path("v1", "pods", namespace), api_path("batch/v1", "jobs", namespace)
+    for name in (a, b):
+        add_node(name, {GPU: "8"}, H100)
+    for name in ("leaving", "failing", "staying"):
+        create_pod(cluster, namespace, name, pod_spec(1, nodeName=a))
+    create_job(cluster, namespace, "removed", pod_spec(1), suspend=True)
+    lister, watcher = open_kubernetes(), open_kubernetes(kubeconfig=faulty_proxy.kubeconfig)
+    listed_job(lister, namespace, "removed")
+
+    with closing(watcher.watch(Deadline(240))) as reports:
+        inventory = next(report for report in reports if not report.loading)
+        if fault:
+            for plural in ("/pods", "/nodes", "/jobs"):
+                watches = rf"{plural}\?.*watch=true"
+                wait_for(partial(faulty_proxy.count, watches), "the first watch")
+                before = faulty_proxy.count(watches)
+                if fault == "cut":
+                    faulty_proxy.cut(watches, after_bytes=400)
+                else:
+                    faulty_proxy.expire_next_watch(plural)
+                wait_for(lambda: faulty_proxy.count(watches) > before, "the next watch")  # noqa: B023
+                create_pod(cluster, namespace, f"during-{plural[1:]}", pod_spec(1, nodeName=a))
+        add_node(c, {GPU: "4"}, H100)
+        cluster.api.delete(f"/api/v1/nodes/{b}")
+        cluster.api.patch(f"/api/v1/nodes/{a}", {"spec": {"unschedulable": True}})
+        cluster.remove_pods(pods, fieldSelector="metadata.name=leaving")
+        cluster.api.patch(f"{pods}/failing/status", {"status": {"phase": "Failed"}})
+        cluster.api.delete(f"{jobs}/removed")
+        create_job(cluster, namespace, "added", pod_spec(2, **on(c)), parallelism=2, completions=2)
+        listed_job(lister, namespace, "added", lambda job: job.gpus_held == 4)
+
+        for report in reports:
+            assert isinstance(report, Changes)
+            inventory = applied(inventory, report)
+            if (rows := rows_of(inventory, namespace)) == rows_of(lister.inventory(soon()), namespace):
+                break
+    names = {row.name for row in rows.values() if not row.name.startswith("during-")}
+    assert names == {a, c, "failing", "staying", "added"}
+    assert (faulty_proxy.count(r"/pods\?(?!.*watch=true)") > 1) == (fault == "expired")

@@ -44,7 +44,7 @@ class Watch:
             return informer
         self._informers[collection] = owner, informer
         listed = [one for one in self.manifests.values() if collection_of(one) == collection]
-        owner._on_change(collection, msgspec.convert(listed, list[collection.item_type]), [])
+        owner.on_change(collection, msgspec.convert(listed, list[collection.item_type]), [])
         return informer
 
     def put(self, manifest):

@@ -1,5 +1,6 @@
 """JSON requests to one cluster, and the errors that its API server answers with."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -65,6 +66,15 @@ class Client:
     def get(self, path: str, type: type[T], deadline: Deadline, params: Params | None = None) -> T:
         return self._fetch(Request("GET", path, params, silence=SILENCE_SECONDS), type, deadline)
 
+    def find(self, path: str, type: type[T], deadline: Deadline) -> T | None:
+        """None if the API server itself, and not a proxy, says that there is no such object."""
+        try:
+            return self.get(path, type, deadline)
+        except ApiError as error:
+            if error.reason == "NotFound":
+                return None
+            raise
+
     def send(
         self,
         method: str,
@@ -109,13 +119,15 @@ class Client:
             status = Status()
         if code == HTTPStatus.UNAUTHORIZED:
             return ApiError(code, status.reason, f"{host} did not accept the credentials")
+        pause = math.ceil(response.retry_after or 0)
+        fix = f"The API server asked for a pause of {pause}s more." if pause else ""
         if status.message:
-            return ApiError(code, status.reason, status.message)
+            return ApiError(code, status.reason, status.message, fix)
         text = response.body.decode(errors="replace").strip()
         if code < HTTPStatus.BAD_REQUEST or text.startswith("<"):
             fix = FIXES[code] if code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED else ADDRESS_FIX
             return ApiError(code, "", f"Blocked or redirected before reaching the API at {host}", fix)
-        return ApiError(code, "", f"{host} answered: {text[:200] or 'an error with no message'}")
+        return ApiError(code, "", f"{host} answered: {text[:200] or 'an error with no message'}", fix)
 
 
 @contextmanager

@@ -88,18 +88,16 @@ def _static_identity(user: User) -> Identity:
     key_data = user.client_key_data
     return Identity(
         scheme="Basic" if user.username else "Bearer",
-        token=_password(user) if user.username else _token(user),
+        token=_token(user),
         certificate=read_pem(user.client_certificate_data, user.client_certificate, "client-certificate"),
         key=encoded_secret(read_pem(key_data.reveal() if key_data else "", user.client_key, "client-key")),
         expires_at=time.time() + REREAD_FILES_SECONDS if uses_files else math.inf,
     )
 
 
-def _password(user: User) -> Secret | None:
-    return encoded_secret(f"{user.username}:{user.password.reveal() if user.password else ''}".encode())
-
-
 def _token(user: User) -> Secret | None:
+    if user.username:
+        return encoded_secret(f"{user.username}:{user.password.reveal() if user.password else ''}".encode())
     if not user.token_file:
         return user.token
     try:

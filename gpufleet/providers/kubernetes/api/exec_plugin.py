@@ -15,7 +15,7 @@ import msgspec
 
 from gpufleet.providers.kubernetes.api.identity import LOG_IN, Identity, encoded_secret
 from gpufleet.providers.kubernetes.api.kubeconfig import Access
-from gpufleet.providers.kubernetes.api.schema import Exec, read_authority
+from gpufleet.providers.kubernetes.api.schema import Exec
 from gpufleet.sdk import Deadline, ProviderError, Secret, TimedOut
 from gpufleet.sdk.text import redact
 
@@ -77,12 +77,11 @@ def _exec_info(plugin: Exec, access: Access) -> str:
     spec: dict[str, object] = {"interactive": False}
     if plugin.provide_cluster_info:
         cluster = access.cluster
-        authority = read_authority(cluster)
         facts = {
             "server": access.server,
             "tls-server-name": cluster.tls_server_name,
             "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
-            "certificate-authority-data": base64.b64encode(authority).decode(),
+            "certificate-authority-data": base64.b64encode(cluster.read_authority()).decode(),
             "proxy-url": cluster.proxy_url and cluster.proxy_url.reveal(),
             "disable-compression": cluster.disable_compression,
         }

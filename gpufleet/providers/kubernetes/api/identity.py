@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpcore
 
-from gpufleet.providers.kubernetes.api.schema import FETCH_AGAIN, Cluster, read_authority
+from gpufleet.providers.kubernetes.api.schema import FETCH_AGAIN, Cluster
 from gpufleet.sdk import ProviderError, Secret
 
 LOG_IN = "Log in to the cluster again; `kubectl auth whoami` should then work."
@@ -46,7 +46,7 @@ def encoded_secret(content: bytes) -> Secret | None:
 
 
 def tls_context(cluster: Cluster, identity: Identity) -> ssl.SSLContext:
-    authority = read_authority(cluster)
+    authority = cluster.read_authority()
     if authority and cluster.insecure_skip_tls_verify:
         raise ProviderError(
             "The cluster has both a certificate authority and `insecure-skip-tls-verify`",

@@ -28,12 +28,8 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 KINDS = ("context", "cluster", "user")
 # kubectl reads YAML 1.1, which has more words for true and false.
 _SWITCHES = ("insecure-skip-tls-verify", "disable-compression", "provideClusterInfo")
-_TRUTH = {
-    spelling: truth
-    for truth, words in ((True, ("y", "yes", "on")), (False, ("n", "no", "off")))
-    for word in words
-    for spelling in (word, word.title(), word.upper())
-}
+_TRUTH = {"y": True, "yes": True, "on": True, "n": False, "no": False, "off": False}
+_TRUTH |= {spell(word): truth for word, truth in _TRUTH.items() for spell in (str.title, str.upper)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,27 @@
 """Lists one collection, or lists and then watches it, as client-go's reflector does."""
 
+import re
 import time
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Generic, Protocol, TypeVar
+from itertools import chain
+from typing import Generic, TypeVar
 
 import msgspec
 
 from gpufleet.providers.kubernetes.api.client import ApiError, Client, Status, decoding
-from gpufleet.providers.kubernetes.api.listing import ListDecoder
+from gpufleet.providers.kubernetes.objects import Object
 from gpufleet.sdk import Deadline
 from gpufleet.sdk.http import Dropped, Params
+
+BATCH_BYTES = 200_000  # Larger batches decode at half the speed.
+MAX_UNDECODED_BYTES = 128 << 20  # One object is at most a few MiB.
+MAX_LIST_BYTES = 4 << 30
+CUTS_TRIED = 3
+# All items of a list open alike: built-in kinds with their metadata, custom ones with their version and kind.
+_FIRST_ITEM = re.compile(rb'"items":\[(\{(?:"apiVersion":"[^"]*","kind":"[^"]*"|"\w+":))')
 
 PAGE_ITEMS = 1000
 LIST_SECONDS = 600
@@ -21,19 +30,85 @@ MAX_DROPS_IN_A_ROW = 2
 WATCH_REFUSED = (HTTPStatus.FORBIDDEN, HTTPStatus.METHOD_NOT_ALLOWED)
 
 
-class Metadata(Protocol):
-    @property
-    def uid(self) -> str: ...
-    @property
-    def resource_version(self) -> str: ...
+T = TypeVar("T", bound=Object)
 
 
-class Item(Protocol):
-    @property
-    def metadata(self) -> Metadata: ...
+class _ListMetadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str | None = msgspec.field(default=None, name="continue")
 
 
-T = TypeVar("T", bound=Item)
+class _List(msgspec.Struct):
+    items: list[msgspec.Raw] | None
+    metadata: _ListMetadata = msgspec.field(default_factory=_ListMetadata)
+
+
+class ListDecoder(Generic[T]):
+    """Decodes one list while it is still arriving, so that it is never in memory whole.
+
+    The bytes are cut where the next item seems to start. A wrong guess is detected without a JSON scanner:
+    a cut inside an item or a string leaves brackets unbalanced, which the decoder refuses.
+    """
+
+    def __init__(self, item_type: type[T]) -> None:
+        self.metadata = _ListMetadata()
+        self.undecodable: list[bytes] = []  # the items that do not fit `item_type`; the caller empties it
+        self._item = msgspec.json.Decoder(item_type)
+        self._items = msgspec.json.Decoder(list[item_type])  # type: ignore[valid-type]
+        self._head = b""  # all that comes before the first item
+        self._separator = b""
+        self._pending = bytearray()
+
+    def batches(self, chunks: Iterable[bytes]) -> Iterator[list[T]]:
+        """Raises ValueError unless the reply is a whole list. `metadata` is set last."""
+        received, next_try = 0, BATCH_BYTES
+        for chunk in chunks:
+            self._pending += chunk
+            received += len(chunk)
+            if len(self._pending) > MAX_UNDECODED_BYTES or received > MAX_LIST_BYTES:
+                raise ValueError(f"it has not ended after {received >> 20} MiB")
+            if len(self._pending) >= next_try:
+                if batch := self._whole_items():
+                    yield batch
+                next_try = max(BATCH_BYTES, 2 * len(self._pending))
+        rest = msgspec.json.decode(self._head + self._pending, type=_List)
+        self.metadata = rest.metadata
+        if batch := self._one_by_one(rest.items or ()):
+            yield batch
+
+    def _whole_items(self) -> list[T]:
+        if not self._head:
+            if not (found := _FIRST_ITEM.search(self._pending)):
+                return []
+            self._head, self._separator = bytes(self._pending[: found.start(1)]), b"," + found[1]
+            del self._pending[: len(self._head)]
+        cut = len(self._pending)
+        for _ in range(CUTS_TRIED):
+            cut = self._pending.rfind(self._separator, 0, cut)
+            if cut < 0:
+                break
+            try:
+                batch = self._decode(b"".join((b"[", memoryview(self._pending)[:cut], b"]")))
+            except ValueError:
+                continue
+            del self._pending[: cut + 1]
+            return batch
+        return []
+
+    def _decode(self, array: bytes) -> list[T]:
+        try:
+            return self._items.decode(array)
+        except (msgspec.ValidationError, UnicodeDecodeError):
+            return self._one_by_one(msgspec.json.decode(array, type=list[msgspec.Raw]))
+
+    def _one_by_one(self, items: Iterable[msgspec.Raw]) -> list[T]:
+        decoded = []
+        for item in items:
+            try:
+                decoded.append(self._item.decode(item))
+            except ValueError:
+                self.undecodable.append(bytes(item))
+        return decoded
 
 
 @dataclass(frozen=True)
@@ -99,11 +174,17 @@ class Reflector(Generic[T]):
         with deadline.within(LIST_SECONDS) as limit:
             while True:
                 decoder = ListDecoder(self._item_type)
-                yield from self._page(decoder, {**self._params, **page, "limit": PAGE_ITEMS}, limit)
+                chunks = self._client.stream(self._path, limit, {**self._params, **page, "limit": PAGE_ITEMS})
+                with closing(chunks), decoding(self._path):
+                    yield from decoder.batches(chunks)
+                self._undecodable.update(_version_of(it).uid or str(hash(it)) for it in decoder.undecodable)
                 self._version = decoder.metadata.resource_version
                 if not decoder.metadata.next_page:
                     return
                 page = {"continue": decoder.metadata.next_page}
+
+    def items(self, deadline: Deadline, *, consistent: bool = False) -> Iterator[T]:
+        return chain.from_iterable(self.batches(deadline, consistent=consistent))
 
     def follow(self, deadline: Deadline) -> Iterator[Delta[T]]:
         """Build a copy from nothing and keep it current. An empty delta means that it still is current.
@@ -123,21 +204,15 @@ class Reflector(Generic[T]):
             yield self._relist(deadline)
             listed_at = time.monotonic()
 
-    def _page(self, decoder: ListDecoder[T], params: Params, deadline: Deadline) -> Iterator[list[T]]:
-        with closing(self._client.stream(self._path, deadline, params)) as chunks, decoding(self._path):
-            yield from decoder.batches(chunks)
-        self._undecodable.update(_version_of(item).uid or str(hash(item)) for item in decoder.undecodable)
-
     def _relist(self, deadline: Deadline) -> Delta[T]:
         """A cached listing could be older than the copy, so this one is consistent."""
         before, self._versions = self._versions, {}
         updated = []
-        for batch in self.batches(deadline, consistent=True):
-            for item in batch:
-                uid, version = item.metadata.uid, item.metadata.resource_version
-                self._versions[uid] = version
-                if before.pop(uid, None) != version or not version:
-                    updated.append(item)
+        for item in self.items(deadline, consistent=True):
+            uid, version = item.metadata.uid, item.metadata.resource_version
+            self._versions[uid] = version
+            if before.pop(uid, None) != version or not version:
+                updated.append(item)
         return Delta(updated, list(before))
 
     def _watch_until_expired(self, deadline: Deadline) -> Generator[Delta[T], None, bool]:
@@ -181,10 +256,12 @@ class Reflector(Generic[T]):
         if event.type == "ERROR":
             status = msgspec.json.decode(event.object, type=Status)
             raise ApiError(status.code, status.reason, status.message)
-        if event.type in ("ADDED", "MODIFIED") and (item := self._decode(event.object)):
-            self._version = self._versions[item.metadata.uid] = item.metadata.resource_version
-            self._undecodable.discard(item.metadata.uid)
-            return Delta([item])
+        if event.type in ("ADDED", "MODIFIED"):
+            with suppress(ValueError):
+                item = self._item.decode(event.object)
+                self._version = self._versions[item.metadata.uid] = item.metadata.resource_version
+                self._undecodable.discard(item.metadata.uid)
+                return Delta([item])
         seen = _version_of(event.object)
         self._version = seen.resource_version or self._version
         if event.type in ("ADDED", "MODIFIED"):
@@ -194,12 +271,6 @@ class Reflector(Generic[T]):
         else:
             return None  # A bookmark.
         return Delta(removed=[] if self._versions.pop(seen.uid, None) is None else [seen.uid])
-
-    def _decode(self, item: msgspec.Raw) -> T | None:
-        try:
-            return self._item.decode(item)
-        except ValueError:
-            return None
 
 
 def _version_of(item: bytes | msgspec.Raw) -> _Version:

@@ -35,6 +35,9 @@ class Cluster(Struct, frozen=True, rename="kebab"):
     disable_compression: bool = False
     extensions: tuple[Extension, ...] = ()
 
+    def read_authority(self) -> bytes:
+        return read_pem(self.certificate_authority_data, self.certificate_authority, "certificate-authority")
+
 
 class Variable(Struct, frozen=True):
     name: str
@@ -111,9 +114,3 @@ def read_pem(encoded: str, file: str, key: str) -> bytes:
         return base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
         raise ProviderError(f"`{key}-data` in the kubeconfig is not base64", FETCH_AGAIN) from None
-
-
-def read_authority(cluster: Cluster) -> bytes:
-    return read_pem(
-        cluster.certificate_authority_data, cluster.certificate_authority, "certificate-authority"
-    )

@@ -1,29 +1,36 @@
-"""The three steps of a launch, as `Launches` and `HandsOver` describe them."""
+"""Creates a planned Job, and what it owns, in the cluster.
 
-from collections.abc import Sequence
+What a Job owns can only be created after it, so a Job that owns anything is created suspended, and
+released once they exist. A launch that dies in between leaves a Job that holds no GPUs.
+"""
+
 from http import HTTPStatus
 from pathlib import Path
 
-from gpufleet.providers.kubernetes import KubernetesSettings
+import msgspec
+
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.conventions import job_key
-from gpufleet.providers.kubernetes.launch import files, live_job
+from gpufleet.providers.kubernetes.api.reflector import Reflector
+from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL, LAUNCH_ID_LABEL, job_key
+from gpufleet.providers.kubernetes.kinds import api_path
+from gpufleet.providers.kubernetes.launch import files
+from gpufleet.providers.kubernetes.launch.files import POLL_SECONDS, STAY_SMALL, is_final
 from gpufleet.providers.kubernetes.launch.manifests import Names
 from gpufleet.providers.kubernetes.launch.merge import Json
-from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
+from gpufleet.providers.kubernetes.launch.pod_config import MAIN_CONTAINER
+from gpufleet.providers.kubernetes.live_pod import LivePod
+from gpufleet.providers.kubernetes.objects import JobObject
 from gpufleet.sdk import (
     Cancelled,
     Deadline,
     FleetError,
     Launched,
     NoCapacity,
-    Node,
-    Offer,
     Plan,
     Progress,
     ProviderError,
     Rejected,
-    Task,
+    TimedOut,
     Uncertain,
 )
 from gpufleet.sdk.http import NotSent
@@ -32,93 +39,128 @@ from gpufleet.sdk.text import explain
 SETUP_SECONDS = 120  # for all that comes before the Job's release
 CLEANUP_SECONDS = 15
 
+SUSPENDED_SECONDS = 600
+
+_STRICT = {"fieldValidation": "Strict"}  # Otherwise a misspelt field of a pod_config is silently dropped.
+
 
 class Launcher:
-    def __init__(self, name: str, settings: KubernetesSettings, client: Client) -> None:
-        self._name = name
-        self._settings = settings
-        self._client = client
+    def __init__(self, client: Client, plan: Plan) -> None:
+        self._client, self._plan = client, plan
+        self._names: Names = plan.handle
+        self._path = api_path("batch/v1", "jobs", self._names.namespace, self._names.job)
+        self._has_dependents = len(plan.request) > 1 or plan.task.uploads
 
-    def plan(self, task: Task, offer: Offer, launch_id: str, nodes: Sequence[Node]) -> Plan:
-        """`nodes` is empty where the user may not list them."""
-        destination = Destination(
-            provider=self._name,
-            settings=self._settings,
-            context=self._client.access.context,
-            namespace=self._settings.namespace or self._client.access.namespace,
-            nodes=nodes,
-        )
-        return make_plan(task, offer, launch_id, destination)
-
-    def submit(self, plan: Plan, deadline: Deadline) -> Launched:
-        names: Names = plan.handle
-        job = plan.request[0]
+    def submit(self, deadline: Deadline) -> Launched:
+        names, job = self._names, self._plan.request[0]
         try:
-            live_job.create(self._client, live_job.suspended(job) if _has_dependents(plan) else job, deadline)
+            self._create(_suspended(job) if self._has_dependents else job, deadline)
         except FleetError as error:
             raise _submit_error(error, names) from error
         return Launched(kind="job", key=job_key(names.namespace, "Job", names.job), name=names.job)
 
-    def hand_over(
-        self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
-    ) -> None:
+    def hand_over(self, bundle: Path | None, progress: Progress, deadline: Deadline) -> None:
         """Give the Job what it needs and let it start. If that fails it could never run, so it is deleted."""
-        if not _has_dependents(plan):
+        if not self._has_dependents:
             return
         try:
-            self._complete(plan, bundle, progress, deadline)
+            progress("Creating what the Job needs")
+            with deadline.within(SETUP_SECONDS) as setup:
+                unsent = self._release(bundle, setup)
+            if unsent:
+                pods = self._wait_for_pods(progress, deadline)
+                files.upload(self._client, self._names.namespace, pods, unsent, progress, deadline)
         except BaseException as error:
-            self._delete_job(plan.handle, error)
-            deleted = f"The Job {launched.name} was deleted."
+            self._delete_job(error)
+            deleted = f"The Job {self._names.job} was deleted."
             if isinstance(error, Cancelled):
                 raise Cancelled(f"Cancelled. {deleted}") from error
             if isinstance(error, FleetError):
                 raise Rejected(error.cause, f"{error.fix} {deleted}".lstrip()) from error
             raise
 
-    def _complete(self, plan: Plan, bundle: Path | None, progress: Progress, deadline: Deadline) -> None:
-        names: Names = plan.handle
-        progress("Creating what the Job needs")
-        with deadline.within(SETUP_SECONDS) as setup:
-            job = live_job.find(self._client, names, setup)
+    def _release(self, bundle: Path | None, deadline: Deadline) -> Path | None:
+        """Create what the Job owns, and resume it. Returns the bundle if that must still be uploaded."""
+        job = self._find_job(deadline)
+        if job is None:
+            raise ProviderError("Something else removed the Job before it could start")
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": self._names.job, "uid": job.metadata.uid}
+        for dependent in self._plan.request[1:]:
+            self._create(dependent, deadline, owner)
+        if bundle and (secret := files.as_secret(bundle, self._names)):
+            try:
+                self._create(secret, deadline, owner)
+                bundle = None
+            except ApiError as error:
+                if error.status != HTTPStatus.FORBIDDEN:  # A user who may not create Secrets uploads instead.
+                    raise
+        if bundle:
+            files.check_upload_permission(self._client, self._names.namespace, deadline)
+        spec: Json = {"activeDeadlineSeconds": self._plan.task.lease_seconds}
+        if KUEUE_QUEUE_LABEL not in job.metadata.labels:  # Kueue may have added a default queue.
+            spec["suspend"] = False
+        patch = {"metadata": {"uid": job.metadata.uid}, "spec": spec}
+        self._client.send("PATCH", self._path, patch, msgspec.Raw, deadline)
+        return bundle
+
+    def _wait_for_pods(self, progress: Progress, deadline: Deadline) -> list[str]:
+        """A wait can last hours, so of the errors only a definite refusal ends it."""
+        selector = {"labelSelector": f"{LAUNCH_ID_LABEL}={self._names.launch_id}"}
+        reflector = Reflector(self._client, api_path("v1", "pods", self._names.namespace), LivePod, selector)
+        while True:
+            try:
+                pods, job = list(reflector.items(deadline, consistent=True)), self._find_job(deadline)
+            except ProviderError as error:
+                if is_final(error):
+                    raise
+                progress(f"Waiting for the cluster: {error.cause}")
+                deadline.sleep(POLL_SECONDS, "the Job to start")
+                continue
+            running = [pod for pod in pods if pod.container(MAIN_CONTAINER).state.running]
+            reasons = (pod.why_not_running(MAIN_CONTAINER) for pod in pods if pod not in running)
+            state = next(reasons, "queued")
             if job is None:
-                raise ProviderError("Something else removed the Job before it could start")
-            owner = live_job.as_owner(job, names)
-            for dependent in plan.request[1:]:
-                live_job.create(self._client, dependent, setup, owner)
-            upload = None
-            if bundle and not self._store_in_secret(bundle, names, owner, setup):
-                upload = files.Upload(self._client, names, bundle, plan.task.nodes, progress)
-                upload.check_permission(setup)
-            live_job.release(self._client, job, names, plan.task.lease_seconds, setup)
-        if upload:
-            upload.run(deadline)
+                raise ProviderError("Something else removed the Job while it waited to start")
+            if failed := job.status.first_true("FailureTarget", "Failed"):
+                cause = failed.message or failed.type
+                raise ProviderError(f"The Job failed before its files were sent ({state}): {cause}")
+            if len(running) >= self._plan.task.nodes:
+                return [pod.metadata.name for pod in running]
+            progress(f"Waiting for the Job to start ({state}); keep gpufleet open to upload its files")
+            try:
+                deadline.sleep(POLL_SECONDS, f"the Job to start ({state}), so that its files could be sent")
+            except TimedOut as error:
+                fix = f"Launch it with --wait, which has no limit. {STAY_SMALL}"
+                raise TimedOut(error.cause, fix) from None
 
-    def _store_in_secret(self, bundle: Path, names: Names, owner: Json, deadline: Deadline) -> bool:
-        """Put the files in a Secret, if they fit and the user may create one."""
-        secret = files.as_secret(bundle, names)
-        try:
-            if secret:
-                live_job.create(self._client, secret, deadline, owner)
-        except ApiError as error:
-            if error.status == HTTPStatus.FORBIDDEN:
-                return False
-            raise
-        return secret is not None
+    def _create(self, manifest: Json, deadline: Deadline, owner: Json | None = None) -> None:
+        collection = api_path(manifest["apiVersion"], f"{manifest['kind'].lower()}s", self._names.namespace)
+        if owner:
+            manifest = {**manifest, "metadata": {**manifest["metadata"], "ownerReferences": [owner]}}
+        self._client.send("POST", collection, manifest, msgspec.Raw, deadline, _STRICT)
 
-    def _delete_job(self, names: Names, cause: BaseException) -> None:
-        """It has a deadline of its own, since the launch's may be what ended."""
+    def _find_job(self, deadline: Deadline) -> JobObject | None:
+        """None once it is gone, even if another Job has taken its name."""
+        job = self._client.find(self._path, JobObject, deadline)
+        return job if job and job.metadata.labels.get(LAUNCH_ID_LABEL) == self._names.launch_id else None
+
+    def _delete_job(self, cause: BaseException) -> None:
+        name, deadline = self._names.job, Deadline(CLEANUP_SECONDS)  # The launch's own may be what ended.
         try:
-            live_job.delete(self._client, names, Deadline(CLEANUP_SECONDS))
+            if job := self._find_job(deadline):
+                self._client.delete(self._path, job.metadata.uid, deadline)
         except FleetError as error:
             raise Uncertain(
-                f"The Job {names.job} could not be started ({explain(cause)}) or deleted ({explain(error)})",
-                f"Run `gpufleet down {names.job}`.",
+                f"The Job {name} could not be started ({explain(cause)}) or deleted ({explain(error)})",
+                f"Run `gpufleet down {name}`.",
             ) from cause
 
 
-def _has_dependents(plan: Plan) -> bool:
-    return len(plan.request) > 1 or plan.task.uploads
+def _suspended(job: Json) -> Json:
+    """Kueue suspends and resumes a queued Job itself, so such a Job only gets the short deadline."""
+    seconds = min(SUSPENDED_SECONDS, job["spec"].get("activeDeadlineSeconds", SUSPENDED_SECONDS))
+    suspend = KUEUE_QUEUE_LABEL not in job["metadata"]["labels"]
+    return {**job, "spec": {**job["spec"], "suspend": suspend, "activeDeadlineSeconds": seconds}}
 
 
 def _submit_error(error: FleetError, names: Names) -> ProviderError:

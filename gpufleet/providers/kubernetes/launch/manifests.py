@@ -5,11 +5,11 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpufleet.providers.kubernetes.conventions import KUEUE_PREFIX, LAUNCH_ID_LABEL
 from gpufleet.providers.kubernetes.launch.merge import Json
-from gpufleet.sdk import RegistryLogin, Secret, Task, login_name
+from gpufleet.sdk import Secret, Task, login_name
 
 LONGEST_LABEL_VALUE = 63
 LONGEST_JOB_NAME = 52  # leaves room for a rank, and for the suffix of the Service
@@ -37,21 +37,8 @@ class Names(NamedTuple):
     def service(self) -> str:
         return f"{self.job}-{self.launch_id[:_SUFFIX_DIGITS]}"
 
-    @property
-    def secrets(self) -> str:
-        return f"{self.service}-secrets"
-
-    @property
-    def registry(self) -> str:
-        return f"{self.service}-registry"
-
-    @property
-    def files(self) -> str:
-        return f"{self.service}-files"
-
-    @property
-    def gpu_claim(self) -> str:
-        return f"{self.service}-gpus"
+    def part(self, role: Literal["secrets", "registry", "files", "gpus"]) -> str:
+        return f"{self.service}-{role}"
 
     def host(self, rank: int) -> str:
         """Resolved through the pod's search path, so it holds in any DNS zone."""
@@ -98,33 +85,24 @@ def job(task: Task, names: Names, pod: Json) -> Json:
 
 def dependents(task: Task, names: Names, device_class: str | None) -> Iterator[Json]:
     if task.secrets:
-        yield owned("v1", "Secret", names.secrets, names, immutable=True, stringData=dict(task.secrets))
-    if task.registry:
-        login = {".dockerconfigjson": _docker_config(task.registry)}
-        yield owned(
-            "v1", "Secret", names.registry, names, type="kubernetes.io/dockerconfigjson", stringData=login
-        )
+        values = dict(task.secrets)
+        yield owned("v1", "Secret", names.part("secrets"), names, immutable=True, stringData=values)
+    if login := task.registry:
+        entry = {"username": login.username, "password": login.password.reveal()}
+        config = {".dockerconfigjson": Secret(json.dumps({"auths": {login.server or "docker.io": entry}}))}
+        kind = "kubernetes.io/dockerconfigjson"
+        yield owned("v1", "Secret", names.part("registry"), names, type=kind, stringData=config)
     if task.nodes > 1:
         selector = {LAUNCH_ID_LABEL: names.launch_id}
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
         yield owned("v1", "Service", names.service, names, spec=headless)
     if device_class:
-        request = {
-            "name": "gpus",
-            "exactly": {"deviceClassName": device_class, "count": math.ceil(task.gpus)},
-        }
-        claim = {"spec": {"devices": {"requests": [request]}}}
-        yield owned("resource.k8s.io/v1", "ResourceClaimTemplate", names.gpu_claim, names, spec=claim)
+        exactly = {"deviceClassName": device_class, "count": math.ceil(task.gpus)}
+        claim = {"spec": {"devices": {"requests": [{"name": "gpus", "exactly": exactly}]}}}
+        yield owned("resource.k8s.io/v1", "ResourceClaimTemplate", names.part("gpus"), names, spec=claim)
 
 
 def owned(api_version: str, kind: str, name: str, names: Names, **fields: object) -> Json:
     """The reference to the Job is added when it is sent, since the Job has no UID before."""
     metadata = {"name": name, "namespace": names.namespace, "labels": {LAUNCH_ID_LABEL: names.launch_id}}
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
-
-
-def _docker_config(login: RegistryLogin) -> Secret:
-    server = login.server or "docker.io"
-    return Secret(
-        json.dumps({"auths": {server: {"username": login.username, "password": login.password.reveal()}}})
-    )

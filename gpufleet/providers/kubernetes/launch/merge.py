@@ -118,13 +118,9 @@ def _require_both(base: list[Json], top: list[Json]) -> list[Json]:
         return _union(base, top)
     terms: list[Json] = []
     for term in base:
-        joined = [_join_terms(term, other) for other in top]
+        joined = [term | {kind: _union(term.get(kind, []), other[kind]) for kind in other} for other in top]
         terms = _union(terms, [term] if term in joined else joined)
     return terms
-
-
-def _join_terms(term: Json, other: Json) -> Json:
-    return term | {kind: _union(term.get(kind, []), requirements) for kind, requirements in other.items()}
 
 
 def _with_references_first(env: list[Json]) -> list[Json]:

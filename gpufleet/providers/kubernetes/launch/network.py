@@ -9,7 +9,6 @@ import msgspec
 
 from gpufleet.providers.kubernetes.launch import pod_config
 from gpufleet.providers.kubernetes.launch.merge import Layer, merge
-from gpufleet.providers.kubernetes.launch.node_filter import handle_of
 from gpufleet.sdk import Node, Rejected, Task, UsageError
 from gpufleet.sdk.catalog import matches
 from gpufleet.sdk.files import convert, load_yaml, path_from
@@ -25,7 +24,7 @@ class _Fits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     gpus_per_node: int = 8
 
     def node(self, node: Node) -> bool:
-        return all(handle_of(node).allocatable.get(name) for name in self.node_resources) and all(
+        return all(node.handle.allocatable.get(name) for name in self.node_resources) and all(
             any(fnmatchcase(k, key) and fnmatchcase(v, value) for k, v in node.labels.items())
             for key, value in self.node_labels.items()
         )
@@ -92,7 +91,7 @@ def _layer(name: str, overlay: _Overlay, nodes: Sequence[Node]) -> Layer:
     pod = pod_config.read(overlay.pod_config, source)
     if nodes and overlay.whole_resources:
         amounts = {
-            resource: int(min(handle_of(node).allocatable.get(resource, 0) for node in nodes))
+            resource: int(min(node.handle.allocatable.get(resource, 0) for node in nodes))
             for resource in overlay.whole_resources
         }
         limits = {resource: str(amount) for resource, amount in amounts.items()}

@@ -1,28 +1,27 @@
-"""The GPU resource, and the nodeSelector or affinity, with which a pod asks for the chosen nodes."""
+"""The nodes that could run a task, and the resource and selector with which a pod asks for them."""
 
+import math
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, NodeHandle
+from gpufleet.providers.kubernetes.conventions import INSTANCE_TYPE_KEYS, REGION_KEYS, ZONE_KEYS, NodeHandle
 from gpufleet.providers.kubernetes.launch.manifests import is_label_value
 from gpufleet.providers.kubernetes.launch.merge import Json
-from gpufleet.providers.kubernetes.launch.node_filter import (
-    PLACE_KEYS,
-    Label,
-    describe_gpus,
-    handle_of,
-    hands_out_slices,
-    label_with,
-)
+from gpufleet.providers.kubernetes.resources import GIB, nominal_unit
 from gpufleet.sdk import Node, Rejected, Task, canonical_name
 from gpufleet.sdk.catalog import known_names, matches, spec
+from gpufleet.sdk.text import counted
+
+Label = tuple[str, str]
+
+PLACE_KEYS = (*REGION_KEYS, *ZONE_KEYS)
 
 _VENDOR_RESOURCES = {
     "nvidia": "nvidia.com/gpu",
@@ -31,6 +30,77 @@ _VENDOR_RESOURCES = {
     "intel": "habana.ai/gaudi",
     "aws": "aws.amazon.com/neuron",
 }
+
+
+def filter_nodes(task: Task, model: str | None, nodes: Sequence[Node]) -> list[Node]:
+    """Busy nodes included. All offer the same GPU resource or DRA class, since a pod can request only one."""
+    suitable = list(nodes)
+    asked: list[str] = []
+    for need, meets in _needs(task, model):
+        asked.append(need)
+        suitable = [node for node in suitable if meets(node)]
+        if not suitable:
+            raise Rejected(f"No node has {' and '.join(asked)}", "Ask for less, or launch elsewhere.")
+    if not task.gpus:
+        return suitable
+    # An offer for `H100` is for the nodes with exactly that model, if there are any, not for every variant.
+    suitable = [node for node in suitable if node.gpu_model == model] or suitable
+    suitable = [node for node in suitable if not hands_out_slices(node)] or suitable
+    pools = defaultdict(list)
+    for node in suitable:
+        pools[node.handle.resource, node.handle.device_class].append(node)
+    return max(pools.values(), key=lambda pool: (sum(n.counts.free >= task.gpus for n in pool), len(pool)))
+
+
+def hands_out_slices(node: Node) -> bool:
+    """Whether a pod that asks this node for a GPU gets a MIG slice or a time-share."""
+    handle: NodeHandle = node.handle
+    if not (node.slices and handle.resource):
+        return False
+    unit = nominal_unit(handle.resource)
+    return bool(unit and unit.slice) or handle.allocatable.get(handle.resource, 0) > node.counts.total
+
+
+def label_with(value: str | None, keys: Sequence[str], node: Node) -> Label | None:
+    """The first of these labels that has this value on the node, spelt as it is there."""
+    carried = ((key, node.labels[key]) for key in keys if key in node.labels)
+    return next((label for label in carried if value and label[1].casefold() == value.casefold()), None)
+
+
+def describe_gpus(task: Task, model: str | None) -> str:
+    memory = f"of {task.gpu_memory_gib:g} GiB or more" if task.gpu_memory_gib else None
+    return " ".join(filter(None, (f"{math.ceil(task.gpus)} x", task.gpu_vendor, model or "GPU", memory)))
+
+
+def _needs(task: Task, model: str | None) -> Iterator[tuple[str, Callable[[Node], object]]]:
+    def has(resource: str, amount: float) -> Callable[[Node], object]:
+        return lambda node: node.handle.allocatable.get(resource, amount) >= amount
+
+    if task.gpus:
+        yield describe_gpus(task, model), lambda node: _has_gpus(node, task, model)
+    if task.region:
+        yield f"the region {task.region}", lambda node: label_with(task.region, PLACE_KEYS, node)
+    if kind := task.instance_type:
+        yield f"the instance type {kind}", lambda node: label_with(kind, INSTANCE_TYPE_KEYS, node)
+    if cpus := task.cpus:
+        yield counted(cpus, "CPU"), has("cpu", cpus)
+    if memory := task.memory_gib:
+        yield f"{memory:g} GiB of memory", has("memory", memory * GIB)
+    if disk := task.disk_gib:
+        yield f"{disk:g} GiB of disk", has("ephemeral-storage", disk * GIB)
+
+
+def _has_gpus(node: Node, task: Task, model: str | None) -> bool:
+    handle, card = node.handle, spec(node.gpu_model)
+    units = max(node.counts.total, handle.allocatable.get(handle.resource or "", 0))
+    memory = (card and card.memory_gib) or max((gpu.memory_gib or 0 for gpu in node.cards or ()), default=0)
+    return (
+        bool(handle.resource or handle.device_class)
+        and matches(model, node.gpu_model)
+        and units >= task.gpus
+        and memory >= (task.gpu_memory_gib or 0)
+        and (task.gpu_vendor is None or (card is not None and card.vendor.lower() == task.gpu_vendor.lower()))
+    )
 
 
 class NodeSelection(NamedTuple):
@@ -53,17 +123,19 @@ class NodeSelection(NamedTuple):
 
 def select_nodes(task: Task, chosen: Sequence[Node], nodes: Sequence[Node]) -> NodeSelection:
     """Select `chosen` out of `nodes` by the labels that they carry, so that new nodes like them count too."""
-    handle = handle_of(chosen[0]) if task.gpus else NodeHandle()
+    handle = chosen[0].handle if task.gpus else NodeHandle()
     unwanted = _unwanted_nodes(chosen, nodes) if task.gpus else []
     # The values of the model's label, by the other labels that are needed and by its key.
     groups: dict[tuple[tuple[Label, ...], str | None], set[str]] = defaultdict(set)
     by_name = []
     for node in chosen:
-        key, value = (task.gpus and handle_of(node).model_label) or (None, "")
+        key, value = (task.gpus and node.handle.model_label) or (None, "")
         if key is None and unwanted:
             by_name.append({"matchFields": [_named("In", node)]})
         else:
-            groups[_other_labels(task, node), key].add(value)
+            place = label_with(task.region, PLACE_KEYS, node)
+            machine = label_with(task.instance_type, INSTANCE_TYPE_KEYS, node)
+            groups[tuple(filter(None, (place, machine))), key].add(value)
     terms = [
         _term({k: [v] for k, v in others} | ({key: sorted(values)} if key else {}), unwanted)
         for (others, key), values in groups.items()
@@ -99,11 +171,6 @@ def _models_with_memory(model: str | None, least_gib: float | None) -> list[str]
     return [card.name for card in cards if card and (card.memory_gib or 0) >= (least_gib or 0)]
 
 
-def _other_labels(task: Task, node: Node) -> tuple[Label, ...]:
-    place = label_with(task.region, PLACE_KEYS, node)
-    return tuple(filter(None, (place, label_with(task.instance_type, INSTANCE_TYPE_KEYS, node))))
-
-
 def _unwanted_nodes(chosen: Sequence[Node], nodes: Sequence[Node]) -> list[Node]:
     """The nodes that offer the same resource but with another model, or with slices in place of cards."""
     kinds = {(node.gpu_model, hands_out_slices(node)) for node in chosen}
@@ -111,7 +178,7 @@ def _unwanted_nodes(chosen: Sequence[Node], nodes: Sequence[Node]) -> list[Node]
         node
         for node in nodes
         if node.has_gpus
-        and handle_of(node).resource == handle_of(chosen[0]).resource
+        and node.handle.resource == chosen[0].handle.resource
         and (node.gpu_model, hands_out_slices(node)) not in kinds
     ]
 
@@ -140,9 +207,7 @@ def _likely_labels(models: Sequence[str]) -> dict[str, list[str]]:
     names = [re.sub(r"^NVIDIA\W+", "", canonical_name(model)).replace(" ", "-") for model in models]
     labels = {}
     for key, scheme in _schemes().items():
-        built = (
-            pattern.format(name=name, lower=name.lower()) for name in names for pattern in scheme.patterns
-        )
+        built = (form.format(name=name, lower=name.lower()) for name in names for form in scheme.patterns)
         listed = (value for value in scheme.values if any(matches(model, value) for model in models))
         if values := sorted(filter(is_label_value, {*built, *listed})):
             labels[key] = values

@@ -12,12 +12,7 @@ from gpufleet.providers.kubernetes.launch import manifests, node_selector, pod, 
 from gpufleet.providers.kubernetes.launch.manifests import Names, is_label_key, is_label_value
 from gpufleet.providers.kubernetes.launch.merge import Json, Layer, Layers, combine
 from gpufleet.providers.kubernetes.launch.network import choose_network
-from gpufleet.providers.kubernetes.launch.node_filter import (
-    PLACE_KEYS,
-    filter_nodes,
-    hands_out_slices,
-    label_with,
-)
+from gpufleet.providers.kubernetes.launch.node_selector import PLACE_KEYS, hands_out_slices, label_with
 from gpufleet.providers.kubernetes.launch.pod_config import read_options
 from gpufleet.providers.kubernetes.objects import PodSpec
 from gpufleet.providers.kubernetes.resources import pod_requests
@@ -29,7 +24,7 @@ DEFAULT_IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 _SECRET_KEY = re.compile(r"[-\w.]{1,253}", re.ASCII)
 
 
-class Destination(msgspec.Struct, frozen=True, kw_only=True):
+class Destination(msgspec.Struct, frozen=True):
     provider: str
     settings: KubernetesSettings
     context: str
@@ -41,7 +36,7 @@ def make_plan(task: Task, offer: Offer, launch_id: str, to: Destination) -> Plan
     _check_task(task)
     placed = msgspec.structs.replace(task, region=_region(task, to))
     model = (offer.gpu_model or task.gpu_model) if task.gpus else None
-    suitable = filter_nodes(placed, model, to.nodes) if to.nodes else []
+    suitable = node_selector.filter_nodes(placed, model, to.nodes) if to.nodes else []
     network = choose_network(to.settings.network, task, model, suitable)
     if to.nodes:
         selected = node_selector.select_nodes(placed, network.nodes, to.nodes)

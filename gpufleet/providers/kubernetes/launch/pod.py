@@ -51,7 +51,7 @@ def from_task(task: Task, names: Names, labels: Mapping[str, str]) -> Json:
     """What the task's own fields ask for."""
     plain = [_variable(name, value) for name, value in task.env.items() if name not in task.secrets]
     secret = [
-        {"name": name, "valueFrom": {"secretKeyRef": {"name": names.secrets, "key": name}}}
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": names.part("secrets"), "key": name}}}
         for name in task.secrets
     ]
     requests = {
@@ -66,7 +66,7 @@ def from_task(task: Task, names: Names, labels: Mapping[str, str]) -> Json:
         resources=_present(requests=_present(**requests)),
     )
     spec = _present(
-        **for_main_container(**main), imagePullSecrets=task.registry and [{"name": names.registry}]
+        **for_main_container(**main), imagePullSecrets=task.registry and [{"name": names.part("registry")}]
     )
     return {"metadata": {"labels": dict(labels)}, "spec": spec}
 
@@ -85,7 +85,7 @@ def essential(task: Task, names: Names, selection: NodeSelection) -> Json:
         **selection.pod_spec(),
         restartPolicy="Never",
         subdomain=names.service if task.nodes > 1 else None,
-        resourceClaims=[{**claim, "resourceClaimTemplateName": names.gpu_claim} for claim in claims],
+        resourceClaims=[{**claim, "resourceClaimTemplateName": names.part("gpus")} for claim in claims],
     )
     pod = {"metadata": {"labels": {LAUNCH_ID_LABEL: names.launch_id}}, "spec": spec}
     return merge(pod, {"spec": files.pod_spec(names)}).pod if task.uploads else pod
@@ -111,13 +111,8 @@ def _tolerations(taints: Mapping[str, str | None]) -> list[Json]:
 
 
 def _prefer_spot() -> Json:
-    preferred = [
-        {
-            "weight": 100,
-            "preference": {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]},
-        }
-        for key, value in SPOT_LABELS.items()
-    ]
+    rules = [{"key": key, "operator": "In", "values": [value]} for key, value in SPOT_LABELS.items()]
+    preferred = [{"weight": 100, "preference": {"matchExpressions": [rule]}} for rule in rules]
     return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
 
 

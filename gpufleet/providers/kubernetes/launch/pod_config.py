@@ -34,7 +34,10 @@ def read(config: object, source: str) -> Json:
     """A copy without nulls, with text where Kubernetes wants text, and with the main container named."""
     try:
         pod = _mapping({} if config is None else config, ())
-        _check_top_level(pod)
+        for field in pod.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+            raise _Malformed((field,), "is not a field of a Pod")
+        for field in pod.get("metadata", {}).keys() - {"labels", "annotations"}:
+            raise _Malformed(("metadata", field), "cannot be set: only labels and annotations can")
     except _Malformed as error:
         raise Rejected(
             f"In {source}, {error}", "Write it as part of a Pod, with `metadata` and `spec` at the top."
@@ -44,13 +47,6 @@ def read(config: object, source: str) -> Json:
 
 def for_main_container(**fields: Any) -> Json:
     return {"containers": [{"name": MAIN_CONTAINER, **fields}]}
-
-
-def _check_top_level(pod: Json) -> None:
-    for field in pod.keys() - {"apiVersion", "kind", "metadata", "spec"}:
-        raise _Malformed((field,), "is not a field of a Pod")
-    for field in pod.get("metadata", {}).keys() - {"labels", "annotations"}:
-        raise _Malformed(("metadata", field), "cannot be set: only labels and annotations can")
 
 
 def _mapping(value: object, path: tuple[str, ...]) -> Json:

@@ -45,9 +45,8 @@ class Layout:
         self._perhaps_used: set[int] = set()
         assignment = _without_conflicts(assignment, holders)
         unplaced = [holder for holder in holders if not self._place_if_known(holder, assignment)]
-        self._uncertain = [
-            card for card in self._all if unplaced and self._filled.get(card, 0) < 1 - _ROUNDING
-        ]
+        candidates = self._all if unplaced else ()
+        self._uncertain = [card for card in candidates if self._filled.get(card, 0) < 1 - _ROUNDING]
         self._split = self._choose(hardware.split, self._all, assignment.split)
         whole = [card for card in self._all if card not in self._split]
         self._lost = self._choose(hardware.lost, whole, assignment.faulty)
@@ -103,11 +102,8 @@ class Layout:
 
     def _choose(self, count: int, among: Iterable[int], seen: frozenset[int]) -> frozenset[int]:
         """Pick `count` cards: first those in `seen`, then the highest-numbered that are not in use."""
-        if not count:
-            return frozenset()
-        return frozenset(
-            sorted(among, key=lambda card: (card not in seen, card in self._jobs, -card))[:count]
-        )
+        best = sorted(among if count else (), key=lambda card: (card not in seen, card in self._jobs, -card))
+        return frozenset(best[:count])
 
     def _guess(self, holders: Sequence[Holder], cards: Sequence[int]) -> None:
         """Pack the holders onto the fewest cards, and mark the others that they could be on."""

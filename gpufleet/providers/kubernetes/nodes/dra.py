@@ -2,19 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from gpufleet.providers.kubernetes.nodes.hardware import Hardware
-from gpufleet.providers.kubernetes.objects import (
-    ClaimObject,
-    Device,
-    DeviceRequest,
-    SliceObject,
-    SliceSpec,
-)
+from gpufleet.providers.kubernetes.objects import ClaimObject, Device, DeviceRequest, SliceObject, SliceSpec
 from gpufleet.providers.kubernetes.resources import GIB, Unit, mig_unit, parse_quantity
 from gpufleet.sdk import canonical_name
 from gpufleet.sdk.catalog import spec
@@ -65,6 +59,7 @@ class Devices(NamedTuple):
 
 
 class Claim(NamedTuple):
+    name: tuple[str, str]  # with its namespace first
     asked: float | None  # cards; None for "all that the node has"
     devices: tuple[DeviceId, ...]
     pods: tuple[str, ...]  # UIDs
@@ -78,7 +73,6 @@ class DeviceIndex:
         self._node_of_slice: dict[str, str] = {}
         self._node_of_pool: dict[Pool, str] = {}
         self._claims: dict[str, Claim] = {}  # by UID
-        self._names: dict[str, tuple[str, str]] = {}  # by UID
         self._uids: dict[tuple[str, str], str] = {}  # by namespace and name
         self._claims_in_pool: defaultdict[Pool, set[str]] = defaultdict(set)
 
@@ -98,16 +92,17 @@ class DeviceIndex:
 
     def set_claim(self, uid: str, item: ClaimObject | None) -> tuple[tuple[str, str] | None, set[str]]:
         """Store or forget a claim. Returns its namespace and name, and the nodes that this changes."""
-        old, name = self._claims.pop(uid, None), self._names.pop(uid, None)
+        old = self._claims.pop(uid, None)
+        name = old.name if old else None
         pools = {pool for pool, _ in old.devices} if old else set()
         for pool in pools:
             self._claims_in_pool[pool].discard(uid)
         if name and self._uids.get(name) == uid:
             del self._uids[name]
         if item:
-            name = self._names[uid] = (item.metadata.namespace, item.metadata.name)
-            self._uids[name], self._claims[uid] = uid, _read_claim(item)
-            for pool, _ in self._claims[uid].devices:
+            new = self._claims[uid] = _read_claim(item)
+            name, self._uids[new.name] = new.name, uid
+            for pool, _ in new.devices:
                 self._claims_in_pool[pool].add(uid)
                 pools.add(pool)
         return name, {self._node_of_pool[pool] for pool in pools if pool in self._node_of_pool}
@@ -116,10 +111,8 @@ class DeviceIndex:
         return self._claims.get(self._uids.get((namespace, name), ""))
 
     def claims_on(self, devices: Devices) -> list[Claim]:
-        pools = {pool for pool, _ in devices.units}
-        return [
-            self._claims[uid] for uid in sorted({uid for pool in pools for uid in self._claims_in_pool[pool]})
-        ]
+        uids = {uid for pool in {pool for pool, _ in devices.units} for uid in self._claims_in_pool[pool]}
+        return [self._claims[uid] for uid in sorted(uids)]
 
     def devices_of(self, node: str) -> Devices:
         return _read_devices(list(self._slices[node].values())) if self._slices.get(node) else Devices()
@@ -133,6 +126,7 @@ def _read_claim(item: ClaimObject) -> Claim:
         if result.driver in _GPU_DRIVERS and not result.admin_access
     )
     return Claim(
+        name=(item.metadata.namespace, item.metadata.name),
         asked=None if None in wanted else sum(filter(None, wanted)),
         devices=tuple(dict.fromkeys(devices)),
         pods=tuple(holder.uid for holder in item.status.reserved_for),
@@ -148,11 +142,12 @@ def _cards_asked(request: DeviceRequest) -> float | None:
 def _read_devices(slices: Sequence[SliceSpec]) -> Devices:
     on_card: dict[str, list[tuple[DeviceId, Device]]] = {}
     complete = True
-    for pool, current in _current_generations(slices):
+    for pool in sorted({(part.driver, part.pool.name) for part in slices}):
+        parts = [part for part in slices if (part.driver, part.pool.name) == pool]
+        newest = max(part.pool.generation for part in parts)
+        current = [part for part in parts if part.pool.generation == newest]
         complete &= len(current) >= current[0].pool.resource_slice_count
-        for listed in sorted(
-            (device for part in current for device in part.devices or ()), key=_natural_order
-        ):
+        for listed in sorted((one for part in current for one in part.devices or ()), key=_natural_order):
             device = listed.basic or listed
             card = _attribute(device, "parentUUID") or _attribute(device, "uuid") or f"{pool}/{listed.name}"
             on_card.setdefault(card, []).append(((pool, listed.name), device))
@@ -165,13 +160,6 @@ def _read_devices(slices: Sequence[SliceSpec]) -> Devices:
         },
         complete=complete,
     )
-
-
-def _current_generations(slices: Sequence[SliceSpec]) -> Iterator[tuple[Pool, list[SliceSpec]]]:
-    for pool in sorted({(part.driver, part.pool.name) for part in slices}):
-        parts = [part for part in slices if (part.driver, part.pool.name) == pool]
-        newest = max(part.pool.generation for part in parts)
-        yield pool, [part for part in parts if part.pool.generation == newest]
 
 
 def _natural_order(device: Device) -> list[int]:

@@ -2,29 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment, Holder
 from gpufleet.providers.kubernetes.nodes.dra import DeviceId, DeviceIndex
 from gpufleet.providers.kubernetes.nodes.hardware import read_hardware
-from gpufleet.providers.kubernetes.nodes.record import Machine, Occupancy, node_record
+from gpufleet.providers.kubernetes.nodes.record import Gaps, Machine, Occupancy, node_record
 from gpufleet.providers.kubernetes.objects import NodeObject
 from gpufleet.providers.kubernetes.resources import Unit, amounts, nominal_unit
 from gpufleet.providers.kubernetes.workloads.pods import Pod, by_age
-from gpufleet.sdk import Node, node_id
-
-
-class Gaps(NamedTuple):
-    """For each list that GPU counts depend on: why it is incomplete, or None if it is complete."""
-
-    pods: str | None = None
-    claims: str | None = None
-    slices: str | None = None
-    pods_arriving: bool = False
+from gpufleet.sdk import Node, Target, node_id
 
 
 class NodeIndex:
-    def __init__(self, provider: str, rates: Mapping[str, float], devices: DeviceIndex) -> None:
+    def __init__(
+        self,
+        provider: str,
+        rates: Mapping[str, float],
+        devices: DeviceIndex,
+        changed: dict[str, Target | None],
+    ) -> None:
         self._provider = provider
         self._rates = rates
         self._devices = devices
@@ -32,17 +28,17 @@ class NodeIndex:
         self._machines: dict[str, Machine] = {}  # this and the rest are by name
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._assignments: dict[str, GpuAssignment] = {}
-        self._records: dict[str, Node] = {}
+        self.records: dict[str, Node] = {}
         self._stale: dict[str, None] = {}
         self._gaps = Gaps()
-        self._changed: dict[str, None] = {}  # records built or dropped since `take_changes`
+        self._changed = changed
         self._with_gpus: set[str] = set()
         self._unadvertised: set[str] = set()
 
     @property
     def may_rely_on_dra(self) -> bool:
         """Whether there are nodes whose GPUs, or lack of them, device plugins do not explain."""
-        return bool(self._records and (self._unadvertised or not self._with_gpus))
+        return bool(self.records and (self._unadvertised or not self._with_gpus))
 
     def machine(self, name: str) -> Machine | None:
         return self._machines.get(name)
@@ -75,10 +71,12 @@ class NodeIndex:
             self._pods[new.node][new.uid] = new
             self.touch(new.node)
 
-    def set_assignment(self, name: str, assignment: GpuAssignment) -> None:
-        if self._assignments.get(name) != assignment:
+    def set_assignment(self, name: str, assignment: GpuAssignment) -> bool:
+        """Returns whether it is new."""
+        if is_new := self._assignments.get(name) != assignment:
             self._assignments[name] = assignment
             self.touch(name)
+        return is_new
 
     def touch(self, name: str) -> None:
         self._stale[name] = None
@@ -87,30 +85,22 @@ class NodeIndex:
         stale = self._stale if gaps == self._gaps else self._machines
         self._stale, self._gaps = {}, gaps
         for name in stale:
-            if gaps.pods_arriving and name in self._records:
+            if gaps.pods_arriving and name in self.records:
                 continue  # Every node is counted again once they are all in.
             if machine := self._machines.get(name):
                 record = node_record(self._provider, machine, self._occupancy(machine, job_of), self._rates)
                 self._set_record(name, record)
 
-    def records(self) -> tuple[Node, ...]:
-        return tuple(self._records.values())
-
-    def take_changes(self) -> dict[str, Node | None]:
-        """By id, the records that changed since the last call. None for one that is gone."""
-        changed, self._changed = self._changed, {}
-        return {node_id(self._provider, name): self._records.get(name) for name in changed}
-
     def _set_record(self, name: str, record: Node | None) -> None:
-        if record == self._records.get(name):
+        if record == self.records.get(name):
             return
-        self._changed[name] = None
+        self._changed[node_id(self._provider, name)] = record
         self._with_gpus.discard(name)
         self._unadvertised.discard(name)
         if record is None:
-            del self._records[name]
+            del self.records[name]
             return
-        self._records[name] = record
+        self.records[name] = record
         if record.has_gpus:
             self._with_gpus.add(name)
             if record.handle.hardware.unadvertised:
@@ -135,8 +125,7 @@ class NodeIndex:
             if (unit := _unit_on(machine, resource))
         ]
         holders += self._claim_holders(machine, job_of)
-        gaps, assignment = self._gaps, self._assignments.get(name, GpuAssignment())
-        return Occupancy(pods, tuple(holders), assignment, gaps.pods, gaps.claims, gaps.slices)
+        return Occupancy(pods, tuple(holders), self._assignments.get(name, GpuAssignment()), self._gaps)
 
     def _claim_holders(self, machine: Machine, job_of: Callable[[Pod], str]) -> Iterator[Holder]:
         pods = self._pods.get(machine.item.metadata.name, {})

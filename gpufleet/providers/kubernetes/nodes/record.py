@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -11,12 +12,12 @@ from gpufleet.providers.kubernetes.conventions import (
     CORDON_TAINT,
     INSTANCE_TYPE_KEYS,
     REGION_KEYS,
+    SPOT_LABELS,
     NodeHandle,
 )
-from gpufleet.providers.kubernetes.nodes import labels as read
 from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment, Holder, Layout
 from gpufleet.providers.kubernetes.nodes.dra import DeviceCard, Devices
-from gpufleet.providers.kubernetes.nodes.hardware import Hardware
+from gpufleet.providers.kubernetes.nodes.hardware import Hardware, first
 from gpufleet.providers.kubernetes.objects import NodeObject
 from gpufleet.providers.kubernetes.resources import GIB
 from gpufleet.providers.kubernetes.workloads.pods import Exporter, Pod
@@ -59,10 +60,6 @@ def _read_health(node: NodeObject) -> Health:
     return Health("ready", "free")
 
 
-def _pressures(node: NodeObject) -> list[str]:
-    return [name for name in _BAD_CONDITIONS if node.status.condition(name, "True")]
-
-
 def _kubectl_status(node: NodeObject) -> str:
     ready = node.status.condition("Ready")
     word = "Unknown" if ready is None else "Ready" if ready.status == "True" else "NotReady"
@@ -78,15 +75,22 @@ class Machine(NamedTuple):
     devices: Devices
 
 
+class Gaps(NamedTuple):
+    """For each list that GPU counts depend on: why it is incomplete, or None if it is complete."""
+
+    pods: str | None = None
+    claims: str | None = None
+    slices: str | None = None
+    pods_arriving: bool = False
+
+
 class Occupancy(NamedTuple):
     """What runs on a node, as far as the user may see."""
 
     pods: Sequence[Pod]  # the unfinished ones
     holders: tuple[Holder, ...]
     assignment: GpuAssignment
-    pods_unknown: str | None  # why there may be more pods than these
-    claims_unknown: str | None
-    slices_unknown: str | None
+    gaps: Gaps
 
 
 class ListedNode(NodeHandle, frozen=True, kw_only=True):
@@ -102,9 +106,10 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
     labels, health = item.metadata.labels, _read_health(item)
     uncertainty = _uncertainty(hardware, occupancy)
     cards = _cards(machine._replace(hardware=hardware), occupancy, health, uncertainty)
-    room = None if occupancy.pods_unknown else _room(machine.allocatable, occupancy.pods)
+    room = None if occupancy.gaps.pods else _room(machine.allocatable, occupancy.pods)
     rate = rate_for(hardware.model, rates) if cards else None
-    fault = "; ".join([*_card_faults(hardware, uncertainty), *_pressures(item)])
+    pressures = [name for name in _BAD_CONDITIONS if item.status.condition(name, "True")]
+    fault = "; ".join([*_card_faults(hardware, uncertainty), *pressures])
     notes = [health.reason, fault, uncertainty, *_notes(hardware, occupancy, room)]
     addresses = {address.type: address.address for address in reversed(item.status.addresses)}
     return Node(
@@ -122,10 +127,10 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
         room=room,
         cost_per_hour=None if rate is None else round(rate * len(cards or ()), 6),
         cost_source=None if rate is None else "rate",
-        instance_type=read.first(labels, *INSTANCE_TYPE_KEYS),
-        region=read.first(labels, *REGION_KEYS),
-        spot=read.is_spot(labels),
-        address=read.first(addresses, "InternalIP", "ExternalIP", "Hostname"),
+        instance_type=first(labels, *INSTANCE_TYPE_KEYS),
+        region=first(labels, *REGION_KEYS),
+        spot=any(labels.get(key) == value for key, value in SPOT_LABELS.items()),
+        address=first(addresses, "InternalIP", "ExternalIP", "Hostname"),
         labels=labels,
         created_at=item.metadata.creation_timestamp,
         handle=ListedNode(
@@ -144,7 +149,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
 
 def _with_hidden_devices(hardware: Hardware, occupancy: Occupancy) -> Hardware:
     """A node with no sign of GPUs may still have some, if its pods claim devices that cannot be read."""
-    if hardware.count == 0 and occupancy.slices_unknown and any(pod.claims for pod in occupancy.pods):
+    if hardware.count == 0 and occupancy.gaps.slices and any(pod.claims for pod in occupancy.pods):
         return msgspec.structs.replace(hardware, count=None, unadvertised=True)
     return hardware
 
@@ -152,10 +157,10 @@ def _with_hidden_devices(hardware: Hardware, occupancy: Occupancy) -> Hardware:
 def _uncertainty(hardware: Hardware, occupancy: Occupancy) -> str | None:
     """Why a card with no visible holder may still be in use. None if it is surely free."""
     if hardware.unadvertised:
-        return occupancy.slices_unknown
+        return occupancy.gaps.slices
     if hardware.device_class:
-        return occupancy.claims_unknown
-    return occupancy.pods_unknown if hardware.units else None
+        return occupancy.gaps.claims
+    return occupancy.gaps.pods if hardware.units else None
 
 
 def _cards(
@@ -170,14 +175,10 @@ def _cards(
     layout = Layout(hardware, occupancy.holders, assignment)
     idle = "unknown" if uncertainty and health.idle == "free" else health.idle
     cards = layout.cards(idle, down=health.status == "down" or (hardware.unadvertised and not uncertainty))
-    if hardware.device_class:
-        return tuple(
-            _with_device(card, device, hardware) for card, device in zip(cards, devices, strict=True)
-        )
-    return cards
+    return tuple(map(partial(_with_device, hardware), cards, devices)) if hardware.device_class else cards
 
 
-def _with_device(card: Gpu, device: DeviceCard, hardware: Hardware) -> Gpu:
+def _with_device(hardware: Hardware, card: Gpu, device: DeviceCard) -> Gpu:
     return Gpu(
         index=card.index,
         state="unavailable" if device.fault else card.state,
@@ -233,9 +234,7 @@ def _notes(hardware: Hardware, occupancy: Occupancy, room: Room | None) -> Itera
     if hardware.split:
         yield f"{counted(hardware.split, 'GPU')} split into slices"
     evictable = {(pod.namespace, pod.name) for pod in occupancy.pods if pod.preemptible}
-    if held := sum(
-        holder.units * holder.unit.fraction for holder in occupancy.holders if holder.pod in evictable
-    ):
+    if held := sum(one.units * one.unit.fraction for one in occupancy.holders if one.pod in evictable):
         yield f"{counted(round(held, 2), 'GPU')} held by preemptible pods"
     if room and hardware.count != 0:
         left = {"CPU": room.cpus, "memory": room.memory_gib, "pod slots": room.replicas}

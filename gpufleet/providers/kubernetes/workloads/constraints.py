@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from gpufleet.providers.kubernetes.conventions import CLAIMED_CARDS, CORDON_TAINT, NodeHandle, Taint
-from gpufleet.providers.kubernetes.nodes.labels import MODEL_KEYS, model_named
+from gpufleet.providers.kubernetes.nodes.hardware import MODEL_KEYS, model_named
 from gpufleet.providers.kubernetes.objects import PodSpec, Requirement, SelectorTerm, Toleration
 from gpufleet.providers.kubernetes.resources import GIB, accelerators, nominal_unit
 from gpufleet.sdk import Demand, Node, Replica, Supply
 from gpufleet.sdk.catalog import matches
 
-_OPERATOR_WORDS = {"In": "in", "NotIn": "not in", "Gt": ">", "Lt": "<"}
+_OPERATOR_WORDS = {"In": "in", "NotIn": "not in", "Gt": ">", "Lt": "<", "Exists": "is set"}
 _NOTHING = Supply(0, 0)
 
 
@@ -46,9 +46,7 @@ class PodConstraints(msgspec.Struct, frozen=True, kw_only=True):
                 yield f"affinity {' or '.join(filter(None, unmet))}"
         if node.status == "cordoned" and not self._tolerates(Taint(CORDON_TAINT, effect="NoSchedule")):
             yield "cordoned"
-        yield from (
-            f"taint {taint}" for taint in handle.taints if taint.repels and not self._tolerates(taint)
-        )
+        yield from (f"taint {one}" for one in handle.taints if one.repels and not self._tolerates(one))
         yield from (f"no {name}" for name in self.resources if not handle.allocatable.get(name))
 
     def _tolerates(self, taint: Taint) -> bool:
@@ -67,9 +65,7 @@ class PodConstraints(msgspec.Struct, frozen=True, kw_only=True):
                 return model_named(key, value)
         allowed = [_models_allowed(term) for term in self.terms or ()]
         models = {model for of_term in allowed for model in of_term} if all(allowed) else set()
-        return next(
-            (model for model in sorted(models) if all(matches(model, other) for other in models)), None
-        )
+        return next((one for one in sorted(models) if all(matches(one, other) for other in models)), None)
 
 
 def read_demand(spec: PodSpec, requests: Mapping[str, float]) -> Demand:
@@ -106,7 +102,11 @@ def _unmet(term: SelectorTerm, node: Node) -> str | None:
         return "with an empty term"
     checks = [(rule, node.labels.get(rule.key)) for rule in term.match_expressions]
     checks += [(rule, node.key) for rule in term.match_fields]  # The only field allowed is the name.
-    return next((_phrase(rule) for rule, value in checks if not _holds(rule, value)), None)
+    unmet = next((rule for rule, value in checks if not _holds(rule, value)), None)
+    if unmet is None:
+        return None
+    values = ", ".join(unmet.values)
+    return f"{unmet.key} {_OPERATOR_WORDS.get(unmet.operator, 'is not set')} {values}".strip()
 
 
 def _holds(rule: Requirement, value: str | None) -> bool:
@@ -124,9 +124,3 @@ def _holds(rule: Requirement, value: str | None) -> bool:
     except (ValueError, IndexError):
         return False
     return difference > 0 if rule.operator == "Gt" else difference < 0
-
-
-def _phrase(rule: Requirement) -> str:
-    if rule.operator in _OPERATOR_WORDS:
-        return f"{rule.key} {_OPERATOR_WORDS[rule.operator]} {', '.join(rule.values)}"
-    return f"{rule.key} is {'set' if rule.operator == 'Exists' else 'not set'}"

@@ -5,30 +5,28 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from gpufleet.providers.kubernetes.conventions import KUEUE_QUEUE_LABEL
-from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
 from gpufleet.providers.kubernetes.workloads.owners import RootOwner, find_root_owner
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, by_age
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
-from gpufleet.providers.kubernetes.workloads.workload import Workload, missing_pods
-from gpufleet.sdk import Job, job_id
+from gpufleet.providers.kubernetes.workloads.workload import BatchJob, Workload
+from gpufleet.sdk import Job, Target, job_id
 
 KeyT = TypeVar("KeyT", bound=Hashable)
 
 
 class WorkloadIndex:
-    def __init__(self, provider: str, builder: JobBuilder, on_regrouped: Callable[[Pod], None]) -> None:
-        self._provider = provider
-        self._builder = builder
-        self._on_regrouped = on_regrouped
+    def __init__(
+        self, builder: JobBuilder, touch_node: Callable[[str], None], changed: dict[str, Target | None]
+    ) -> None:
+        self._builder, self._touch_node, self._changed = builder, touch_node, changed
         self._members: dict[str, Member] = {}  # by UID: pods, and every controller that has been read
         self._roots: dict[str, RootOwner] = {}  # by UID of a pod or batch Job
         self._groups: defaultdict[str, set[str]] = defaultdict(set)  # the same UIDs, by job key
         self._below: defaultdict[str, set[str]] = defaultdict(set)  # and by each owner above them
         self._claimants: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # by namespace and claim
         self._placed: defaultdict[str, set[str]] = defaultdict(set)  # pods with accelerators, by node
-        self._records: dict[str, Job] = {}
+        self.records: dict[str, Job] = {}
         self._stale: dict[str, None] = {}
-        self._changed: dict[str, None] = {}  # records built or dropped since `take_changes`
         # These decide which further collections are read.
         self.unread_owners: set[tuple[str, str]] = set()  # API version and kind
         self.missing_pods_in: set[str] = set()  # job keys
@@ -42,7 +40,7 @@ class WorkloadIndex:
         return self._members.get(uid)
 
     def job_of(self, pod: Pod) -> str:
-        return job_id(self._provider, self._roots[pod.uid].key)
+        return job_id(self._builder.provider, self._roots[pod.uid].key)
 
     def set_member(self, uid: str, member: Member | None) -> None:
         """Store or, with None, forget a pod or controller."""
@@ -56,7 +54,7 @@ class WorkloadIndex:
             before = self._ungroup(dependent)
             below = self._members[dependent]
             if self._group(below) != before and isinstance(below, Pod):
-                self._on_regrouped(below)
+                self._touch_node(below.node)
 
     def touch(self, uid: str) -> None:
         """Rebuild the workload that this object is part of."""
@@ -78,24 +76,15 @@ class WorkloadIndex:
         for key in stale:
             self.missing_pods_in.discard(key)
             if key not in self._groups:
-                if self._records.pop(key, None):
-                    self._changed[key] = None
+                if gone := self.records.pop(key, None):
+                    self._changed[gone.id] = None
                 continue
-            earlier, workload = self._records.get(key), self._workload(key)
+            earlier, workload = self.records.get(key), self._workload(key)
             record = self._builder.build(workload, earlier)
             if record != earlier:
-                self._records[key] = record
-                self._changed[key] = None
+                self.records[key] = self._changed[record.id] = record
             if record.demand:
                 self._note_waiting(workload)
-
-    def records(self) -> tuple[Job, ...]:
-        return tuple(self._records.values())
-
-    def take_changes(self) -> dict[str, Job | None]:
-        """By id, the records that changed since the last call. None for one that is gone."""
-        changed, self._changed = self._changed, {}
-        return {job_id(self._provider, key): self._records.get(key) for key in changed}
 
     def _workload(self, key: str) -> Workload:
         members = [self._members[uid] for uid in self._groups[key]]
@@ -114,13 +103,9 @@ class WorkloadIndex:
         return Workload(root, root_object, pods, batch_jobs)
 
     def _note_waiting(self, workload: Workload) -> None:
-        if any(not job.suspension for job, _ in missing_pods(workload)):
+        if any(not job.suspension for job, _ in workload.missing_pods()):
             self.missing_pods_in.add(workload.root.key)
-        members = (
-            *workload.batch_jobs,
-            *workload.pods,
-            *([workload.root_object] if workload.root_object else ()),
-        )
+        members = filter(None, (*workload.batch_jobs, *workload.pods, workload.root_object))
         self.wants_kueue |= any(KUEUE_QUEUE_LABEL in member.labels for member in members)
 
     def _group(self, member: Member) -> str | None:

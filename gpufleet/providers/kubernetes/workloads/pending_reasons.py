@@ -103,9 +103,8 @@ def _explain_quota(refusal: str) -> str:
 
 
 def read_kueue_condition(workload: KueueWorkloadObject) -> PendingReason | None:
-    verdict = workload.status.condition("QuotaReserved", "False") or workload.status.condition(
-        "Admitted", "False"
-    )
+    status = workload.status
+    verdict = status.condition("QuotaReserved", "False") or status.condition("Admitted", "False")
     if verdict is None or not verdict.message:
         return None
     since = verdict.last_transition_time

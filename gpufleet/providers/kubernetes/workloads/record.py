@@ -1,8 +1,10 @@
 """The `Job` record of a workload."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from ipaddress import ip_address
+from operator import attrgetter
 
 import msgspec
 
@@ -10,40 +12,25 @@ from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL, QUEUE_LAB
 from gpufleet.providers.kubernetes.nodes.dra import DeviceIndex
 from gpufleet.providers.kubernetes.nodes.record import Machine
 from gpufleet.providers.kubernetes.resources import Unit, nominal_unit
-from gpufleet.providers.kubernetes.workloads.controllers import BatchJob
 from gpufleet.providers.kubernetes.workloads.pending_reasons import (
     PendingReasons,
     summarise_scheduler_message,
 )
 from gpufleet.providers.kubernetes.workloads.pods import STATIC_POD, Member, Pod, by_age
-from gpufleet.providers.kubernetes.workloads.workload import (
-    Workload,
-    end_of,
-    failure_of,
-    missing_pods,
-    ranked,
-    representative_pod,
-    status_of,
-)
+from gpufleet.providers.kubernetes.workloads.workload import BatchJob, Workload, ranked, representative_pod
 from gpufleet.sdk import FINISHED, Action, Demand, Hindrance, Job, Replica, node_id
 
 _node_id = lru_cache(maxsize=8192)(node_id)  # A node's replicas then share one string, too.
+_size = attrgetter("gpus", "cpus", "memory_gib")  # of a demand
 
 
+@dataclass
 class JobBuilder:
-    def __init__(
-        self,
-        provider: str,
-        dns_zone: str,
-        machine: Callable[[str], Machine | None],
-        devices: DeviceIndex,
-        reasons: PendingReasons,
-    ) -> None:
-        self._provider = provider
-        self._dns_zone = dns_zone.strip(".")
-        self._machine = machine
-        self._devices = devices
-        self._reasons = reasons
+    provider: str
+    dns_zone: str
+    machine: Callable[[str], Machine | None]
+    devices: DeviceIndex
+    reasons: PendingReasons
 
     def build(self, workload: Workload, earlier: Job | None) -> Job:
         """It runs for every workload of a cluster, so what only a waiting or ended one needs is skipped."""
@@ -52,8 +39,8 @@ class JobBuilder:
             workload = workload._replace(pods=tuple([pod for _, pod in ranks]))
         root, root_object, pods, batch_jobs = workload
         live = [pod for pod in pods if pod.status not in FINISHED]
-        missing = missing_pods(workload)
-        status = status_of(workload, live, missing)
+        missing = workload.missing_pods()
+        status = workload.status(live, missing)
         ended = status in FINISHED
         active = not ended and status != "terminating"
         waits = active and (bool(missing) or any(pod.hindrance for pod in live))
@@ -65,15 +52,15 @@ class JobBuilder:
             owner, launch_id = owner or member.owner, launch_id or member.labels.get(LAUNCH_ID_LABEL)
         root_job, representative = workload.root_job, representative_pod(pods, live, status)
         may_use_gpus = batch_jobs or [pod for pod in pods if pod.accelerators or pod.claims]
-        starts = [pod.started_at for pod in pods if pod.started_at]
+        parts, starts = pods + batch_jobs, [pod.started_at for pod in pods if pod.started_at]
         return Job(
-            provider=self._provider,
+            provider=self.provider,
             key=root.key,
             name=root.name,
             kind=root.kind,
             status=status,
             raw_status=(root_job or representative or batch_jobs[0]).raw_status,
-            reason=hindrance.message if hindrance else failure_of(workload) if status == "failed" else None,
+            reason=hindrance.message if hindrance else workload.failure() if status == "failed" else None,
             namespace=members[0].namespace,
             queue=_queue(members),
             owner=owner,
@@ -85,9 +72,9 @@ class JobBuilder:
             demand=demand,
             hindrance=hindrance,
             exit_code=representative.exit_code if representative and ended else None,
-            created_at=(root_object or _oldest(pods + batch_jobs)).created_at,
+            created_at=(root_object or (min(parts, key=by_age) if len(parts) > 1 else parts[0])).created_at,
             started_at=min(starts) if starts else None,
-            finished_at=end_of(workload) if ended else None,
+            finished_at=workload.finished_at() if ended else None,
             lease_expires_at=root_job.expires_at if root_job else None,
             enforces_own_lease=root_job is not None,
             launch_id=launch_id or None,
@@ -116,8 +103,8 @@ class JobBuilder:
             rank=rank,
             status=pod.status,
             raw_status=pod.raw_status,
-            node=_node_id(self._provider, pod.node) if pod.node else None,
-            hostname=f"{_dashed(pod.ip)}.{pod.namespace}.pod.{self._dns_zone}" if pod.ip else None,
+            node=_node_id(self.provider, pod.node) if pod.node else None,
+            hostname=f"{_dashed(pod.ip)}.{pod.namespace}.pod.{self.dns_zone}" if pod.ip else None,
             gpus=(self._cards(pod) or 0) if holds else 0,
             cpus=pod.cpus if holds else 0,
             memory_gib=pod.memory_gib if holds else 0,
@@ -131,7 +118,7 @@ class JobBuilder:
         """What the pod asks for, in physical cards of its node."""
         if not pod.accelerators and not pod.claims:
             return 0
-        machine = self._machine(pod.node)
+        machine = self.machine(pod.node)
         requested = _in_cards(pod.accelerators, machine.hardware.units if machine else {})
         claimed = [self._claimed_cards(pod, name, machine) for name in pod.claims]
         if None in claimed:
@@ -140,7 +127,7 @@ class JobBuilder:
         return _rounded(max(requested, sum(filter(None, claimed))))
 
     def _claimed_cards(self, pod: Pod, name: str, machine: Machine | None) -> float | None:
-        claim = self._devices.claim(pod.namespace, name)
+        claim = self.devices.claim(pod.namespace, name)
         if claim is None or not claim.devices:
             return claim.asked if claim else None
         units = machine.devices.units if machine else {}
@@ -162,17 +149,20 @@ class JobBuilder:
 
     def _gpu_model(self, workload: Workload, demand: Demand | None) -> str | None:
         for pod in workload.pods:
-            if (pod.accelerators or pod.claims) and (machine := self._machine(pod.node)):
+            if (pod.accelerators or pod.claims) and (machine := self.machine(pod.node)):
                 return machine.hardware.model
         if demand:
             return demand.gpu_model
-        return next(
-            filter(None, (job.demand.gpu_model for job in workload.batch_jobs if job.accelerators)), None
-        )
+        models = (job.demand.gpu_model for job in workload.batch_jobs if job.accelerators)
+        return next(filter(None, models), None)
 
     def _demand(self, live: list[Pod], missing: list[tuple[BatchJob, int]]) -> Demand | None:
         """If replicas differ, as a launcher and its workers do, the demand is that of the largest."""
-        waiting = [(self._pod_demand(pod, pod.demand), 1) for pod in live if pod.demand]
+        waiting = []
+        for pod in live:
+            if demand := pod.demand:
+                claimed = self._cards(pod) if pod.claims and not demand.gpus else None
+                waiting.append((msgspec.structs.replace(demand, gpus=int(claimed)) if claimed else demand, 1))
         waiting += [(job.demand, count) for job, count in missing]
         if not waiting:
             return None
@@ -180,17 +170,13 @@ class JobBuilder:
         replicas = sum(count for demand, count in waiting if _size(demand) == _size(largest))
         return msgspec.structs.replace(largest, replicas=replicas)
 
-    def _pod_demand(self, pod: Pod, demand: Demand) -> Demand:
-        claimed = self._cards(pod) if pod.claims and not demand.gpus else None
-        return msgspec.structs.replace(demand, gpus=int(claimed)) if claimed else demand
-
     def _hindrance(
         self, workload: Workload, live: list[Pod], missing: list[tuple[BatchJob, int]]
     ) -> Hindrance | None:
         for job, _ in missing:
             if job.suspension:
                 return self._kueue_reason(workload, job) or job.suspension
-            if refusal := self._reasons.latest(job.uid, from_kueue=False):
+            if refusal := self.reasons.latest(job.uid, from_kueue=False):
                 return refusal
         for pod in live:
             if pod.hindrance:
@@ -199,7 +185,7 @@ class JobBuilder:
         return None
 
     def _kueue_reason(self, workload: Workload, member: Member) -> Hindrance | None:
-        verdicts = (self._reasons.latest(uid, from_kueue=True) for uid in (member.uid, *workload.root.chain))
+        verdicts = (self.reasons.latest(uid, from_kueue=True) for uid in (member.uid, *workload.root.chain))
         return next(filter(None, verdicts), None)
 
 
@@ -218,25 +204,14 @@ def _queue(members: Sequence[Member]) -> str | None:
     return None
 
 
-def _oldest(members: Sequence[Member]) -> Member:
-    return min(members, key=by_age) if len(members) > 1 else members[0]
-
-
 def _in_cards(accelerators: Sequence[tuple[str, int]], units: Mapping[str, Unit]) -> float:
-    return _rounded(
-        sum(
-            count * (units.get(name) or nominal_unit(name) or Unit()).fraction for name, count in accelerators
-        )
-    )
+    shares = (n * (units.get(name) or nominal_unit(name) or Unit()).fraction for name, n in accelerators)
+    return _rounded(sum(shares))
 
 
 def _rounded(cards: float) -> float:
     rounded = round(cards, 3)
     return int(rounded) if rounded == int(rounded) else rounded
-
-
-def _size(demand: Demand) -> tuple[int, float, float]:
-    return demand.gpus, demand.cpus, demand.memory_gib
 
 
 def _dashed(ip: str) -> str:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.providers.kubernetes.api import listing
-from gpufleet.providers.kubernetes.api.listing import ListDecoder
+from gpufleet.providers.kubernetes.api import reflector
+from gpufleet.providers.kubernetes.api.reflector import ListDecoder
 
 
 class Item(msgspec.Struct):
@@ -32,7 +32,7 @@ LAYOUTS = [{"separators": (",", ":")}, {"separators": (",", ":"), "ensure_ascii"
 def decode(reply, chunk_bytes, batch_bytes=50):
     decoder = ListDecoder(Item)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(listing, "BATCH_BYTES", batch_bytes)
+        patch.setattr(reflector, "BATCH_BYTES", batch_bytes)
         chunks = (reply[start : start + chunk_bytes] for start in range(0, len(reply), chunk_bytes))
         return decoder, list(decoder.batches(chunks))
 

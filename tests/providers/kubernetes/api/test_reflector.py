@@ -10,7 +10,7 @@ import pytest
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError
-from gpufleet.providers.kubernetes.api import listing, reflector
+from gpufleet.providers.kubernetes.api import reflector
 from gpufleet.providers.kubernetes.api.reflector import Intervals, Reflector
 from tests.lab.cluster import rule
 from tests.lab.logins import issue, plugin_user
@@ -243,7 +243,7 @@ def test_a_connection_going_silent(collection, follow, faulty_proxy):
 
 
 def test_the_laptop_waking_after_an_hour(collection, follow, faulty_proxy, monkeypatch):
-    """Asleep, only the wall clock runs. The watch's own limit is far beyond this test's patience."""
+    """Asleep, only the wall clock runs. The watch's own limit is longer than this test's timeout."""
     copy = follow(LONG_WATCHES)
     collection.churn()
     copy.catches_up()
@@ -310,8 +310,8 @@ def watches_that_stop_mid_event(proxy):
     ],
 )
 def test_a_reply_cut_short_or_endless(collection, follow, faulty_proxy, monkeypatch, inject, message):
-    monkeypatch.setattr(listing, "MAX_UNDECODED_BYTES", 2 << 20)
-    monkeypatch.setattr(listing, "MAX_LIST_BYTES", 8 << 20)
+    monkeypatch.setattr(reflector, "MAX_UNDECODED_BYTES", 2 << 20)
+    monkeypatch.setattr(reflector, "MAX_LIST_BYTES", 8 << 20)
     inject(faulty_proxy)
     copy = follow()
     copy.fails_with(message)

@@ -16,9 +16,10 @@ from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.api.client import Client
 from gpufleet.providers.kubernetes.api.kubeconfig import load_kubeconfig
 from gpufleet.providers.kubernetes.conventions import LAUNCH_ID_LABEL
-from gpufleet.providers.kubernetes.launch import files, live_job
-from gpufleet.providers.kubernetes.launch.launcher import Launcher
+from gpufleet.providers.kubernetes.launch import files
+from gpufleet.providers.kubernetes.launch.launcher import SUSPENDED_SECONDS, Launcher
 from gpufleet.providers.kubernetes.launch.network import shipped_names
+from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
 from gpufleet.secret import Secret
 from gpufleet.tasks.bundle import pack
 from tests.lab.cluster import rule
@@ -38,18 +39,21 @@ class Launch:
 
     def __init__(self, cluster, client, namespace, folder, task, on):
         self.cluster, self.namespace = cluster, namespace
-        self.launcher = Launcher("lab", KubernetesSettings(namespace=namespace), client)
-        self.plan = self.launcher.plan(task, offer_for(task), secrets.token_hex(6), on)
+        to = Destination(
+            provider="lab", settings=KubernetesSettings(), context="lab", namespace=namespace, nodes=on
+        )
+        self.plan = make_plan(task, offer_for(task), secrets.token_hex(6), to)
+        self.launcher = Launcher(client, self.plan)
         self.bundle = pack(task, folder, lambda *_: None, Deadline()) if task.uploads else None
         self.path = f"/apis/batch/v1/namespaces/{namespace}/jobs/{task.name}"
         self.selector = f"{LAUNCH_ID_LABEL}={self.plan.launch_id}"
 
     def submit(self):
-        self.launched = self.launcher.submit(self.plan, Deadline(120))
+        self.launched = self.launcher.submit(Deadline(120))
         return self
 
     def hand_over(self, progress=lambda *_: None, deadline=None):
-        self.launcher.hand_over(self.plan, self.launched, self.bundle, progress, deadline or Deadline(240))
+        self.launcher.hand_over(self.bundle, progress, deadline or Deadline(240))
         return self
 
     def start(self):
@@ -220,7 +224,7 @@ def test_a_launch_that_dies_after_submitting_holds_no_gpus(prepare):
 
 def test_a_job_in_kueues_hands_is_guarded_by_a_deadline_and_never_resumed_by_us(cluster, prepare):
     launch = prepare(gpus=99, nodes=2, queue="team").submit()
-    assert launch.job()["spec"]["activeDeadlineSeconds"] == live_job.SUSPENDED_SECONDS
+    assert launch.job()["spec"]["activeDeadlineSeconds"] == SUSPENDED_SECONDS
     cluster.api.patch(launch.path, {"spec": {"suspend": True}})  # as Kueue does
     spec = launch.hand_over().job()["spec"]
     assert (spec["suspend"], spec.get("activeDeadlineSeconds")) == (True, None)

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.providers.kubernetes.load.dcgm import METRICS, Measurement, Sample
-from gpufleet.providers.kubernetes.load.exporters import parse_samples
+from gpufleet.providers.kubernetes.load import Measurement, Metric, Sample, parse_samples
 from tests.support.manifests import GPU, H100, Mapped, node, pod
 
 
@@ -13,8 +12,8 @@ def line(metric, gpu, value, holder="", more=""):
 
 
 def measure(mapped, *lines, will_be_reassigned=True):
-    measurement = Measurement(mapped.node, parse_samples("\n".join(lines), METRICS))
-    mapped.state.set_assignments({"n": measurement.assignment()})
+    measurement = Measurement(mapped.node, parse_samples("\n".join(lines), set(Metric)))
+    mapped.state.nodes.set_assignment("n", measurement.assignment())
     return {reading.index: reading for reading in measurement.readings(will_be_reassigned=will_be_reassigned)}
 
 

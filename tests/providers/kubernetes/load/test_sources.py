@@ -11,8 +11,7 @@ import pytest
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError, UsageError
 from gpufleet.providers.kubernetes import KubernetesSettings
-from gpufleet.providers.kubernetes.load.dcgm import Measurement
-from gpufleet.providers.kubernetes.load.prometheus import query_prometheus
+from gpufleet.providers.kubernetes.load import Measurement, query_prometheus
 from tests.lab.cluster import rule
 from tests.support.listing import create_pod, listed_job, listed_node, soon, watched
 from tests.support.manifests import GPU, Mapped, container, node, pod, pod_spec

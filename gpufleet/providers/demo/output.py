@@ -1,11 +1,14 @@
-"""What simulated jobs print. The output of each tick depends only on its number."""
+"""What simulated commands, shells and jobs print. Nothing is ever run."""
 
 import math
 import shlex
 import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from gpufleet.providers.demo.commands import simulate
 from gpufleet.providers.demo.world import Machine, Run, moment
+
+QUICK_SECONDS = 1
 
 TICK_SECONDS = 0.25
 TICKS_PER_ROUND = 120  # A log may begin at any round, as if older output had been rotated away.
@@ -20,14 +23,51 @@ _CRASH = f"""Traceback (most recent call last):
 """
 
 
+class Outcome(NamedTuple):
+    output: str = ""
+    seconds: float = QUICK_SECONDS
+    exit_code: int = 0
+
+
+def simulate(command: Sequence[str], host: str = "", model: str = "", gpus: int = 0) -> Outcome | None:
+    """None for any other command."""
+    match command:
+        case ["echo", *words]:
+            return Outcome(" ".join(words) + "\n")
+        case ["nvidia-smi", *_]:
+            return Outcome("".join(f"GPU {index}: {model} (simulated)\n" for index in range(gpus)))
+        case ["hostname"]:
+            return Outcome(f"{host}\n")
+        case ["sleep", seconds] if seconds.isdecimal():
+            return Outcome(seconds=float(seconds[:9]))
+        case ["true"]:
+            return Outcome()
+        case ["false"]:
+            return Outcome(exit_code=1)
+    return None
+
+
+def run_shell(host: str, model: str, gpus: int) -> int:
+    """A simulated shell on standard input and output."""
+    print(f"This is a simulated shell on {host}. Try nvidia-smi, hostname, echo or exit.")
+    while True:
+        try:
+            command = input(f"demo@{host}:~$ ").split()
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return 0
+        if command[:1] in (["exit"], ["logout"]):
+            return 0
+        if command:
+            outcome = simulate(command, host, model, gpus)
+            print(outcome.output if outcome else f"{command[0]}: not part of the demo\n", end="")
+
+
 class JobLog:
-    """The log of one replica that has started."""
+    """The log of one replica that has started. The output of each tick depends only on its number."""
 
     def __init__(self, run: Run, rank: int, machine: Machine, container: str | None = None) -> None:
-        self._run = run
-        self._rank = rank
-        self._machine = machine
-        self._container = container
+        self._run, self._rank, self._machine, self._container = run, rank, machine, container
         self._started_at = run.started_at or run.created_at
         self._seed = zlib.crc32(run.name.encode()) % 1000
 

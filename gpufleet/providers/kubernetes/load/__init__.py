@@ -1,1 +1,0 @@
-"""Measured load, from dcgm-exporter."""

@@ -43,8 +43,8 @@ class _Header(NamedTuple):
 
 
 def read_price_text(path: Path) -> str:
-    # Only ASCII matters in it, so a wrong guess at a legacy encoding does no harm.
-    return read_text(path, "price file", limit=MAX_PRICE_FILE_BYTES, fallback="cp1252")
+    # Spreadsheets save legacy encodings, and only the ASCII in a price file matters.
+    return read_text(path, "price file", limit=MAX_PRICE_FILE_BYTES, errors="replace")
 
 
 def parse_rows(text: str, name: str, instance_type: str = "") -> tuple[list[Row], list[str]]:

@@ -1,6 +1,7 @@
 """Text files, whichever editor or system saved them."""
 
-import codecs
+import io
+import json
 from pathlib import Path
 
 from gpufleet.errors import UsageError
@@ -8,35 +9,23 @@ from gpufleet.errors import UsageError
 MIB = 1024 * 1024
 MAX_FILE_BYTES = 16 * MIB
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
+def read_text(path: Path, what: str, *, limit: int = MAX_FILE_BYTES, errors: str = "strict") -> str:
+    """A UTF-8 or UTF-16 file's text, with `\\n` line ends and no byte order mark.
 
-def read_text(path: Path, what: str, *, limit: int = MAX_FILE_BYTES, fallback: str | None = None) -> str:
-    """A file's text with `\\n` line ends and no byte order mark. `what` names it in errors: "task file".
-
-    `fallback` is the encoding to assume for a file that is not Unicode; without one, it is refused.
+    `what` names the file in messages, as in "task file". `errors` is as for `bytes.decode`.
     """
     content = _read_bytes(path, what, limit)
-    encoding = _encoding_of(content)
     try:
-        text = content.decode(encoding)
+        # The standard library's rule for telling Unicode's encodings apart. It is not specific to JSON.
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors).read()
     except UnicodeDecodeError as error:
-        if fallback is None:
-            line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise UsageError(
-                f"{path}:{line}: the {what} is not {encoding.upper()} text", "Save it as UTF-8."
-            ) from None
-        text = content.decode(fallback, "replace")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"{path}:{line}: the {what} is not {error.encoding.upper()} text"
+        raise UsageError(cause, "Save it as UTF-8.") from None
     if "\0" in text:
         raise UsageError(f"The {what} {path} is not a text file", "Save it as plain UTF-8 text.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff")  # Some tools add a mark to a file that has one.
 
 
 def path_from(text: str, folder: Path) -> Path:
@@ -67,13 +56,3 @@ def _read_bytes(path: Path, what: str, limit: int) -> bytes:
             "Check that it is the right file.",
         )
     return content
-
-
-def _encoding_of(content: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero byte beside an ASCII first character.
-    if content[:2].count(0) == 1:
-        return "utf-16-le" if content[0] else "utf-16-be"
-    return "utf-8"

@@ -1,4 +1,4 @@
-"""A task's local files as one archive, which `providers.script` unpacks where the task runs."""
+"""A task's local files as one archive, which `sdk.script` unpacks where the task runs."""
 
 import io
 import os
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec, PathSpec, Pattern
 
 from gpufleet.deadline import Deadline
+from gpufleet.documents import read_text
 from gpufleet.errors import UsageError
 from gpufleet.model import Task
 from gpufleet.sdk.protocols import Progress
@@ -171,12 +172,17 @@ def _rules_above(workdir: Path) -> list[_Rules]:
 
 
 def _rules_in(folder: Path) -> list[_Rules]:
-    return [_read_rules(path) for path in map(folder.joinpath, _IGNORE_FILES) if path.is_file()]
+    files = map(folder.joinpath, _IGNORE_FILES)
+    return [_read_rules(file) for file in files if os.path.lexists(file) and not file.is_dir()]
 
 
 def _read_rules(file: Path) -> _Rules:
+    """One that cannot be read stops the upload, since it may be all that keeps a secret out."""
+    if not file.is_file():
+        raise UsageError(f"The ignore file {file} is a broken link or a special file", "Mend or remove it.")
     patterns: list[Pattern] = []
-    for line in file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
+    # As in git, bytes that are not UTF-8 match the same bytes in a file's name.
+    for line in read_text(file, "ignore file", errors="surrogateescape").split("\n"):
         with suppress(ValueError, re.error):  # git passes over a line that it cannot read.
             patterns += GitIgnoreSpec.from_lines([_with_end_mark(line)]).patterns
     return _Rules(file.parent, PathSpec(patterns))

@@ -27,11 +27,11 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, line_
     assert read_text(tmp_path / "f", "file") == TEXT
 
 
-def test_a_legacy_encoding_is_refused_with_its_line_unless_there_is_a_fallback(tmp_path):
+def test_a_legacy_encoding_is_refused_with_its_line_unless_errors_are_allowed(tmp_path):
     (tmp_path / "f").write_bytes("a\ncafé".encode("cp1252"))
     with pytest.raises(UsageError, match=r"f:2: the key file is not UTF-8 text\. Save it as UTF-8"):
         read_text(tmp_path / "f", "key file")
-    assert read_text(tmp_path / "f", "key file", fallback="cp1252") == "a\ncafé"
+    assert read_text(tmp_path / "f", "key file", errors="replace") == "a\ncaf\ufffd"
 
 
 @pytest.mark.parametrize(

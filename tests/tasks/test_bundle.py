@@ -146,3 +146,28 @@ def test_cancelling_leaves_no_archive(workdir):
     with pytest.raises(Cancelled):
         pack(workdir, lambda *_: deadline.cancel(), deadline)
     assert list((workdir.parent / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize("name", [".skyignore", ".gitignore"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_an_ignore_file_holds_however_it_was_saved(workdir, name, encoding):
+    write(workdir, {"train.py": "x", ".env": "TOKEN=x", "données": "x"})
+    (workdir / name).write_bytes(".env\r\ndonnées\r\n".encode(encoding))
+    assert set(packed(workdir)) == {"train.py", name}
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        # What `echo .env >> .skyignore` leaves in Windows PowerShell.
+        (lambda path: path.write_bytes(b"*.log\n" + ".env\r\n".encode("utf-16-le")), "is not a text file"),
+        (lambda path: path.write_bytes(".env\n".encode("utf-16")[:-1]), "is not UTF-16-LE text"),
+        (lambda path: path.symlink_to("absent"), "is a broken link"),
+        (os.mkfifo, "special file"),
+    ],
+)
+def test_an_ignore_file_that_cannot_be_read_stops_the_upload(workdir, make, cause):
+    write(workdir, {"train.py": "x", ".env": "TOKEN=x"})
+    make(workdir / ".skyignore")
+    with pytest.raises(UsageError, match=rf"\.skyignore.*{cause}"):
+        bundle.measure(Task(name="t", workdir=workdir))

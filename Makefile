@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format screenshots bench
+.PHONY: demo test test-fast lint format screenshots bench
 
 demo: $(VENV)/.runs
 	$(BIN)/gpufleet --demo
 
 test: $(VENV)/.tests
 	$(BIN)/pytest -n 2 --dist loadgroup -q
+
+test-fast: $(VENV)/.tests
+	$(BIN)/pytest -n 2 -q -m "not daemon and not slow"
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .

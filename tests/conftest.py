@@ -21,6 +21,8 @@ OUTSIDE_PREFIXES = (
     "TEXTUAL",
 )
 OUTSIDE_NAMES = ("NO_COLOR", "TMUX", "STY")
+# These start Kubernetes, sshd or a tmux server. `vendor` asks for `hosts` only once it runs.
+DAEMON_FIXTURES = {"cluster", "hosts", "tmux", "vendor"}
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +42,17 @@ def folders(tmp_path):
     return Folders(tmp_path / "state", tmp_path / "cache")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "daemon: starts a real server; set from the test's fixtures")
+    config.addinivalue_line("markers", "slow: takes seconds, so `make test-fast` leaves it out")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # One worker runs all that needs the real cluster, so that it is started once.
     for item in items:
+        if DAEMON_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.daemon)
+        # One worker runs all that needs the real cluster, so that it is started once.
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
 

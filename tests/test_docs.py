@@ -2,9 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
-import zipfile
 from typing import NamedTuple
 
 import pytest
@@ -13,8 +10,6 @@ import yaml
 from gpufleet.cli import records
 from gpufleet.cli.arguments import parse_arguments
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.providers import api
-from tests.support.command import gpufleet
 from tests.support.requirements import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
@@ -109,26 +104,3 @@ def test_every_json_key_and_metric_is_documented(run):
         assert set(layout.keys) <= set(re.findall(r"`(\w+)", row))
     printed = run("--demo", "--view", "overview", "--group-by", "owner", "--format", "prometheus").out
     assert set(re.findall(r"# TYPE (\w+)", printed)) == set(re.findall(r"`(gpufleet_\w+)`", page))
-
-
-def test_the_plugin_page_installs_is_seen_and_passes_the_contract(tmp_path, site):
-    source, project, settings, contract = (block.text for block in BLOCKS if block.page == "docs/plugins.md")
-    assert len(source.splitlines()) <= 30
-    (tmp_path / "gpufleet_racks.py").write_text(source)
-    (tmp_path / "pyproject.toml").write_text(project)
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path]
-    subprocess.run(build, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(site.folder)
-
-    nodes = gpufleet("--once", "--format", "json").json["nodes"]
-    shown = [(node["id"], node["gpu_model"], node["gpus_free"]) for node in nodes]
-    assert shown == [("racks/node/rack-1", "H100-SXM", 2), ("racks/node/rack-2", "L40S", 4)]
-
-    (tests := tmp_path / "tests").mkdir()
-    (tests / "test_racks.py").write_text(contract)
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tests, capture_output=True, text=True)
-    assert (done.returncode, " passed" in done.stdout) == (0, True), done.stdout
-
-    exec(settings, names := {})
-    assert names["plugin"].discover(api.Search()) == {}

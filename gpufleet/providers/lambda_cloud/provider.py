@@ -8,7 +8,7 @@ from gpufleet.providers.lambda_cloud import KEYS, LambdaSettings, mapping
 from gpufleet.providers.lambda_cloud.first_seen import FirstSeen
 from gpufleet.sdk import Deadline, Folders, Inventory, Node, Offer, Plan, Rejected, Task, Volume, login_name
 from gpufleet.sdk.cloud import ApiCloud, Periodic, VmCloud, fetch_extras
-from gpufleet.sdk.http import ErrorDetail, Fields, Priority, RateLimiter, Refused, Vendor, read_each, segment
+from gpufleet.sdk.http import Priority, RateLimiter, Refused, Vendor, read_each, segment
 from gpufleet.sdk.ssh.keys import Login
 
 LONGEST_NAME = 64
@@ -17,11 +17,6 @@ REQUESTS_PER_LAUNCH = 12  # Lambda takes one request a second, and one launch in
 
 _TAG_KEY = re.compile(r"(?!lambda-ai-|gpufleet-)[a-z][a-z0-9:-]{1,54}")
 _NO_SUCH_OBJECT = "global/object-does-not-exist"
-
-
-def _read_error(reply: Fields) -> ErrorDetail:
-    error = reply["error"]
-    return ErrorDetail(error["message"].text, error["code"].text, error["suggestion"].text)
 
 
 def _tags(task: Task) -> dict[str, str]:
@@ -37,7 +32,6 @@ class Lambda(ApiCloud[LambdaSettings], VmCloud[LambdaSettings]):
         base_url="https://cloud.lambda.ai/api/v1",
         keys=KEYS,
         requests_per_second=0.9,
-        read_error=_read_error,
         sold_out="instance-operations/launch/insufficient-capacity",
         readable={"machines": "/instances", "prices": "/instance-types", "SSH keys": "/ssh-keys"},
     )

@@ -5,14 +5,9 @@ from http import HTTPStatus
 
 from gpufleet.providers.runpod import KEYS
 from gpufleet.sdk import Deadline
-from gpufleet.sdk.http import Api, ErrorDetail, Fields, Params, Priority, Vendor, segment
+from gpufleet.sdk.http import Api, Fields, Params, Priority, Vendor, segment
 
 NO_CONTAINER = HTTPStatus.CONFLICT  # the answer about a pod that is stopped or still starting
-
-
-def _read_error(problem: Fields) -> ErrorDetail:
-    parts = [problem["detail"].text or problem["title"].text, *problem["errors"].texts]
-    return ErrorDetail("; ".join(filter(None, parts)))
 
 
 def _next_page(page: Fields) -> Params | None:
@@ -27,7 +22,6 @@ RUNPOD = Vendor(
     # Within the lowest quotas that RunPod has published: 60 requests a minute and 43,200 a day.
     requests_per_second=0.45,
     burst=30,
-    read_error=_read_error,
     next_page=_next_page,
     # RunPod has no error code for it.
     sold_out="no longer any instances available|no instances currently available|does not have the resources",

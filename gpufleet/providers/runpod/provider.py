@@ -94,19 +94,21 @@ class RunPod(ApiCloud[RunPodSettings]):
         return Plan(task=task, offer=offer, launch_id=launch_id, request=request, warnings=warnings)
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
-        login, request = plan.task.registry, plan.request
-        if login is None:
-            return self._create(plan, request, deadline)
-        name = request["registry"]  # RunPod stores a login in the account, so each launch removes its own.
+        # RunPod stores a registry login in the account, so each launch removes its own.
+        request, stored = dict(plan.request), plan.request.get("registry")
         try:
-            with preparing():
-                request = {**request, "registry": account.add_login(self.api, name, login, deadline)}
-            return self._create(plan, request, deadline)
+            if login := plan.task.registry:
+                with preparing():
+                    request["registry"] = account.add_login(self.api, stored, login, deadline)
+            reply = self.rent("/pods", request, plan.offer, deadline)
+            return launched(RUNPOD.name, [reply["id"].text], plan.task)
         except Uncertain as error:  # A pod may need the login.
-            raise Uncertain(error.cause, f"{error.fix} {account.LOGIN_LEFT.format(name)}".strip()) from None
+            note = account.LOGIN_LEFT.format(stored) if stored else ""
+            raise Uncertain(error.cause, f"{error.fix} {note}".strip()) from None
         except (NoCapacity, Rejected) as error:
-            fix = " ".join([error.fix, *account.remove_login(self.api, name, deadline)]).strip()
-            raise (NoCapacity if isinstance(error, NoCapacity) else Rejected)(error.cause, fix) from None
+            notes = account.remove_login(self.api, stored, deadline) if stored else []
+            kind = NoCapacity if isinstance(error, NoCapacity) else Rejected
+            raise kind(error.cause, " ".join([error.fix, *notes]).strip()) from None
 
     def hand_over(
         self, plan: Plan, launched: Launched, bundle: Path | None, progress: Progress, deadline: Deadline
@@ -171,21 +173,14 @@ class RunPod(ApiCloud[RunPodSettings]):
                 fix="Add your public key under Settings in RunPod's console.",
             )
         in_use = {f"{account.LOGIN_PREFIX}{pod.launch_id}" for pod in self._pods(deadline)[0]}
-        for name in sorted({name for _, name in account.list_logins(self.api, deadline)} - in_use):
-            if name.startswith(account.LOGIN_PREFIX):
-                yield Check(
-                    outcome="warning", finding=f"No pod uses {name}", fix=account.LOGIN_LEFT.format(name)
-                )
+        stored = {name for _, name in account.list_logins(self.api, deadline)}
+        for name in sorted(name for name in stored - in_use if name.startswith(account.LOGIN_PREFIX)):
+            yield Check(outcome="warning", finding=f"No pod uses {name}", fix=account.LOGIN_LEFT.format(name))
 
     def _pods(self, deadline: Deadline) -> tuple[list[Pod], str | None]:
         records = self.api.records("/pods", deadline, "pods", {"includeClusterPods": True})
         pods, lost = self.read_machines(records, Pod)
         return [pod for pod in pods if not pod.gone], lost
-
-    def _create(self, plan: Plan, request: object, deadline: Deadline) -> Launched:
-        return launched(
-            RUNPOD.name, [self.rent("/pods", request, plan.offer, deadline)["id"].text], plan.task
-        )
 
 
 def _machine(target: Target) -> Node:

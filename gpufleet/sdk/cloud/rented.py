@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,26 +13,32 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import ProviderError
+from gpufleet.errors import Cancelled, FleetError, ProviderError, TimedOut
 from gpufleet.model import Check, Inventory, Job, Launched, Node, Offer, Plan, Reading, Replica, Target, Task
 from gpufleet.sdk.cloud import base
-from gpufleet.sdk.cloud.booting import await_ssh
 from gpufleet.sdk.plugin import SettingsT
 from gpufleet.sdk.protocols import LogOptions, Progress
 from gpufleet.sdk.script import job_environment
 from gpufleet.sdk.ssh import is_user_name, jobs, rows
 from gpufleet.sdk.ssh.background import BackgroundProbes
-from gpufleet.sdk.ssh.connection import Connection, Connections, Route
+from gpufleet.sdk.ssh.connection import Connection, Connections, Route, Unreachable
+from gpufleet.sdk.ssh.failures import LoginDenied
 from gpufleet.sdk.ssh.keys import Keys, Login
 from gpufleet.sdk.ssh.probe import PROBE_SECONDS, HostInfo
 from gpufleet.storage import Folders, make_private_folder
 from gpufleet.text import counted
+from gpufleet.units import brief_duration
 
 BOOT_SECONDS = 3600
+BOOT_POLL_SECONDS = 3.0
+KEY_ARRIVAL_SECONDS = 180  # sshd can be up before the cloud has installed the key.
+_LISTINGS_TO_APPEAR = 20  # A new machine can be missing from the first few.
+_LISTINGS_TO_VANISH = 2
+_LISTING_ATTEMPTS = 20
 # How long a listing waits for the probe of a machine's jobs.
-FIRST_LOOK_SECONDS = 12.0  # on a machine that has been logged in to before
-STRANGER_SECONDS = 3.0  # on any other
-LATER_LOOK_SECONDS = 2.0  # while there is a recent probe to fall back on
+KNOWN_HOST_SECONDS = 12.0  # on a machine that has been logged in to before
+NEW_HOST_SECONDS = 3.0  # on any other
+REPROBE_SECONDS = 2.0  # while there is a recent probe to fall back on
 RECENT_SECONDS = 60
 _FRESH_SECONDS = 10
 
@@ -117,14 +124,10 @@ class VmCloud(base.Cloud[SettingsT]):
             created = f"{self.name} created {counted(len(machines), 'machine')}"
             raise ProviderError(f"{created}, and the task needs {task.nodes}", "That bills: tear it down.")
         with deadline.within(BOOT_SECONDS) as booting:
-            nodes = [
-                await_ssh(one, self._fetch, self._connect_if_ready, progress, booting) for one in machines
-            ]
+            nodes = [self._await_ssh(machine, progress, booting) for machine in machines]
         peers = [peer for node in nodes if task.nodes > 1 and (peer := self.peer_address(node))]
         if task.nodes > 1 and len(peers) < task.nodes:
-            raise ProviderError(
-                "A machine has no address for its peers", "The machines bill: tear them down."
-            )
+            raise ProviderError("A machine has no address for its peers", "They bill: tear them down.")
         specs = self._job_specs(task, plan.offer, plan.launch_id, peers)
         cards = None if plan.offer.gpus else ()  # None is the whole machine.
         try:
@@ -176,8 +179,7 @@ class VmCloud(base.Cloud[SettingsT]):
         if isinstance(target, Node):
             return self.terminate_machine(target, deadline) or []
         key = target.handle.node_key
-        node = self._nodes.get(key) or self.machine(key, deadline)
-        if node is None:
+        if (node := self._nodes.get(key) or self.machine(key, deadline)) is None:
             return []
         notes = jobs.end_job(self._connect(node), target, deadline)
         self._probes.forget(key)
@@ -203,6 +205,40 @@ class VmCloud(base.Cloud[SettingsT]):
         self._connections.close()
         super().close()
 
+    def _await_ssh(self, machine: Launched, progress: Progress, deadline: Deadline) -> Node:
+        name, began, first_denial = machine.name, time.monotonic(), None
+        failures, chances = 0, _LISTINGS_TO_APPEAR
+        while not deadline.ended:
+            try:
+                node = self._fetch(machine.key, deadline)
+                failures, chances = 0, _LISTINGS_TO_VANISH if node else chances - 1
+            except FleetError:
+                node, failures = None, failures + 1
+                if deadline.cancelled or failures >= _LISTING_ATTEMPTS:
+                    raise
+            if not chances:
+                raise ProviderError(f"{name} vanished before it came up", "Launch it again.")
+            if node and node.status in ("down", "stopping", "stopped", "terminating"):
+                cause = f"{name} did not come up: it is {node.raw_status or node.status}"
+                raise ProviderError(cause, "It may still bill: check, and tear it down.")
+            ready, waited = node and self._accepts_ssh(node), brief_duration(time.monotonic() - began)
+            progress(f"Waiting for {f'SSH on {name}' if ready else f'{name} to boot'} ({waited})")
+            try:
+                if node and ready:
+                    with deadline.within(PROBE_SECONDS) as step:
+                        self._connect(node).run("true", step)
+                    return node
+            except LoginDenied:
+                first_denial = first_denial or time.monotonic()
+                if time.monotonic() - first_denial >= KEY_ARRIVAL_SECONDS:
+                    raise
+            except (Unreachable, TimedOut):
+                pass
+            deadline.wait(BOOT_POLL_SECONDS)
+        if deadline.cancelled:
+            raise Cancelled
+        raise TimedOut(f"{name} did not open SSH in time", "It bills: tear it down, or wait for it.")
+
     def _job_specs(
         self, task: Task, offer: Offer, launch_id: str, peers: Sequence[str]
     ) -> list[jobs.JobSpec]:
@@ -217,8 +253,8 @@ class VmCloud(base.Cloud[SettingsT]):
 
     def _probe_timeout(self, key: str) -> float:
         if self._probes.has_tried(key, within=RECENT_SECONDS):
-            return LATER_LOOK_SECONDS
-        return FIRST_LOOK_SECONDS if self._pinned_key(key).exists() else STRANGER_SECONDS
+            return REPROBE_SECONDS
+        return KNOWN_HOST_SECONDS if self._pinned_key(key).exists() else NEW_HOST_SECONDS
 
     def _pinned_key(self, key: str) -> Path:
         """Clouds reuse addresses, so a host key belongs to an instance id."""
@@ -226,9 +262,6 @@ class VmCloud(base.Cloud[SettingsT]):
 
     def _accepts_ssh(self, node: Node) -> bool:
         return node.status == "ready" and self.login(node) is not None
-
-    def _connect_if_ready(self, node: Node) -> Connection | None:
-        return self._connect(node) if self._accepts_ssh(node) else None
 
     def _reachable(self, nodes: Sequence[Node]) -> dict[str, Connection]:
         ready = [node for node in nodes if self._accepts_ssh(node)]

@@ -44,10 +44,12 @@ class ErrorDetail(NamedTuple):
 
 
 def _read_common_error(body: Fields) -> ErrorDetail:
-    """The forms that most frameworks write, FastAPI's list of invalid fields included."""
-    invalid = [f"{'.'.join(fault['loc'].texts)}: {fault['msg'].text}" for fault in body["detail"].members]
-    message = body["message"].text or body["error"].text or body["detail"].text or "; ".join(invalid)
-    return ErrorDetail(message, body["code"].text)
+    """The usual forms: a message, an `error` object, RFC 9457, and FastAPI's list of invalid fields."""
+    error = body["error"] if body["error"].is_object else body
+    said = error["message"].text or error["error"].text or error["detail"].text or error["title"].text
+    invalid = [f"{'.'.join(fault['loc'].texts)}: {fault['msg'].text}" for fault in error["detail"].members]
+    message = "; ".join(filter(None, [said, *invalid, *error["errors"].texts]))
+    return ErrorDetail(message, error["code"].text, error["suggestion"].text)
 
 
 class Vendor(NamedTuple):

@@ -146,10 +146,12 @@ class Client:
         defaults |= {"Accept-Encoding": "gzip"} if self.server.gzip else {}
         missing = [header for header in defaults.items() if header[0] not in dict(request.headers)]
         request = request._replace(headers=[*missing, *request.headers])
-        with _before_sending():
+        try:
             deadline.check(self.server.host)
             authorization = self._auth(request, deadline)
             tls = authorization.tls or self._tls
+        except ProviderError as error:
+            raise NotSent(error.cause, error.fix) from None
         request = request._replace(headers=[*request.headers, *authorization.headers])
         try:
             connection, response = self._send(request, tls, deadline)
@@ -175,8 +177,7 @@ class Client:
         if request.is_read and (connection := self._take_idle(tls)):
             with suppress(Dropped):
                 return connection, connection.send(request, deadline)
-        with _before_sending():
-            connection = Connection(self.server, tls)
+        connection = Connection(self.server, tls)
         return connection, connection.send(request, deadline)
 
     def _handle_status(self, request: Request, response: Response) -> ApiError:
@@ -241,11 +242,3 @@ def _kinds_of(error: ProviderError, request: Request) -> Retry:
         if is_busy or error.status == HTTPStatus.TOO_MANY_REQUESTS:
             kinds |= Retry.THROTTLED
     return kinds
-
-
-@contextmanager
-def _before_sending() -> Iterator[None]:
-    try:
-        yield
-    except ProviderError as error:
-        raise NotSent(error.cause, error.fix) from None

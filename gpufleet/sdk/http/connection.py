@@ -212,7 +212,7 @@ class Response:
             yield from _inflate(received) if self.headers.get("content-encoding") == "gzip" else received
         self.complete = True
 
-    def read(self, limit: int) -> bytes:
+    def read(self, limit: int) -> None:
         body, server = bytearray(), self._connection.server
         for chunk in self.chunks():
             body += chunk
@@ -221,7 +221,6 @@ class Response:
                     f"The reply of {server} is larger than {limit >> 20} MiB", server.network_fix
                 )
         self.body = bytes(body)
-        return self.body
 
     def set_silence(self, seconds: float) -> None:
         """Replace the request's `silence` from here on."""

@@ -7,7 +7,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import httpcore
 
-from gpufleet.errors import ProviderError
+from gpufleet.sdk.http.errors import NotSent
 from gpufleet.secret import Secret
 
 DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
@@ -39,7 +39,7 @@ def parse_proxy(address: Secret, source: str) -> httpcore.Proxy:
             return httpcore.Proxy(url, auth=login if parts.username else None, ssl_context=tls)
     except (KeyError, ValueError, TypeError):
         pass
-    raise ProviderError(
+    raise NotSent(
         f"{source} is not a proxy's address", "Write it as http://, https:// or socks5://HOST:PORT."
     )
 

@@ -46,6 +46,7 @@ def test_it_has_the_protocols_that_the_fleet_looks_for(provider):
 
 
 def test_it_lists_one_pool_of_rented_machines(provider):
+    assert not hasattr(provider, "queues")
     assert [(pool.payment, pool.queues, pool.max_nodes) for pool in provider.inventory(soon()).pools] == [
         ("rented", False, 1)
     ]
@@ -230,6 +231,31 @@ def test_the_account_follows_the_key_and_the_address_and_shows_neither(cloud, fo
     assert len(same | {cloud.provider(folders, **other).account() for other in others}) == 3
     assert cloud.api_key not in same.pop()
     assert not cloud.calls
+
+
+@pytest.mark.parametrize("form", ["NAME=KEY", 'export NAME="KEY"', "'KEY'", "# Ada's\nKEY  # until May"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_key_file_in_a_shells_form_opens_the_account(cloud, provider, form, encoding):
+    text = form.replace("KEY", cloud.api_key).replace("NAME", provider.vendor.keys.variables[0])
+    cloud.key_file.write_text(f"{text}\n", encoding)
+    cloud.add_machine("theirs")
+    assert only_node(provider).name == "theirs"
+
+
+def test_listings_share_one_connection(cloud, provider):
+    provider.inventory(soon())  # Extras are fetched side by side, once.
+    opened = len(cloud.connections)
+    for _ in range(5):
+        provider.inventory(soon())
+    assert len(cloud.connections) == opened
+
+
+def test_an_unchanged_machine_gives_equal_rows(cloud, provider):
+    machine = cloud.add_machine("steady")
+    before = only_node(provider)
+    assert only_node(provider) == before
+    machine.name = "renamed"
+    assert only_node(provider) != before
 
 
 def test_a_missing_key_is_an_error_of_the_listing(cloud, provider):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpufleet.errors import ProviderError, Rejected, Uncertain
 from gpufleet.model import Inventory, Launched, Node, Offer, Pool, Task, cards
-from gpufleet.sdk.cloud import VmCloud, booting, rented
+from gpufleet.sdk.cloud import VmCloud, rented
 from gpufleet.sdk.plugin import Settings
 from gpufleet.sdk.protocols import LogOptions
 from gpufleet.sdk.ssh.keys import Keys, Login, same_key
@@ -57,8 +57,8 @@ def vm(key="vm-1", **fields):
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(booting, "BOOT_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(rented, "FIRST_LOOK_SECONDS", 60)
+    monkeypatch.setattr(rented, "BOOT_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(rented, "KNOWN_HOST_SECONDS", 60)
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ def test_a_listing_after_a_long_pause_waits_to_see_work_that_began_meanwhile(hos
     machine = rent(hosts, provider)
     wait_for(lambda: not provider.inventory(soon()).jobs_unread_on)
     machine.driver.add_process(0, 1)
-    monkeypatch.setattr(rented, "LATER_LOOK_SECONDS", 0)
+    monkeypatch.setattr(rented, "REPROBE_SECONDS", 0)
     monkeypatch.setattr(rented, "RECENT_SECONDS", 0)
     assert len(provider.inventory(soon()).jobs) == 1
 
@@ -237,7 +237,7 @@ def test_the_vendors_user_name_is_used_if_it_is_one(cloud, monkeypatch, user, us
 
 
 def test_a_silent_machine_neither_fails_the_listing_nor_makes_it_partial(hosts, cloud, monkeypatch):
-    monkeypatch.setattr(rented, "STRANGER_SECONDS", 0.1)
+    monkeypatch.setattr(rented, "NEW_HOST_SECONDS", 0.1)
     provider = cloud(vm())
     provider.keys.public_key(soon())
     hosts.route(ADDRESS, hosts.hung_port())
@@ -275,7 +275,7 @@ def test_a_machine_that_does_not_come_up_fails_the_hand_over(cloud, listed, mess
 
 
 def test_a_key_that_never_arrives_fails_the_hand_over(hosts, cloud, monkeypatch):
-    monkeypatch.setattr(booting, "KEY_ARRIVAL_SECONDS", 0)
+    monkeypatch.setattr(rented, "KEY_ARRIVAL_SECONDS", 0)
     hosts.start_vm(ADDRESS)
     with pytest.raises(ProviderError, match="refused the login"):
         hand_over(cloud(vm()), run="true")

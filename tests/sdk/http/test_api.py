@@ -6,6 +6,7 @@ import socket
 import ssl
 import subprocess
 import time
+from contextlib import closing
 from email.utils import formatdate
 
 import pytest
@@ -14,7 +15,17 @@ from gpufleet import __version__
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, ProviderError, Rejected, Uncertain
 from gpufleet.sdk.credentials import CloudSettings, KeyPlaces
-from gpufleet.sdk.http import Api, ApiError, NotSent, Refused, Vendor, client, segment
+from gpufleet.sdk.http import (
+    Api,
+    ApiError,
+    Authorization,
+    ErrorDetail,
+    NotSent,
+    Refused,
+    Vendor,
+    client,
+    segment,
+)
 from gpufleet.sdk.http.api import ATTEMPTS
 from gpufleet.secret import Secret
 from tests.fakes.server import WEB_PAGE, FakeServer, Reply, route
@@ -215,6 +226,47 @@ def test_a_failure_names_its_cause(shop, api, fault, message):
     shop.fail("look", fault)
     with pytest.raises(ProviderError, match=message):
         api.read("/things", soon())
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"error": "no"}, r"400: no\)$"),
+        ({"error": {"message": "no", "suggestion": "Ask nicely."}}, r"400: no\)\. Ask nicely"),
+        ({"title": "Bad Request", "errors": ["a", "b"]}, r"400: Bad Request; a; b\)"),
+        ({"title": "Bad Request", "detail": "no"}, r"400: no\)"),
+        ([], r"\(HTTP 400\)"),
+    ],
+)
+def test_the_usual_forms_of_an_error_are_read(shop, api, body, message):
+    shop.fail("look", Reply(400, body))
+    with pytest.raises(Refused, match=message):
+        api.read("/things", soon())
+
+
+def test_a_vendor_brings_its_own_authentication_paging_and_errors(shop):
+    vendor = ACME._replace(
+        next_page=lambda page: {"from": page["more"].text} if page["more"].text else None,
+        read_error=lambda body: ErrorDetail(body["msg"].text, body["why"].text),
+    )
+    signed = Api(
+        vendor,
+        CloudSettings(base_url=shop.base_url),
+        lambda request, _: Authorization([("Signed", request.target)]),
+    )
+    for reply in (
+        Reply(200, {"all": [1], "more": "x"}),
+        Reply(200, {"all": [2]}),
+        Reply(409, {"msg": "no", "why": "busy"}),
+    ):
+        shop.fail("look", reply)
+    with closing(signed):
+        assert [record.count for record in signed.records("/things", soon(), "all")] == [1, 2]
+        with pytest.raises(Refused) as refused:
+            signed.read("/things", soon())
+    assert (refused.value.message, refused.value.code) == ("no", "busy")
+    assert [call.headers["Signed"] for call in shop.calls] == ["/things", "/things?from=x", "/things"]
+    assert (len(shop.connections), shop.calls[0].headers["Authorization"]) == (1, None)
 
 
 def test_a_long_secret_that_the_vendor_repeats_is_masked_before_its_message_is_cut(shop, api):

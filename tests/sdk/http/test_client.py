@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import itertools
 import math
+import socket
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -144,6 +145,20 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(shop, connect):
     with pytest.raises(Dropped):
         http.fetch(BUY, soon())
     assert len(shop.calls_of("buy")) == 1
+
+
+def test_the_next_address_is_tried_when_one_refuses(shop, connect, monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def two_addresses(host, port, *more, **options):
+        hosts = ("127.0.0.2", "127.0.0.1") if host == "shop.invalid" else (host,)
+        return [found for one in hosts for found in look_up(one, port, *more, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", two_addresses)
+    http = connect(url=shop.base_url.replace("127.0.0.1", "shop.invalid"), tls_name="127.0.0.1")
+    with socket.socket() as never_listening:
+        never_listening.bind(("127.0.0.2", int(shop.base_url.rpartition(":")[2])))
+        assert http.fetch(LOOK, soon()).status == 200
 
 
 def test_a_new_tls_context_gets_a_new_connection(shop, connect, authority):

@@ -87,12 +87,18 @@ def test_a_machines_life_by_keys(nimbus, tmux):
     def shows(pattern):
         try:
             wait_for(lambda: re.search(pattern, tmux.screen), pattern)
-        finally:
+        except AssertionError:
             print(tmux.screen)
+            raise
 
     def press(*keys, then):
         for key in keys:
             tmux("send-keys", *([key] if key in ("Tab", "Enter", "Escape") else ["-l", key]))
+        shows(then)
+
+    def confirm(then):
+        """A dialog drops a key that comes in the instant of its first paint, so this one is held down."""
+        wait_for(lambda: "enter or esc cancel" not in tmux.screen or tmux("send-keys", "y"), "the answer")
         shows(then)
 
     tmux.open(shlex.join(["env", "-u", "COLUMNS", "-u", "LINES", *COMMAND, "--view", "prices"]), (120, 30))
@@ -100,16 +106,16 @@ def test_a_machines_life_by_keys(nimbus, tmux):
     press("2", "n", then="Name")
     press("hi", "Tab", "H100:2", then=r"nimbus .*\$5\.00")
     press("Tab", "sh -c 'expr 6000 + 42; sleep 600'", "Enter", then=r"Launch hi\?")
-    press("y", then="Launched hi")
+    confirm(then="Launched hi")
     press("4", then=r"▌ *hi .* running")
     press("l", then="6042")
     press("Escape", then=r"▌ *hi .* running")
     press("2", "j", then="R reboot")
     press("R", then=r"(?s)Reboot hi\?.*Its disk is kept")
     assert not nimbus.calls_of("reboot")
-    press("y", then="Nimbus is rebooting hi")
+    confirm(then="Nimbus is rebooting hi")
     press("x", then=r"Tear down hi\?")
-    press("y", then="hi is gone")
+    confirm(then="hi is gone")
     assert (len(nimbus.created), len(nimbus.calls_of("reboot")), nimbus.machines) == (1, 1, {})
 
 

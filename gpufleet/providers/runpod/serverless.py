@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gpufleet.providers.runpod.api import RUNPOD
-from gpufleet.sdk import USER_AGENT, Cancelled, Deadline, Job, JobStatus, ProviderError, TimedOut
+from gpufleet.sdk import USER_AGENT, Cancelled, Deadline, Job, ProviderError, TimedOut
 from gpufleet.sdk.http import Api, Fields, read_each, segment
 from gpufleet.sdk.text import counted
 from gpufleet.sdk.threads import abandonable
@@ -61,7 +61,8 @@ def _ask_sdk(api: Api, url: str, keys: Sequence[str], depths: dict[str, int]) ->
 def _to_job(provider: str, key: str, record: Fields, workers: Fields, depth: int | None) -> Job:
     running, always_on = workers["running"].count, record["workers"]["min"].count
     per_worker = (record["gpu"]["count"].gpu_count or 1) if record["gpu"].present else 0
-    status, raw_status = _status(workers)
+    idle = "initializing" if workers["initializing"].count else _SCALED_TO_ZERO
+    raw_status = None if running is None else "serving" if running else idle
     facts = [
         "? workers" if running is None else f"{counted(running, 'worker')} running",
         "queue ?" if depth is None else f"{depth} in queue",
@@ -71,7 +72,7 @@ def _to_job(provider: str, key: str, record: Fields, workers: Fields, depth: int
         key=f"serverless/{key}",
         name=record["name"].text or key,
         kind="Serverless",
-        status=status,
+        status="unknown" if running is None else "starting" if raw_status == "initializing" else "running",
         raw_status=raw_status,
         reason=", ".join(facts),
         gpus=per_worker * max(1, running or 0, always_on or 0),
@@ -79,11 +80,3 @@ def _to_job(provider: str, key: str, record: Fields, workers: Fields, depth: int
         cost_per_hour=0.0 if raw_status == _SCALED_TO_ZERO and always_on == 0 else None,
         created_at=record["createdAt"].time,
     )
-
-
-def _status(workers: Fields) -> tuple[JobStatus, str | None]:
-    if workers["running"].count is None:
-        return "unknown", None
-    if workers["running"].count:
-        return "running", "serving"
-    return ("starting", "initializing") if workers["initializing"].count else ("running", _SCALED_TO_ZERO)

@@ -1,4 +1,4 @@
-"""The config file's envelope. Providers check their own settings, and `tasks.policy` the policy."""
+"""The config file's top level. Providers check their own settings, and `tasks.policy` the policy."""
 
 import os
 from collections.abc import Mapping
@@ -62,8 +62,10 @@ def config_path(given: Path | None) -> Path:
     """`given`, else the file that GPUFLEET_CONFIG names, else the default one. It need not exist."""
     if named := _named(given):
         return path_from(named, Path())
-    if not os.path.lexists(default := default_config_path()):
-        _refuse_misnamed(default)
+    default = default_config_path()
+    if not os.path.lexists(default) and os.path.lexists(misnamed := default.with_suffix(".yml")):
+        # Ignoring it would silently drop its policy.
+        raise UsageError(f"{misnamed} is not read", f"Rename it to {default.name}.")
     return default
 
 
@@ -73,7 +75,12 @@ def load_config(given: Path | None) -> Config:
     if not _named(given) and not os.path.lexists(path):
         return Config()
     document = load_yaml(path, "config file")
-    _check_version(document)
+    # Before the keys, of which a newer file may have unknown ones.
+    if (version := document.entries().get("version")) and (number := convert(version, int)) != VERSION:
+        raise version.error(
+            f"this config file is version {number}, and this gpufleet reads version {VERSION}",
+            "Upgrade gpufleet." if number > VERSION else f"Write `version: {VERSION}`.",
+        )
     file = convert(document, _File)
     providers = {name: _provider_entry(name, entry) for name, entry in file.providers.items()}
     return Config(
@@ -85,23 +92,6 @@ def load_config(given: Path | None) -> Config:
 
 def _named(given: Path | None) -> str:
     return str(given) if given else os.environ.get("GPUFLEET_CONFIG", "").strip()
-
-
-def _refuse_misnamed(default: Path) -> None:
-    """Passing over `config.yml` would drop its policy without a word."""
-    if os.path.lexists(misnamed := default.with_suffix(".yml")):
-        raise UsageError(f"{misnamed} is not read", f"Rename it to {default.name}.")
-
-
-def _check_version(document: Located) -> None:
-    # Before the keys, of which a newer file may have unknown ones.
-    version = document.entries().get("version")
-    if version is None or (number := convert(version, int)) == VERSION:
-        return
-    raise version.error(
-        f"this config file is version {number}, and this gpufleet reads version {VERSION}",
-        "Upgrade gpufleet." if number > VERSION else f"Write `version: {VERSION}`.",
-    )
 
 
 def _provider_entry(name: str, entry: Located) -> ProviderEntry:

@@ -1,7 +1,6 @@
 """One name for each accelerator, however its source spells it. The cards are listed in `gpus.toml`."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import accumulate
@@ -30,7 +29,9 @@ class _Variant(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     memory: int | None = None
 
 
-class _Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    vendor: str
     memory: tuple[int, ...] = ()
     spellings: tuple[str, ...] = ()
     variants: Mapping[str, _Variant] = {}
@@ -38,14 +39,8 @@ class _Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     series: str | None = None
 
 
-class _Family(NamedTuple):
-    name: str
-    vendor: str
-    entry: _Entry
-
-
 class _Card(NamedTuple):
-    """A family, and as much more as a spelling tells."""
+    """A family, with the size and variant where the name gives them."""
 
     family: _Family
     size: int | None = None
@@ -54,25 +49,25 @@ class _Card(NamedTuple):
 
     @property
     def name(self) -> str:
-        entry = self.family.entry
-        size = f"{self.size}GB" if self.size and len(entry.memory) > 1 else None
-        variant = self.variant if self.variant != entry.standard else None
+        family = self.family
+        size = f"{self.size}GB" if self.size and len(family.memory) > 1 else None
+        variant = self.variant if self.variant != family.standard else None
         mig = f"MIG-{self.mig_size}GB" if self.mig_size else None
-        return "-".join(part for part in (self.family.name, size, variant, mig) if part)
+        return "-".join(part for part in (family.name, size, variant, mig) if part)
 
     @property
     def memory_gib(self) -> int | None:
-        entry = self.family.entry
-        of_variant = entry.variants[self.variant].memory if self.variant else None
-        of_family = entry.memory[0] if len(entry.memory) == 1 else None
+        family = self.family
+        of_variant = family.variants[self.variant].memory if self.variant else None
+        of_family = family.memory[0] if len(family.memory) == 1 else None
         return self.mig_size or of_variant or self.size or of_family
 
     def is_met_by(self, other: "_Card") -> bool:
         return (
-            self.family.name in (other.family.name, other.family.entry.series)
+            self.family.name in (other.family.name, other.family.series)
             and self.mig_size == other.mig_size
             and (self.size is None or self.memory_gib == other.memory_gib)
-            and self.variant in (None, other.variant or other.family.entry.standard)
+            and self.variant in (None, other.variant or other.family.standard)
         )
 
 
@@ -86,7 +81,7 @@ def canonical_name(raw: str, memory_gib: float | None = None) -> str:
     if card is None:
         return raw.strip()
     if card.size is None and memory_gib and not card.mig_size:
-        sizes = card.family.entry.memory
+        sizes = card.family.memory
         near = (size for size in sizes if abs(memory_gib - size) <= size * _MEMORY_TOLERANCE)
         card = card._replace(size=next(near, None))
     return card.name
@@ -114,14 +109,21 @@ def spec(model: str | None) -> GpuSpec | None:
     return GpuSpec(card.name, card.family.vendor, card.memory_gib) if card else None
 
 
+def rate_for(model: str | None, rates: Mapping[str, float]) -> float | None:
+    """The user's price per GPU-hour. The most specific name wins: `A100-80GB` over `A100`."""
+    fitting = [name for name in rates if matches(name, model)]
+    narrowest = max(fitting, key=lambda name: sum(matches(wider, name) for wider in fitting), default=None)
+    return None if narrowest is None else rates[narrowest]
+
+
 @cache
 def known_names() -> Sequence[str]:
     """Every name that the catalog can give to a whole card."""
     names = (
         _Card(family, size, variant).name
         for family in _families()
-        for size in (None, *family.entry.memory)
-        for variant in (None, *family.entry.variants)
+        for size in (None, *family.memory)
+        for variant in (None, *family.variants)
     )
     return tuple(dict.fromkeys(names))
 
@@ -136,8 +138,8 @@ def _identify(raw: str) -> _Card | None:
         return None
     spelling, rest = found
     family, glued = _spellings()[spelling]
-    size = next((size for size in _sizes(rest) if size in family.entry.memory), None)
-    variants = family.entry.variants.items()
+    size = next((size for size in _sizes(rest) if size in family.memory), None)
+    variants = family.variants.items()
     variant = next((name for name, proof in variants if proof.words & {glued, *rest}), None)
     return _Card(family, size, variant, max(_sizes(mig_words), default=None))
 
@@ -165,13 +167,13 @@ def _spellings() -> Mapping[str, tuple[_Family, str]]:
     return {
         "".join(_words(spelling)) + glued: (family, glued)
         for family in _families()
-        for spelling in (family.name, *family.entry.spellings)
-        for glued in ("", *(word for variant in family.entry.variants.values() for word in variant.words))
+        for spelling in (family.name, *family.spellings)
+        for glued in ("", *(word for variant in family.variants.values() for word in variant.words))
     }
 
 
 @cache
 def _families() -> Sequence[_Family]:
-    document = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-    vendors = msgspec.convert(document, dict[str, dict[str, _Entry]])
-    return [_Family(name, vendor, entry) for vendor in vendors for name, entry in vendors[vendor].items()]
+    vendors = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes())
+    cards = [{"name": name, "vendor": it, **card} for it in vendors for name, card in vendors[it].items()]
+    return msgspec.convert(cards, list[_Family])

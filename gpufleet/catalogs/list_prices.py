@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -26,71 +26,59 @@ _ACCELERATOR_OF_SERIES = {
 }
 
 
-class _Question(NamedTuple):
-    """All of a node that its price depends on."""
+class _Query(NamedTuple):
+    """The fields of a node that its price depends on."""
 
     instance_type: str
     region: str
     spot: bool
     model: str | None
-    cards: int | None  # None: some, but not how many
+    cards: int | None  # None: it has GPUs, but their number is unknown
 
 
-class _PriceTable:
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self._machines: dict[str, list[Row]] = {}
-        self._accelerators: dict[str, list[Row]] = {}
-        for row in dict.fromkeys(rows):
-            if row.instance_type:
-                self._machines.setdefault(row.instance_type, []).append(row)
-            elif row.accelerator and row.accelerator_count:
-                self._accelerators.setdefault(row.accelerator, []).append(row)
-
-    def lists(self, instance_type: str) -> bool:
-        return instance_type in self._machines
-
-    def price(self, asked: _Question) -> float | None:
-        rows = self._machines.get(asked.instance_type, [])
-        if whole := [row for row in rows if row.accelerator]:
-            return _hourly(whole, asked)
-        machine, accelerators = _hourly(rows, asked), self._price_of_cards(asked)
-        return None if machine is None or accelerators is None else machine + accelerators
-
-    def _price_of_cards(self, asked: _Question) -> float | None:
-        series = next(
-            (prefix for prefix in _ACCELERATOR_OF_SERIES if asked.instance_type.startswith(prefix)), None
-        )
-        if not asked.cards:
-            return 0.0 if asked.cards == 0 and not series else None
-        fitting = [name for name in self._accelerators if gpus.matches(name, asked.model)]
-        names = [_ACCELERATOR_OF_SERIES[series]] if series else fitting
-        rows = self._accelerators.get(names[0], []) if len(names) == 1 else []
-        return _hourly([row for row in rows if row.accelerator_count == asked.cards], asked)
+def _price(rows: Sequence[Row], query: _Query) -> float | None:
+    machines = [row for row in rows if row.instance_type == query.instance_type]
+    if with_gpus := [row for row in machines if row.accelerator]:
+        return _hourly(with_gpus, query)
+    machine, cards = _hourly(machines, query), _price_of_cards(rows, query)
+    return None if machine is None or cards is None else machine + cards
 
 
-def _hourly(rows: Sequence[Row], asked: _Question) -> float | None:
+def _price_of_cards(rows: Sequence[Row], query: _Query) -> float | None:
+    series = [
+        name for prefix, name in _ACCELERATOR_OF_SERIES.items() if query.instance_type.startswith(prefix)
+    ]
+    if not query.cards:
+        return 0.0 if query.cards == 0 and not series else None
+    rows = [row for row in rows if not row.instance_type and row.accelerator_count]
+    names = {*series[:1]} or {row.accelerator for row in rows if gpus.matches(row.accelerator, query.model)}
+    fitting = [row for row in rows if {row.accelerator} == names and row.accelerator_count == query.cards]
+    return _hourly(fitting, query)
+
+
+def _hourly(rows: Sequence[Row], query: _Query) -> float | None:
     """The mean of the region's prices, which differ by zone for spot. With no region, all must agree."""
-    if asked.region:
-        rows = [row for row in rows if row.region == asked.region] or [row for row in rows if not row.region]
-    prices = {price for row in rows if (price := row.spot_price if asked.spot else row.price)}
-    return sum(prices) / len(prices) if len(prices) == 1 or (prices and asked.region) else None
+    if query.region:
+        rows = [row for row in rows if row.region == query.region] or [row for row in rows if not row.region]
+    prices = {price for row in rows if (price := row.spot_price if query.spot else row.price)}
+    return sum(prices) / len(prices) if len(prices) == 1 or (prices and query.region) else None
 
 
 class ListPrices:
-    """Reads no file until it is asked something. The first file that has a node's price decides."""
+    """Files are read on first use. The first file that has a node's price decides."""
 
     def __init__(self, files: Sequence[Path], *, search_skypilot: bool) -> None:
         self._files = files
         self._search_skypilot = search_skypilot
-        self._tables: dict[tuple[Path, str], _PriceTable] = {}
-        self._answers: dict[_Question, float | None] = {}
+        self._tables: dict[tuple[Path, str], list[Row]] = {}
+        self._prices: dict[_Query, float | None] = {}
         self._errors: dict[Path, str] = {}
-        self._reading = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def errors(self) -> Sequence[str]:
         """What is wrong with the configured files, and with those of SkyPilot's that were needed."""
-        with self._reading:
+        with self._lock:
             read = {path for path, _ in self._tables}
             for path in self._files:
                 if path not in read:
@@ -101,23 +89,24 @@ class ListPrices:
         """US dollars per hour for the whole node, GPUs included."""
         if not node.instance_type:
             return None
-        asked = _Question(
+        query = _Query(
             instance_type=node.instance_type.lower(),
             region=(node.region or "").lower(),
             spot=node.spot,
             model=node.gpu_model,
             cards=(node.counts.total or None) if node.has_gpus else 0,
         )
-        with self._reading:
-            if asked not in self._answers:
-                prices = (table.price(asked) for table in self._tables_for(asked.instance_type))
-                self._answers[asked] = next((round(price, 6) for price in prices if price), None)
-            return self._answers[asked]
+        with self._lock:
+            if query not in self._prices:
+                prices = (_price(table, query) for table in self._tables_for(query.instance_type))
+                self._prices[query] = next((round(price, 6) for price in prices if price), None)
+            return self._prices[query]
 
-    def _tables_for(self, instance_type: str) -> Iterator[_PriceTable]:
+    def _tables_for(self, instance_type: str) -> Iterator[list[Row]]:
         for path in (*self._files, *self._skypilot_files):
-            earlier = (table for (source, _), table in self._tables.items() if source == path)
-            if table := next((table for table in earlier if table.lists(instance_type)), None):
+            loaded = (table for (source, _), table in self._tables.items() if source == path)
+            listing = (table for table in loaded if any(row.instance_type == instance_type for row in table))
+            if table := next(listing, None):
                 yield table
             elif _mentions(path, instance_type):
                 yield self._table(path, instance_type)
@@ -134,17 +123,17 @@ class ListPrices:
         found.sort(key=lambda path: int(re.sub(r"[^0-9]", "", path.parts[-3]) or 0))
         return sorted({path.parent.name: path for path in found}.values())
 
-    def _table(self, path: Path, instance_type: str = "") -> _PriceTable:
+    def _table(self, path: Path, instance_type: str = "") -> list[Row]:
         """The file's rows with GPUs, and those of one instance type."""
         if (path, instance_type) not in self._tables:
             try:
-                rows, faults = parse_rows(read_price_text(path), str(path), instance_type)
+                rows, errors = parse_rows(read_price_text(path), str(path), instance_type)
             except UsageError as error:
-                rows, faults = [], []
+                rows, errors = [], []
                 self._errors[path] = str(error)
-            if faults:
-                self._errors[path] = plain(f"{faults[0]}. Left out: {counted(len(faults), 'row')}.")
-            self._tables[path, instance_type] = _PriceTable(rows)
+            if errors:
+                self._errors[path] = plain(f"{errors[0]}. Left out: {counted(len(errors), 'row')}.")
+            self._tables[path, instance_type] = list(dict.fromkeys(rows))
         return self._tables[path, instance_type]
 
 

@@ -48,14 +48,14 @@ def read_price_text(path: Path) -> str:
 
 
 def parse_rows(text: str, name: str, instance_type: str = "") -> tuple[list[Row], list[str]]:
-    """The rows that have GPUs or are of `instance_type`, and the fault of each that cannot be read.
+    """The rows that have GPUs or are of `instance_type`, and an error for each that cannot be read.
 
     The rest, which are nearly all of a cloud's file, would only cost time and memory.
     """
     lines = (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
     header = _find_header(lines, name)
-    faults: list[str] = []
-    records = list(islice(_records(lines, header, instance_type, name, faults), MAX_ROWS + 1))
+    errors: list[str] = []
+    records = list(islice(_records(lines, header, instance_type, name, errors), MAX_ROWS + 1))
     if len(records) > MAX_ROWS:
         raise UsageError(f"{name}: the price file has more than the limit of {MAX_ROWS:,} rows with GPUs")
     mark = _decimal_mark({cell for _, cells in records for cell in cells[3:]}, header.delimiter)
@@ -70,20 +70,18 @@ def parse_rows(text: str, name: str, instance_type: str = "") -> tuple[list[Row]
             )
         except ValueError as error:
             if _column_name(price) != "price":  # the header again, where files were joined
-                faults.append(f"{name}:{line}: {error}")
-    if not rows and not faults:
+                errors.append(f"{name}:{line}: {error}")
+    if not rows and not errors:
         raise UsageError(f"{name}: the price file has no rows with an AcceleratorName")
-    return rows, faults
+    return rows, errors
 
 
 def _find_header(lines: Iterator[str], name: str) -> _Header:
     lacking = list(_REQUIRED)
     for number, line in enumerate(islice(lines, MAX_TITLE_LINES + 1), 1):
         for delimiter in _DELIMITERS:
-            cells = next(
-                csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
-            )
-            names = [_column_name(cell) for cell in cells]
+            reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+            names = [_column_name(cell) for cell in next(reader)]
             absent = [column for column in _REQUIRED if column.lower() not in names]
             if not absent:
                 if twice := [column for column in _COLUMNS if names.count(column.lower()) > 1]:
@@ -104,7 +102,7 @@ def _column_name(cell: str) -> str:
 
 
 def _records(
-    lines: Iterator[str], header: _Header, instance_type: str, name: str, faults: list[str]
+    lines: Iterator[str], header: _Header, instance_type: str, name: str, errors: list[str]
 ) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each wanted row's line and its cells, in the order of `_COLUMNS`."""
     width = len(header.names)
@@ -120,9 +118,9 @@ def _records(
             if next_line - line > 1 and any(
                 cell.count(header.delimiter) >= width for cell in cells if "\n" in cell
             ):
-                faults.append(f"{name}:{line}: a quote is not closed, and takes in the rows after it")
+                errors.append(f"{name}:{line}: a quote is not closed, and takes in the rows after it")
             elif len(cells) > width:
-                faults.append(f"{name}:{line}: the row has {len(cells)} cells, and the header {width}")
+                errors.append(f"{name}:{line}: the row has {len(cells)} cells, and the header {width}")
             else:
                 kind, accelerator, *_ = row = pick(cells + [""] * (width + 1 - len(cells)))
                 if accelerator or (instance_type and kind.strip().lower() == instance_type):
@@ -159,7 +157,7 @@ def _number(cell: str, decimal_mark: str | None) -> float | None:
         raise ValueError(f"{cell[:40]!r} is not a count or US dollars written like 12.50")
     if len(set(readings.values())) == 1:
         return readings.popitem()[1] or None
-    # No machine costs thousands an hour, so a mark that seems to part thousands is not trusted.
+    # No machine costs thousands an hour, so a mark that looks like a thousands separator is not trusted.
     if decimal_mark is None or decimal_mark not in cell:
         raise ValueError(f"{cell[:40]!r} could have decimals or thousands: write it like 12.50")
     return readings[decimal_mark]

@@ -1,10 +1,9 @@
-"""Files that people write: read however they were saved, and checked with errors that give file and line."""
+"""Reads and validates the files that users write. Errors give the file and line."""
 
 from gpufleet.documents.conversion import Seconds, convert, nearest, suggest, unknown_key
 from gpufleet.documents.files import path_from, read_text
 from gpufleet.documents.located import Located, Source
-from gpufleet.documents.parsing import MAX_YAML_BYTES, load_yaml, parse_documents, parse_yaml
-from gpufleet.documents.writing import dump_yaml
+from gpufleet.documents.yaml_text import MAX_YAML_BYTES, dump_yaml, load_yaml, parse_documents, parse_yaml
 
 __all__ = [
     "MAX_YAML_BYTES",

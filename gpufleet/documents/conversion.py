@@ -59,9 +59,7 @@ def convert(located: Located, kind: Any) -> Any:
     if origin in _MAPPINGS:
         value_kind = arguments[1] if arguments else Any
         return {key: convert(value, value_kind) for key, value in located.entries().items()}
-    if _is_struct(kind):
-        return _struct(located, kind)
-    return _SCALARS[kind](located)
+    return _struct(located, kind) if _is_struct(kind) else _SCALARS[kind](located)
 
 
 def unknown_key(entry: Located, known: Collection[str]) -> UsageError:
@@ -115,7 +113,7 @@ def _struct(located: Located, kind: type[msgspec.Struct]) -> msgspec.Struct:
 
 def _annotated(located: Located, kind: Any, note: Any) -> Any:
     if callable(note):
-        with located.blamed():
+        with located.wrap_errors():
             return note(located.text())
     value = convert(located, kind)
     try:
@@ -183,7 +181,7 @@ def _number(located: Located) -> float:
 
 
 def _path(located: Located) -> Path:
-    with located.blamed():
+    with located.wrap_errors():
         return path_from(located.text(), located.source.folder)
 
 

@@ -1,4 +1,4 @@
-"""Text files, whichever editor or system saved them."""
+"""Reading text files, and the paths written in them."""
 
 import io
 import json
@@ -29,7 +29,7 @@ def read_text(path: Path, what: str, *, limit: int = MAX_FILE_BYTES, errors: str
 
 
 def path_from(text: str, folder: Path) -> Path:
-    """The path that someone means by `text` in a file that is in `folder`."""
+    """`text` as a path, with `~` expanded. A relative one starts from `folder`."""
     if not text.strip() or "\0" in text:
         raise UsageError("the path is empty or has a null character")
     try:

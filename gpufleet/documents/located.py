@@ -1,4 +1,4 @@
-"""YAML values that remember where they were written."""
+"""YAML values with their file and line."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -49,8 +49,8 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
         return UsageError(f"{self.where}: {cause}", fix)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Give this value's file and line to a UsageError that has none."""
+    def wrap_errors(self) -> Iterator[None]:
+        """Add this value's file and line to a UsageError that has none."""
         try:
             yield
         except UsageError as error:
@@ -88,11 +88,11 @@ class Located(msgspec.Struct, frozen=True, kw_only=True):
         return (self,) if isinstance(self.value, str) else self.value or ()
 
     def holding(self, value: "str | Mapping[str, Located] | None") -> "Located":
-        """Another value at the same place."""
+        """A copy with another value, and the same file and line."""
         return msgspec.structs.replace(self, value=value)
 
     def data(self) -> Any:
-        """Plain JSON data. What a number or boolean would not spell again, as `0123` or `no`, stays text."""
+        """Plain JSON data. Text that conversion would change, such as `0123` or `no`, stays text."""
         if isinstance(self.value, Mapping):
             return {key: value.data() for key, value in self.value.items()}
         if isinstance(self.value, tuple):

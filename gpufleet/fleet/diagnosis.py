@@ -14,8 +14,7 @@ from gpufleet.fleet.store.database import StateError
 from gpufleet.model import Check, Totals, shown_by_default
 from gpufleet.sdk import protocols
 from gpufleet.sdk.actions import BUILT_IN
-from gpufleet.tasks.hooks import load_hook
-from gpufleet.tasks.policy import Policy
+from gpufleet.tasks.policy import Policy, load_hook
 from gpufleet.text import counted
 from gpufleet.threads import in_parallel
 

@@ -19,7 +19,7 @@ _HOW = "Write a model and a count per node, as in H100:8."
 
 
 class Accelerator(NamedTuple):
-    """What one node needs."""
+    """The GPUs that one node needs."""
 
     number: float = 0
     model: str | None = None
@@ -39,15 +39,9 @@ class Choices(NamedTuple):
 
 
 def read_accelerators(field: Located) -> Choices:
-    if isinstance(field.value, Mapping):
-        # YAML reads `{A100:8, H100:8}` as two keys with no values.
-        texts = [
-            key if count.value is None else f"{key}:{count.text()}" for key, count in field.value.items()
-        ]
-        ordered = False
-    elif isinstance(field.value, tuple):
-        texts = [text for item in field.value for text in _spellings_in(item)]
-        ordered = True
+    if isinstance(field.value, Mapping | tuple):
+        ordered = isinstance(field.value, tuple)
+        texts = [text for item in (field.items() if ordered else [field]) for text in _spellings_in(item)]
     else:
         text = field.text().strip()
         texts, ordered = text.strip("{}[]").split(","), text.startswith("[")
@@ -59,7 +53,8 @@ def read_accelerators(field: Located) -> Choices:
 
 def _spellings_in(item: Located) -> list[str]:
     if isinstance(item.value, Mapping):
-        return [f"{model}:{count.text()}" for model, count in item.value.items()]
+        # YAML reads `{A100:8, H100:8}` as two keys with no values.
+        return [key if count.value is None else f"{key}:{count.text()}" for key, count in item.value.items()]
     return [item.text()]
 
 

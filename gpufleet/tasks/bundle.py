@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from pathspec import GitIgnoreSpec, PathSpec, Pattern
 
@@ -27,7 +27,6 @@ MOST_FILES = 200_000
 _IGNORE_FILES = (".gitignore", ".skyignore")  # Where they disagree, the last decides.
 _END_MARK = "\0"  # No file name holds it.
 _LARGEST_SHOWN = 5
-_FAST_COMPRESSION = 1
 _HOW_TO_SHRINK = "List what the job does not need in .gitignore or .skyignore, and download data in `setup`."
 
 
@@ -67,13 +66,11 @@ def measure(task: Task) -> int:
 def pack(task: Task, folder: Path, progress: Progress, deadline: Deadline) -> Path:
     """Write the workdir and file mounts to a new, private tar.gz in `folder`. The caller deletes it."""
     entries = _entries(task, deadline)
-    with _explaining_failures():
-        descriptor, name = tempfile.mkstemp(
-            dir=make_private_folder(folder), prefix="bundle-", suffix=".tar.gz"
-        )
-        os.close(descriptor)
+    with _wrap_errors():
+        descriptor, name = tempfile.mkstemp(".tar.gz", "bundle-", make_private_folder(folder))
         try:
-            _write(Path(name), entries, progress, deadline)
+            with os.fdopen(descriptor, "wb") as file:
+                _write(file, entries, progress, deadline)
         except BaseException:
             Path(name).unlink()
             raise
@@ -81,7 +78,7 @@ def pack(task: Task, folder: Path, progress: Progress, deadline: Deadline) -> Pa
 
 
 @contextmanager
-def _explaining_failures() -> Iterator[None]:
+def _wrap_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -94,7 +91,7 @@ def _explaining_failures() -> Iterator[None]:
 
 def _entries(task: Task, deadline: Deadline) -> list[_Entry]:
     entries: list[_Entry] = []
-    with _explaining_failures():
+    with _wrap_errors():
         for entry in _find(task):
             deadline.check("the task's files to be listed")
             if stat.S_ISREG(entry.status.st_mode):
@@ -105,11 +102,6 @@ def _entries(task: Task, deadline: Deadline) -> list[_Entry]:
                     f"The task has more than {MOST_FILES:,} files; the count ended in {entry.path.parent}",
                     _HOW_TO_SHRINK,
                 )
-    _check_size(entries)
-    return entries
-
-
-def _check_size(entries: Sequence[_Entry]) -> None:
     total = sum(entry.size for entry in entries)
     if total > MAX_BUNDLE_BYTES:
         largest = sorted(entries, key=lambda entry: entry.size, reverse=True)[:_LARGEST_SHOWN]
@@ -119,6 +111,7 @@ def _check_size(entries: Sequence[_Entry]) -> None:
             f"{MAX_BUNDLE_BYTES / 1e6:,.0f} MB. The largest: {listed}",
             _HOW_TO_SHRINK,
         )
+    return entries
 
 
 def _find(task: Task) -> Iterator[_Entry]:
@@ -140,8 +133,8 @@ def _walk(folder: Path, prefix: str, inherited: Sequence[_Rules]) -> Iterator[_E
     for path in paths:
         status = path.lstat()
         is_folder = stat.S_ISDIR(status.st_mode)
-        travels = is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
-        if travels and path.name != ".git" and not _ignored(path, is_folder, rules):
+        is_sent = is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+        if is_sent and path.name != ".git" and not _ignored(path, is_folder, rules):
             yield _Entry(prefix + path.name, path, status)
             if is_folder:
                 yield from _walk(path, f"{prefix}{path.name}/", rules)
@@ -160,7 +153,7 @@ def _workdir_entries(workdir: Path) -> Iterator[_Entry]:
 
 
 def _rules_above(workdir: Path) -> list[_Rules]:
-    """Those of its repository, where `.env` is usually listed, less any that match the workdir itself."""
+    """The rules of its repository's folders above it, except any that match the workdir itself."""
     root = next((folder for folder in (workdir, *workdir.parents) if (folder / ".git").exists()), workdir)
     above = [folder for folder in reversed(workdir.parents) if folder.is_relative_to(root)]
     kept = []
@@ -206,7 +199,7 @@ def _ignored(path: Path, is_folder: bool, rules: Sequence[_Rules]) -> bool:
     return False
 
 
-def _write(target: Path, entries: Sequence[_Entry], progress: Progress, deadline: Deadline) -> None:
+def _write(file: BinaryIO, entries: Sequence[_Entry], progress: Progress, deadline: Deadline) -> None:
     total, done, shown = sum(entry.size for entry in entries) or 1, 0, -1
 
     def advance(count: int) -> None:
@@ -217,7 +210,7 @@ def _write(target: Path, entries: Sequence[_Entry], progress: Progress, deadline
             shown = percent
             progress("Packing files", done / total)
 
-    with tarfile.open(target, "w:gz", compresslevel=_FAST_COMPRESSION, format=tarfile.GNU_FORMAT) as archive:
+    with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as archive:
         for entry in entries:
             advance(0)
             if entry.size:

@@ -1,4 +1,4 @@
-"""What a task file asks for that will not happen, gathered so that the user sees all of it at once."""
+"""Collects a task file's warnings and errors, so that the user sees them all at once."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -36,7 +36,7 @@ class Findings:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Note a refusal, and go on after the block."""
+        """Record a UsageError, and continue after the block."""
         try:
             yield
         except UsageError as error:
@@ -45,7 +45,7 @@ class Findings:
     def read(self, field: Located | None, reader: Callable[[Located], T]) -> T | None:
         """The field's value; None if it is absent or refused."""
         if field is not None and field.value is not None:
-            with self.collecting(), field.blamed():
+            with self.collecting(), field.wrap_errors():
                 return reader(field)
         return None
 
@@ -56,7 +56,7 @@ class Findings:
         ignored: Mapping[str, str],
         refused: Mapping[str, str],
     ) -> dict[str, Located]:
-        """A section's honoured fields. Each of the others is reported, with its reason from the tables."""
+        """A section's supported fields. Each other field is reported, with its reason from the tables."""
         fields = {}
         for key, field in (self.read(section, Located.entries) or {}).items():
             if len(self._refusals) == MAX_REFUSALS:

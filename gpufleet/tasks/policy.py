@@ -1,6 +1,8 @@
 """A team's rules for launches: a guard rail in the client, the same for the form and the command line."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -8,15 +10,27 @@ from msgspec.structs import replace
 
 from gpufleet.catalogs import gpus
 from gpufleet.config import Config
-from gpufleet.documents import Seconds, convert
-from gpufleet.errors import Rejected, UsageError
+from gpufleet.documents import Seconds, convert, suggest
+from gpufleet.errors import Rejected, UsageError, explain
 from gpufleet.model import Offer, ProviderState, Task
-from gpufleet.tasks.hooks import HookFailed, run_hook
 from gpufleet.text import counted, plain
 from gpufleet.units import dollars, exact_duration
 
 if TYPE_CHECKING:  # Every command reads the policy, and few read a task.
     from gpufleet.tasks.request import LaunchRequest
+
+HOOKS_GROUP = "gpufleet.policies"
+# Each rule that gives a default, and the task's field that it fills.
+_DEFAULTS = {
+    "default_lease": "lease_seconds",
+    "max_lease": "lease_seconds",
+    "default_queue": "queue",
+    "default_priority_class": "priority_class",
+}
+
+
+class HookFailed(Rejected):
+    """A hook is missing or broken, so no alternative may be launched."""
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
@@ -134,25 +148,17 @@ def apply_policy(request: "LaunchRequest", policy: Policy) -> "LaunchRequest":
 
 def _admit(task: Task, policy: Policy) -> tuple[Task, list[str]]:
     changes: list[str] = []
-    for rule, field, default in _defaults(policy):
+    for rule, field in _DEFAULTS.items():
+        default = None if rule == "max_lease" and policy.require_lease else getattr(policy, rule)
         if default and getattr(task, field) is None:
             task, before = replace(task, **{field: default}), task
             changes += _differences(before, task, f"policy.{rule}")
     for name in policy.hooks:
-        task, before = run_hook(name, task), task
+        task, before = _run_hook(name, task), task
         changes += _differences(before, task, f"the policy hook `{name}`")
     if objection := policy.task_objection(task):
         raise Rejected(objection)
     return task, changes
-
-
-def _defaults(policy: Policy) -> Iterator[tuple[str, str, object]]:
-    """Each rule, the task's field that it fills, and the value."""
-    yield "default_lease", "lease_seconds", policy.default_lease
-    if not policy.require_lease:
-        yield "max_lease", "lease_seconds", policy.max_lease
-    yield "default_queue", "queue", policy.default_queue
-    yield "default_priority_class", "priority_class", policy.default_priority_class
 
 
 def _differences(before: Task, after: Task, author: str) -> Iterator[str]:
@@ -184,3 +190,43 @@ def _not_among(value: str, rule: str, allowed: tuple[str, ...]) -> str:
 def _label(task: Task) -> str:
     cards = f"{task.gpu_model or 'any'}:{task.gpus:g}" if task.gpus else "the alternative with no GPU"
     return f"{cards} on {task.infra}" if task.infra else cards
+
+
+def _run_hook(name: str, task: Task) -> Task:
+    """The task with the changes of a policy written in Python. Raises Rejected if the hook refuses it."""
+    hook = load_hook(name)
+    changed = _call_hook(name, hook, task)
+    # The form applies policy at every key, and a recent launch passes through it again.
+    if _call_hook(name, hook, changed) != changed:
+        raise HookFailed(
+            f"The policy hook `{name}` changes the task again each time that it runs",
+            "Have it leave alone a task that it has already changed.",
+        )
+    return changed
+
+
+def load_hook(name: str) -> Callable[[Task], object]:
+    installed = entry_points(group=HOOKS_GROUP)
+    if name not in installed.names:
+        raise HookFailed(
+            f"The policy hook `{name}` is not installed",
+            suggest(name, installed.names) if installed else "Install its package beside gpufleet.",
+        )
+    try:
+        hook: Callable[[Task], object] = installed[name].load()
+    except (Exception, SystemExit) as error:
+        raise HookFailed(f"The policy hook `{name}` cannot be loaded: {explain(error)}") from error
+    return hook
+
+
+def _call_hook(name: str, hook: Callable[[Task], object], task: Task) -> Task:
+    given = copy.deepcopy(task)  # A task is frozen, but its mappings are not.
+    try:
+        result = hook(given)
+    except (Rejected, UsageError) as error:
+        raise Rejected(f"{error.cause} (the policy hook `{name}`)", error.fix) from error
+    except (Exception, SystemExit) as error:
+        raise HookFailed(f"The policy hook `{name}` failed: {explain(error)}", "Tell its author.") from error
+    if result is not None and not isinstance(result, Task):
+        raise HookFailed(f"The policy hook `{name}` returned {type(result).__name__}, not a Task or None")
+    return result or given

@@ -3,25 +3,26 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path, PurePath
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.documents import MAX_YAML_BYTES, Located, Source, convert, parse_documents, read_text
+from gpufleet.documents import MAX_YAML_BYTES, Located, Source, convert, nearest, parse_documents, read_text
 from gpufleet.errors import UsageError
 from gpufleet.model import Task
+from gpufleet.plugins import ENTRY_POINT_GROUP
 from gpufleet.tasks.findings import Findings
-from gpufleet.tasks.images import CONTAINER_PREFIX
-from gpufleet.tasks.resources import Price, read_resources
-from gpufleet.tasks.saving import task_file_text
-from gpufleet.tasks.task_config import OWN_SECTION, Lease, OwnSettings, read_provider_sections
+from gpufleet.tasks.resources import CONTAINER_PREFIX, Price, read_resources
 from gpufleet.tasks.uploads import read_file_mounts, read_workdir
 from gpufleet.tasks.variables import read_variables
+from gpufleet.units import parse_lease
 
 MAX_NODES = 10_000
 MAX_NAME_LENGTH = 100
+OWN_SECTION = "gpufleet"  # in `config`, beside a section for each type of provider
 
 HONOURED = (
     "name",
@@ -49,6 +50,17 @@ REFUSED = {
 }
 
 _NodeCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_NODES)]
+_Lease = Annotated[int | None, parse_lease]
+
+
+class _OwnSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """`config.gpufleet`: settings that SkyPilot's format lacks."""
+
+    command: tuple[str, ...] = ()
+    lease: _Lease = None
+    down: bool = False
+    max_price: Price | None = None  # for the whole launch
+    tier: str | None = None
 
 
 class Overrides(msgspec.Struct, frozen=True, kw_only=True):
@@ -87,11 +99,6 @@ def build_request(task_file: Path | None, overrides: Overrides) -> LaunchRequest
 def parse_request(text: str, overrides: Overrides) -> LaunchRequest:
     """As `build_request`, from a task file's text."""
     return _read(_only_task(text, Source("task", Path())), overrides, None)
-
-
-def dump_request(request: LaunchRequest) -> str:
-    """A task file that gives this request again. Secrets are only named: their values must be exported."""
-    return task_file_text(request.tasks, ordered=request.ordered, max_price=request.max_price)
 
 
 def _only_task(text: str, source: Source) -> Located:
@@ -154,21 +161,21 @@ def _resource_flags(overrides: Overrides) -> dict[str, Located]:
     )
 
 
-def _own_settings(fields: Mapping[str, Located], overrides: Overrides, findings: Findings) -> OwnSettings:
+def _own_settings(fields: Mapping[str, Located], overrides: Overrides, findings: Findings) -> _OwnSettings:
     sections = findings.read(fields.get("config"), Located.entries) or {}
-    own = findings.read(sections.get(OWN_SECTION), partial(convert, kind=OwnSettings)) or OwnSettings()
+    own = findings.read(sections.get(OWN_SECTION), partial(convert, kind=_OwnSettings)) or _OwnSettings()
     if own.command and "run" in fields and fields["run"].value:
         findings.refuse(
             fields["run"].error("`config.gpufleet.command` takes the place of `run`", "Keep one.")
         )
     flags = _flags(lease=("--lease", overrides.lease), max_price=("--max-price", overrides.max_price))
-    kinds = {"lease": Lease, "max_price": Price}
+    kinds = {"lease": _Lease, "max_price": Price}
     changes = {key: findings.read(flag, partial(convert, kind=kinds[key])) for key, flag in flags.items()}
     return replace(own, down=own.down if overrides.down is None else overrides.down, **changes)
 
 
 def _base_task(
-    fields: Mapping[str, Located], own: OwnSettings, overrides: Overrides, findings: Findings
+    fields: Mapping[str, Located], own: _OwnSettings, overrides: Overrides, findings: Findings
 ) -> Task:
     """All that the alternatives share."""
     read = findings.read
@@ -190,10 +197,24 @@ def _base_task(
         registry=variables.registry,
         workdir=read(fields.get("workdir"), partial(read_workdir, variables=variables, findings=findings)),
         file_mounts=mounts or {},
-        config=read(fields.get("config"), partial(read_provider_sections, findings=findings)) or {},
+        config=read(fields.get("config"), partial(_provider_sections, findings=findings)) or {},
         lease_seconds=own.lease,
         down=own.down,
     )
+
+
+def _provider_sections(config: Located, findings: Findings) -> dict[str, Any]:
+    """The sections that an installed type of provider will read and validate."""
+    types = entry_points(group=ENTRY_POINT_GROUP).names
+    sections = {}
+    for key, section in config.given().items():
+        if key in types:
+            if findings.read(section, Located.entries):
+                sections[key] = section.data()
+        elif key != OWN_SECTION:
+            meant = nearest(key, [*types, OWN_SECTION])
+            findings.ignore(section, "no provider reads it" + (f". Did you mean `{meant}`?" if meant else ""))
+    return sections
 
 
 def _script(field: Located) -> str | None:

@@ -1,5 +1,6 @@
 """A task file's `resources`, as one task for each alternative."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
@@ -9,13 +10,14 @@ from msgspec.structs import replace
 
 from gpufleet.catalogs import gpus
 from gpufleet.documents import Located, convert, nearest
-from gpufleet.model import Task
+from gpufleet.model import RegistryLogin, Task
 from gpufleet.tasks.accelerators import Choices, read_accelerators
-from gpufleet.tasks.amounts import read_cpus, read_gib, read_memory_gib, read_ports
 from gpufleet.tasks.findings import Findings
-from gpufleet.tasks.images import images_by_region
+from gpufleet.tasks.variables import DOCKER_HUB
 
 MAX_ALTERNATIVES = 256
+MAX_PORTS = 1000
+CONTAINER_PREFIX = "docker:"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 
@@ -52,9 +54,15 @@ REFUSED = {"volumes": "gpufleet attaches no volumes. On Kubernetes, mount a clai
 
 _LISTS = ("any_of", "ordered")
 _PLACE_KEYS = ("cloud", "region", "zone")
-# Words of SkyPilot's grammar, whichever providers are installed: what follows them in `infra` is one name,
-# slashes included.
+# In SkyPilot's `infra`, all that follows one of these is one name, even if it has slashes.
 _ONE_NAME_FOLLOWS = ("k8s", "kubernetes", "ssh")
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]*)?(?:e-?[0-9]{1,2})?|\.[0-9]+)"
+# Binary whatever their spelling, as in SkyPilot: GB and Gi are the same.
+_GIB_PER_UNIT = {"k": 2**-20, "m": 2**-10, "g": 1, "t": 2**10, "p": 2**20}
+_IMAGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,999}")
+# GCP's and Azure's machine images are paths too, but start with no registry and end with no tag.
+_CLEARLY_A_CONTAINER = re.compile(r"[^/]*\.[^/]*/.+|[^:]+:[^:]+")
+_REGISTRY = re.compile(r"([^/]*[.:][^/]*|localhost)/")
 
 Fields = Mapping[str, Located]
 Price = Annotated[float, msgspec.Meta(gt=0)]
@@ -159,8 +167,8 @@ def _with_needs(base: Task, fields: Fields, findings: Findings) -> Task:
     read = findings.read
     if zone := read(fields.get("zone"), _name):
         findings.warn(fields["zone"], f"the zone {zone} is ignored: placement goes by region")
-    cpus = read(fields.get("cpus"), read_cpus)
-    disks = (read(fields.get(key), read_gib) for key in ("disk_size", "ephemeral_storage"))
+    cpus = read(fields.get("cpus"), _cpus)
+    disks = (read(fields.get(key), _gib) for key in ("disk_size", "ephemeral_storage"))
     network = read(fields.get("network_tier"), partial(convert, kind=Literal["standard", "best"]))
     labels = read(fields.get("labels"), _labels) or {}
     queue, priority = labels.pop(QUEUE_LABEL, None), labels.pop(PRIORITY_LABEL, None)
@@ -170,31 +178,27 @@ def _with_needs(base: Task, fields: Fields, findings: Findings) -> Task:
     return replace(
         base,
         cpus=cpus,
-        memory_gib=read(fields.get("memory"), partial(read_memory_gib, cpus=cpus)),
+        memory_gib=read(fields.get("memory"), partial(_memory_gib, cpus=cpus)),
         disk_gib=max(filter(None, disks), default=None),
         infra=read(fields.get("cloud"), _name),
         region=read(fields.get("region"), _name),
         instance_type=read(fields.get("instance_type"), _name),
         spot=bool(read(fields.get("use_spot"), partial(convert, kind=bool))),
         fast_network=network == "best",
-        ports=read(fields.get("ports"), read_ports) or (),
+        ports=read(fields.get("ports"), _ports) or (),
         labels=labels,
         queue=queue or None,
         priority_class=priority_class or priority or None,
     )
 
 
-def _unknown_model(model: str) -> str:
-    meant = nearest(model, gpus.known_names())
-    hint = f". Did you mean {meant}?" if meant else ""
-    return f"{model} is not in the GPU catalog: only a card of that very name will match{hint}"
-
-
 def _variants(task: Task, fields: Fields, choices: Choices, findings: Findings) -> Iterator[Task]:
-    images = findings.read(fields.get("image_id"), partial(images_by_region, task=task, findings=findings))
+    images = findings.read(fields.get("image_id"), partial(_images_by_region, task=task, findings=findings))
     for accelerator in choices.accelerators:
-        if accelerator.model and gpus.spec(accelerator.model) is None:
-            findings.warn(fields["accelerators"], _unknown_model(accelerator.model))
+        if (model := accelerator.model) and gpus.spec(model) is None:
+            hint = f". Did you mean {meant}?" if (meant := nearest(model, gpus.known_names())) else ""
+            warning = f"{model} is not in the GPU catalog: only a card of that very name will match{hint}"
+            findings.warn(fields["accelerators"], warning)
         for region, image in (images or {task.region: None}).items():
             yield replace(
                 task,
@@ -205,3 +209,76 @@ def _variants(task: Task, fields: Fields, choices: Choices, findings: Findings) 
                 region=region,
                 image=image,
             )
+
+
+def _cpus(field: Located) -> float:
+    found = _match(field, rf"{_NUMBER}(m?)\+?", "8, 8+ or 0.5")
+    return float(found[1]) / (1000 if found[2] else 1)
+
+
+def _gib(field: Located) -> float:
+    found = _match(field, rf"{_NUMBER} ?(?:([kmgtp])i?b?)?\+?", "64, 64+ or 64GB")
+    return float(found[1]) * _GIB_PER_UNIT[found[2] or "g"]
+
+
+def _memory_gib(field: Located, cpus: float | None) -> float:
+    """A size, or `4x` for 4 GiB to each CPU."""
+    if "x" not in field.text().lower():
+        return _gib(field)
+    per_cpu = float(_match(field, rf"{_NUMBER}x\+?", "64, 64+, 64GB or 4x")[1])
+    if cpus is None:
+        raise field.error(f"{field.name} is given per CPU, but `cpus` is not set", "Set it, or give a size.")
+    return per_cpu * cpus
+
+
+def _ports(field: Located) -> tuple[int, ...]:
+    ports: list[int] = []
+    for item in field.items():
+        for text in item.text().split(","):
+            found = re.fullmatch(r"([0-9]{1,5})(?:\s*-\s*([0-9]{1,5}))?", text.strip())
+            first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+            if not 1 <= first <= last <= 65535:
+                raise item.error(f"{text[:60]!r} is not a port", "Write it as 8000 or 10000-10010.")
+            ports += range(first, last + 1)
+            if len(ports) > MAX_PORTS:
+                raise item.error(f"{field.name} has more than the limit of {MAX_PORTS} ports")
+    return tuple(dict.fromkeys(ports))
+
+
+def _match(field: Located, pattern: str, examples: str) -> re.Match[str]:
+    text = field.text().strip()
+    found = re.fullmatch(pattern, text.lower())
+    if not found or not float(found[1]):
+        raise field.error(f"{field.name} cannot be {text[:60]!r}", f"Write it as {examples}.")
+    return found
+
+
+def _images_by_region(field: Located, task: Task, findings: Findings) -> dict[str | None, str | None]:
+    """The container image for each region that `task` may run in. None: any region, the default image."""
+    if not isinstance(field.value, Mapping):
+        return {task.region: _image(field, task.registry, findings)}
+    by_region = field.given()
+    if task.region is None:
+        return {region: _image(image, task.registry, findings) for region, image in by_region.items()}
+    if task.region not in by_region:
+        raise field.error(f"`image_id` has no image for the region {task.region}")
+    return {task.region: _image(by_region[task.region], task.registry, findings)}
+
+
+def _image(field: Located, registry: RegistryLogin | None, findings: Findings) -> str | None:
+    text = field.text().strip()
+    if text.startswith("skypilot:"):
+        findings.warn(field, f"the machine image {text} is ignored: the provider's default image is used")
+        return None
+    if not text.startswith(CONTAINER_PREFIX) and not _CLEARLY_A_CONTAINER.fullmatch(text):
+        raise field.error(
+            f"{text[:100]!r} is a machine image, and gpufleet only runs container images",
+            f"Name one as {CONTAINER_PREFIX}IMAGE, or pass --image.",
+        )
+    image = text.removeprefix(CONTAINER_PREFIX).strip()
+    if not _IMAGE_NAME.fullmatch(image) or "://" in image:
+        raise field.error(f"{image[:100]!r} is not an image name", "Write it as ghcr.io/team/image:tag.")
+    if registry and not registry.server.endswith(DOCKER_HUB) and not _REGISTRY.match(image):
+        image = f"{registry.server}/{image}"
+        findings.warn(field, f"the image names no registry, so the login's is used: {image}")
+    return image

@@ -1,23 +1,21 @@
 """Tasks written back as a task file."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from gpufleet.documents import dump_yaml
 from gpufleet.model import GitSource, Task
 from gpufleet.secret import redact, redact_data
 from gpufleet.tasks.accelerators import Accelerator
-from gpufleet.tasks.images import CONTAINER_PREFIX
-from gpufleet.tasks.resources import PRIORITY_LABEL, QUEUE_LABEL
-from gpufleet.tasks.task_config import OWN_SECTION
+from gpufleet.tasks.request import OWN_SECTION, LaunchRequest
+from gpufleet.tasks.resources import CONTAINER_PREFIX, PRIORITY_LABEL, QUEUE_LABEL
 from gpufleet.tasks.variables import REGISTRY_PASSWORD, REGISTRY_SERVER, REGISTRY_USERNAME
 from gpufleet.units import exact_duration
 
 
-def task_file_text(tasks: Sequence[Task], *, ordered: bool, max_price: float | None) -> str:
-    """The alternatives may differ only in their resources; the rest is taken from the first."""
-    task = tasks[0]
+def dump_request(request: LaunchRequest) -> str:
+    """A task file that gives this request again. Secrets are only named: their values must be exported."""
+    task = request.tasks[0]  # The alternatives differ only in their resources.
     # A secret's value may also have been pasted into a script, a variable, a label or an overlay.
     env = {name: redact(value) for name, value in task.env.items()}
     secrets = dict.fromkeys(task.secrets)
@@ -28,14 +26,15 @@ def task_file_text(tasks: Sequence[Task], *, ordered: bool, max_price: float | N
         command=[redact(argument) for argument in task.command],
         lease=task.lease_seconds and exact_duration(task.lease_seconds),
         down=task.down,
-        max_price=max_price,
+        max_price=request.max_price,
         tier=task.tier,
     )
+    code = task.workdir
     document = _present(
         name=task.name,
-        resources=_factored([_resources(alternative) for alternative in tasks], ordered),
+        resources=_factored([_resources(alternative) for alternative in request.tasks], request.ordered),
         num_nodes=task.nodes if task.nodes > 1 else None,
-        workdir=_workdir(task.workdir),
+        workdir=_present(url=code.url, ref=code.ref) if isinstance(code, GitSource) else code and str(code),
         file_mounts={destination: str(source) for destination, source in task.file_mounts.items()},
         envs=env,
         secrets=secrets,
@@ -48,12 +47,6 @@ def task_file_text(tasks: Sequence[Task], *, ordered: bool, max_price: float | N
 
 def _present(**fields: Any) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
-
-
-def _workdir(workdir: Path | GitSource | None) -> object:
-    if isinstance(workdir, GitSource):
-        return _present(url=workdir.url, ref=workdir.ref)
-    return workdir and str(workdir)
 
 
 def _resources(task: Task) -> dict[str, Any]:

@@ -18,9 +18,9 @@ _LOGIN_IN_URL = re.compile(r"https?://(?:[^/@]*:[^/@]*|[^/@]{30,})@", re.IGNOREC
 def read_workdir(field: Located, variables: Variables, findings: Findings) -> Path | GitSource:
     if isinstance(field.value, Mapping):
         written = convert(field, GitSource)
-        ref = variables.substitute(written.ref, field).strip() if written.ref else None
-        return _git_source(variables.substitute(written.url, field).strip(), ref, field)
-    text = variables.substitute(field.text(), field).strip()
+        ref = variables.substitute(written.ref, field) if written.ref else None
+        return _git_source(variables.substitute(written.url, field), ref, field)
+    text = variables.substitute(field.text(), field)
     if _URL.match(text):
         raise field.error(
             "`workdir` is a URL", "For a git repository, write `workdir: {url: URL, ref: main}`."
@@ -34,13 +34,12 @@ def read_workdir(field: Located, variables: Variables, findings: Findings) -> Pa
 def read_file_mounts(section: Located, variables: Variables, findings: Findings) -> dict[str, Path]:
     mounts = {}
     for written, field in section.entries().items():
-        with findings.collecting(), field.blamed():
-            destination = variables.substitute(written, field).strip()
+        with findings.collecting(), field.wrap_errors():
+            destination = variables.substitute(written, field)
             if not destination or not destination.isprintable():
                 raise field.error(f"{destination!r} is not a place to put files")
-            if isinstance(field.value, Mapping) or _URL.match(
-                source := variables.substitute(field.text(), field).strip()
-            ):
+            is_bucket = isinstance(field.value, Mapping)
+            if is_bucket or _URL.match(source := variables.substitute(field.text(), field)):
                 raise field.error(
                     f"the mount {field.name} is a bucket or a URL, and only local files can be sent",
                     "Download it in `setup`.",

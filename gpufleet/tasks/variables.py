@@ -5,16 +5,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpufleet.documents import Located
 from gpufleet.errors import UsageError
 from gpufleet.model import RegistryLogin
 from gpufleet.secret import Secret
 from gpufleet.tasks.findings import Findings
-from gpufleet.tasks.images import DOCKER_HUB
 
 MAX_VARIABLES = 2000
 MAX_PATH_LENGTH = 4096
 
+DOCKER_HUB = "docker.io"
 REGISTRY_SERVER = "SKYPILOT_DOCKER_SERVER"
 REGISTRY_USERNAME = "SKYPILOT_DOCKER_USERNAME"
 REGISTRY_PASSWORD = "SKYPILOT_DOCKER_PASSWORD"
@@ -22,7 +24,7 @@ REGISTRY_PASSWORD = "SKYPILOT_DOCKER_PASSWORD"
 _LOGIN = (REGISTRY_SERVER, REGISTRY_USERNAME, REGISTRY_PASSWORD)
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(rf"\$(?:({_NAME})|\{{({_NAME})\}})")
-_SOUNDS_SECRET = re.compile(r"(?:.*_)?(?:TOKEN|PASSWORD|SECRET|(?:API|ACCESS|SECRET|PRIVATE)_KEY)")
+_LOOKS_SECRET = re.compile(r"(?:.*_)?(?:TOKEN|PASSWORD|SECRET|(?:API|ACCESS|SECRET|PRIVATE)_KEY)")
 
 
 class Variables(NamedTuple):
@@ -45,7 +47,7 @@ class Variables(NamedTuple):
         filled = _REFERENCE.sub(value_of, text) if len(text) <= MAX_PATH_LENGTH else text
         if len(filled) > MAX_PATH_LENGTH:
             raise place.error(f"this path is longer than the limit of {MAX_PATH_LENGTH} characters")
-        return filled
+        return filled.strip()
 
 
 def read_variables(
@@ -67,7 +69,7 @@ def read_variables(
     values = {name: value for name, value in values.items() if name not in _LOGIN}
     env = {name: value for name, value in values.items() if name not in secret}
     for name, value in env.items():
-        if value and _SOUNDS_SECRET.fullmatch(name):
+        if value and _LOOKS_SECRET.fullmatch(name):
             findings.warn(
                 declared[name], f"{name} will be shown and stored. To hide it, use `secrets` or --secret"
             )
@@ -78,10 +80,7 @@ def _declared_secrets(section: Located) -> Mapping[str, Located]:
     if not isinstance(section.value, tuple):
         return section.entries()
     names = {item.text().removeprefix("secrets:").strip(): item for item in section.value}
-    return {
-        name: Located(value=None, source=item.source, line=item.line, key=name)
-        for name, item in names.items()
-    }
+    return {name: replace(item, value=None, key=name) for name, item in names.items()}
 
 
 def _env_flag(item: str) -> tuple[str, Located]:
@@ -92,25 +91,20 @@ def _env_flag(item: str) -> tuple[str, Located]:
 
 def _value(name: str, field: Located, *, is_secret: bool) -> str:
     if not re.fullmatch(_NAME, name):
-        raise field.error(f"{field.name} is not a variable's name", _how_to_name(field, is_secret))
+        fix = "Use letters, digits and `_`; in a file, write `NAME: value`."
+        if is_secret and "=" in field.key:
+            fix = "Give the name alone, and export the value in your shell."
+        raise field.error(f"{field.name} is not a variable's name", fix)
     value = field.text() if field.value is not None else os.environ.get(name) if is_secret else None
+    if value is None and is_secret:
+        raise field.error(f"{name} has no value", f"It is a secret: export {name} in your shell.")
     if value is None:
-        raise field.error(f"{name} has no value", _how_to_supply(name, is_secret))
+        raise field.error(
+            f"{name} has no value", f"Pass --env {name}=VALUE, or export it and pass --env {name}."
+        )
     if re.search("[\0\ud800-\udfff]", value):
         raise field.error(f"the value of {name} is not text", "Encode it, for example as base64.")
     return value
-
-
-def _how_to_name(field: Located, is_secret: bool) -> str:
-    if is_secret and "=" in field.key:
-        return "Give the name alone, and export the value in your shell."
-    return "Use letters, digits and `_`; in a file, write `NAME: value`."
-
-
-def _how_to_supply(name: str, is_secret: bool) -> str:
-    if is_secret:
-        return f"It is a secret: export {name} in your shell."
-    return f"Pass --env {name}=VALUE, or export it and pass --env {name}."
 
 
 def _registry_login(

@@ -6,8 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpufleet.catalogs import gpus
-from gpufleet.catalogs.bundled_prices import bundled_offers
-from gpufleet.catalogs.offer_cache import OfferCache
+from gpufleet.catalogs.offers import OfferCache, bundled_offers
 from gpufleet.model import Offer
 
 OFFER = Offer(

@@ -223,7 +223,7 @@ def test_a_flag_left_empty_by_an_unset_variable_rents_nothing(pods, run, flag):
 
 
 def test_what_a_policy_hook_prints_stays_out_of_the_data(pods, home, run, monkeypatch):
-    monkeypatch.setattr("gpufleet.tasks.hooks.load_hook", lambda name: lambda task: print("checking"))
+    monkeypatch.setattr("gpufleet.tasks.policy.load_hook", lambda name: lambda task: print("checking"))
     configure(home, pods, policy={"hooks": ["chatty"]})
     assert run(*LAUNCH, "--dry-run", "--format", "json").json["candidates"]
     assert run(*LAUNCH).out.strip() == id_of(pods, pods.created[0])

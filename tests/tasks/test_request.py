@@ -7,7 +7,8 @@ from gpufleet.errors import UsageError
 from gpufleet.model import GitSource, RegistryLogin, Task
 from gpufleet.secret import Secret
 from gpufleet.tasks import request, resources
-from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, dump_request, parse_request
+from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, parse_request
+from gpufleet.tasks.saving import dump_request
 from tests.support.requirements import REPOSITORY, third_party
 
 LOGIN = (

@@ -9,7 +9,8 @@ from gpufleet.errors import UsageError
 from gpufleet.model import GitSource, Task
 from gpufleet.secret import redact
 from gpufleet.tasks import request, resources
-from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, dump_request, parse_request
+from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, parse_request
+from gpufleet.tasks.saving import dump_request
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpufleet.catalogs.bundled_prices import bundled_offers
+from gpufleet.catalogs.offers import bundled_offers
 from gpufleet.fleet.collect.source import Source
 from gpufleet.model import OWNED_TIER, Node, Offer, ProviderState, Rows
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gpufleet.catalogs.offer_cache import OfferCache
+from gpufleet.catalogs.offers import OfferCache
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, ProviderError, Rejected, TimedOut, explain
 from gpufleet.fleet.clock import Clock

@@ -21,7 +21,8 @@ from gpufleet.fleet.actions.launch import Placement
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Offer
 from gpufleet.secret import redact
-from gpufleet.tasks.request import LaunchRequest, dump_request
+from gpufleet.tasks.request import LaunchRequest
+from gpufleet.tasks.saving import dump_request
 from gpufleet.tui.active_operations import in_background, next_to_show, show_next
 from gpufleet.tui.dialogs.dialog import STYLESHEETS, Dialog, confirm
 from gpufleet.tui.dialogs.launch.draft import Assessment, Base, Draft, assess, draft_like

@@ -1,11 +1,13 @@
-"""One provider's last live prices, kept on disk to show until it answers again."""
+"""Prices to show while a provider has no live ones: its last live prices, or a few that are bundled."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
 
+from gpufleet.catalogs import gpus
 from gpufleet.model import Offer
 from gpufleet.storage import set_aside, write_private_file
 
@@ -19,7 +21,7 @@ class _Stored(msgspec.Struct):
 
 
 class OfferCache:
-    """Nothing that happens to the file is an error: the prices are only fetched again."""
+    """One provider's last live prices. A file that cannot be used is no error: they are fetched again."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "offers.json"
@@ -42,3 +44,16 @@ class OfferCache:
     def store(self, offers: Sequence[Offer]) -> None:
         with suppress(OSError, UnicodeEncodeError):
             write_private_file(self._path, msgspec.json.encode({"version": VERSION, "offers": list(offers)}))
+
+
+@cache
+def bundled_offers() -> Sequence[Offer]:
+    """From `bundled_prices.toml`. Their `provider` is a type of provider, and their stock is unknown."""
+    listed = msgspec.toml.decode(Path(__file__).with_name("bundled_prices.toml").read_bytes())
+    shared = {"source": "bundled", "as_of": listed["as_of"]}
+    offers = []
+    for provider, machines in listed["providers"].items():
+        for machine in machines:
+            memory = card.memory_gib if (card := gpus.spec(machine["gpu_model"])) else None
+            offers.append(Offer(provider=provider, gpu_memory_gib=memory, **machine, **shared))
+    return tuple(offers)

@@ -1,19 +1,19 @@
-"""YAML text to `Located` trees. They are built from the parser's events, so that the limits act at once."""
+"""YAML text to `Located` trees, and plain data to YAML text. PyYAML is imported late, for start-up time."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpufleet.documents.files import MIB, read_text
-from gpufleet.documents.located import Located, Source
+from gpufleet.documents.located import Located, Source, unquoted_value
 from gpufleet.errors import UsageError
 
 MAX_YAML_BYTES = 4 * MIB
 MAX_DEPTH = 64
-# These two count an alias as all that it stands for.
+# These two count each alias as the whole value that it refers to.
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 16 * MIB
 
@@ -22,7 +22,7 @@ _STANDARD_TAGS = {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
 }
 _QUOTE_IT = "If this is text, put it in quotes."
-# What text pasted from a web page or a chat brings with it.
+# Common in text pasted from a web page or a chat.
 _ODD_SPACES = "\xa0\u2007\u202f\u200b\u3000\ufeff"
 _ODD_SPACE_IN_SYNTAX = re.compile(f"^[ -]*[{_ODD_SPACES}]|:[{_ODD_SPACES}]")
 _CURLY_QUOTED = re.compile("[“„‘].*[”“’]")
@@ -61,6 +61,30 @@ def parse_documents(text: str, source: Source) -> list[Located]:
         raise UsageError(f"{source.name}: this is not valid YAML: a `\\U` escape is out of range") from None
 
 
+def dump_yaml(data: object) -> str:
+    """YAML that `parse_yaml` reads back as the same data."""
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    Dumper.add_representer(
+        str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, _style(text))
+    )
+    return yaml.dump(data, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=1_000_000)
+
+
+def _style(text: str) -> str | None:
+    # Only double quotes can escape the characters that YAML takes for line breaks.
+    if re.search("[\x85\u2028\u2029]", text) or unquoted_value(text) != text:
+        return '"'
+    if "\n" in text:
+        return "|"
+    # Unquoted, curly quotes and odd spaces are read as mistakes.
+    return None if text.isascii() else '"'
+
+
 def _syntax_error(error: Any, text: str, source: Source) -> UsageError:
     lines = text.rstrip("\n").split("\n")
     number = min(error.problem_mark.line + 1, len(lines))
@@ -83,21 +107,14 @@ def _syntax_fix(lines: Sequence[str], number: int) -> str:
     return "Check the indentation, and put text that has `: ` or brackets in quotes."
 
 
-class _Anchor(NamedTuple):
-    target: Located
-    values: int
-    characters: int
-    height: int
-
-
 class _Composer:
+    """Builds trees from the parser's events, so that a limit stops a huge file before it is all in memory."""
+
     def __init__(self, events: Iterator[Any], source: Source) -> None:
         self._events = events
         self._source = source
-        self._anchors: dict[str, _Anchor] = {}
-        self._values = 0
-        self._characters = 0
-        self._deepest = 0
+        self._anchors: dict[str, Located] = {}
+        self._values = self._characters = 0
 
     def documents(self) -> list[Located]:
         starts = (event for event in self._events if _kind(event) == "DocumentStart")
@@ -110,15 +127,10 @@ class _Composer:
             return self._follow(event.anchor, place, depth)
         if event.tag and event.tag not in _STANDARD_TAGS:
             raise place.error("a value that starts with `!` is a YAML tag, and is not supported", _QUOTE_IT)
-        values, characters, deepest = self._values, self._characters, self._deepest
-        self._deepest = depth
         self._count(place, 1, len(getattr(event, "value", "")), depth)
         located = self._fill(event, place, depth)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchor(
-                located, self._values - values, self._characters - characters, self._deepest - depth
-            )
-        self._deepest = max(deepest, self._deepest)
+            self._anchors[event.anchor] = located
         return located
 
     def _fill(self, event: Any, place: Located, depth: int) -> Located:
@@ -158,18 +170,24 @@ class _Composer:
         return merged | own
 
     def _follow(self, name: str, place: Located, depth: int) -> Located:
-        anchor = self._anchors.get(name)
-        if anchor is None:
-            raise place.error(
-                "a value that starts with `*` is an alias, and this one has no anchor", _QUOTE_IT
-            )
-        self._count(place, anchor.values, anchor.characters, depth + anchor.height)
-        return replace(anchor.target, line=place.line, key=place.key)
+        if name not in self._anchors:
+            cause = "a value that starts with `*` is an alias, and this one has no anchor"
+            raise place.error(cause, _QUOTE_IT)
+        self._count_again(self._anchors[name], place, depth)
+        return replace(self._anchors[name], line=place.line, key=place.key)
+
+    def _count_again(self, target: Located, alias: Located, depth: int) -> None:
+        value = target.value or ""
+        keys = value if isinstance(value, Mapping) else {}
+        self._count(
+            alias, 1 + len(keys), len(value) if isinstance(value, str) else sum(map(len, keys)), depth
+        )
+        for inner in value if isinstance(value, tuple) else keys.values():
+            self._count_again(inner, alias, depth + 1)
 
     def _count(self, place: Located, values: int, characters: int, depth: int) -> None:
         self._values += values
         self._characters += characters
-        self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise place.error(f"this is nested deeper than the limit of {MAX_DEPTH} levels")
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
@@ -184,5 +202,5 @@ class _Composer:
 
 
 def _kind(event: Any) -> str:
-    """By name, since importing the classes would load yaml for every command."""
+    """The name of its class, which cannot be imported without importing yaml."""
     return type(event).__name__.removesuffix("Event")

@@ -1,6 +1,7 @@
 """The latest load readings, and their way into the history."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import takewhile
@@ -113,7 +114,7 @@ class LoadMonitor:
         # Those that the deadline cut off keep their place at the front of the queue.
         answered = [place for place, node in enumerate(nodes) if node.id in by_node]
         for node in nodes[: answered[-1] + 1] if answered else nodes:
-            self._probed_at[node.id] = now.timestamp()
+            self._probed_at[node.id] = time.monotonic()
         with self._lock:
             for node_id, cards in by_node.items():
                 self._latest.pop(node_id, None)

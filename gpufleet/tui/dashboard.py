@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
+from textual.containers import Container
+from textual.reactive import Reactive
 from textual.screen import Screen
+from textual.widget import Widget
 
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
@@ -36,6 +39,7 @@ RETURN_NOTICE_SECONDS = 600  # The user may be away from the screen.
 
 class Dashboard(Screen[None], inherit_bindings=False):
     DEFAULT_CSS = "Dashboard { overflow: hidden hidden; }"
+    focused: Reactive[Widget | None] = Reactive(None, repaint=False)  # By default, all is sent again.
 
     def __init__(self, fleet: Fleet, keymap: Keymap, navigator: Navigator, wake: Callable[[], None]) -> None:
         super().__init__()
@@ -44,12 +48,13 @@ class Dashboard(Screen[None], inherit_bindings=False):
         self._watch = OfferWatch()
         self._row_commands = RowCommands(self.app, fleet, navigator, self._watch, wake)
         self._canvas = Canvas()
+        self._prompts = Container(id="prompts")  # Mounting on the screen would repaint all of it.
         self._prompt: Prompt | None = None
         self._header: list[Line] = []
         self._header_for: object = None
 
     def compose(self) -> ComposeResult:
-        yield self._canvas
+        yield from (self._canvas, self._prompts)
 
     def show(self, snapshot: Snapshot) -> None:
         for sentence in self._watch.news(snapshot.offers):
@@ -185,7 +190,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         from gpufleet.tui.prompt import FilterPrompt
 
         self._prompt = FilterPrompt(self.navigator, self.draw)
-        self.mount(self._prompt)
+        self._prompts.mount(self._prompt)
 
     def _open_palette(self) -> None:
         from gpufleet.tui.prompt import PalettePrompt
@@ -193,7 +198,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         left_out = {"palette", "next-view", "previous-view", *(command.name for command in SECTIONS["Move"])}
         choices = [it for it in self._choices().values() if it.name not in left_out]
         self._prompt = PalettePrompt(choices, self._keymap, self._run)
-        self.mount(self._prompt)
+        self._prompts.mount(self._prompt)
 
     def _toggle(self, page: HelpPage | ProvidersPage) -> None:
         self.navigator.leave() if type(self.navigator.page) is type(page) else self.navigator.enter(page)

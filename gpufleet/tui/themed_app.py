@@ -11,6 +11,7 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.notifications import SeverityLevel
+from textual.widget import Widget
 
 from gpufleet.text import plain, plain_lines
 from gpufleet.tui.theme import PALETTES, AsciiOnly, choose_theme
@@ -50,9 +51,8 @@ class ThemedApp(App[ResultT]):
         burst, the keys after a Tab, a Backspace or a `/` would overtake it and reach the wrong widget.
         """
         screen, self.app_focus = self.screen, True
-        await screen._mounted_event.wait()
-        for child in list(screen.children):  # A prompt may be on its way.
-            await child._mounted_event.wait()
+        for widget in screen.walk_children(Widget, with_self=True):  # A dialog or prompt may be opening.
+            await widget._mounted_event.wait()
         key = event.key if isinstance(event, events.Key) else ""
         too_early = event.time < getattr(screen, "takes_keys_from", 0)  # for a dialog that must be seen first
         if not await self._check_bindings(key, priority=True) and not too_early:

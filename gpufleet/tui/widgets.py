@@ -70,6 +70,11 @@ class Field(Input):
     def _value(self) -> Text:
         return Text(masked(self.value), no_wrap=True, overflow="ignore", end="")
 
+    @property
+    def content_width(self) -> int:
+        """Constant while the text fits, since each change lays out the whole screen."""
+        return max(super().content_width, self.size.width)
+
     def on_paste(self, event: events.Paste) -> None:
         event.prevent_default()  # which would drop all but the first line
         text = pasted(event.text)
@@ -87,6 +92,20 @@ class Note(Static):
         if spans != self._spans:
             self._spans, self.display = spans, bool(spans)
             self.update(styled(self, spans))
+
+
+class Caption(Widget):
+    """One line of a fixed size, which changes without a new layout."""
+
+    _spans: Cell = ()
+
+    def show(self, spans: Cell) -> None:
+        if spans != self._spans:
+            self._spans = spans
+            self.refresh()
+
+    def render(self) -> Text:
+        return styled(self, self._spans)
 
 
 class KeyHints(Static):

@@ -9,7 +9,9 @@ from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
+from textual.reactive import Reactive
 from textual.screen import ModalScreen
+from textual.widget import Widget
 from textual.widgets import Static
 
 from gpufleet.errors import FleetError
@@ -27,6 +29,7 @@ class Dialog(ModalScreen[None]):
     CSS_PATH = STYLESHEETS
     SCOPED_CSS = False
     AUTO_FOCUS = ""
+    focused: Reactive[Widget | None] = Reactive(None, repaint=False)  # By default, all is sent again.
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss", "Close")]
 
     def __init__(self, heading: str, keys: Mapping[str, str], tone: Tone = "accent") -> None:

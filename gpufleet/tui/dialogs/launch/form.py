@@ -12,9 +12,8 @@ from textual import on
 from textual.actions import SkipAction
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Grid, Horizontal
-from textual.events import Click, DescendantFocus
-from textual.widgets import Label
+from textual.containers import Grid
+from textual.events import Click
 
 from gpufleet.errors import explain
 from gpufleet.fleet.actions.launch import Placement
@@ -33,7 +32,7 @@ from gpufleet.tui.dialogs.launch.preview import PreviewDialog, preview
 from gpufleet.tui.dialogs.launch.progress import RunningLaunch
 from gpufleet.tui.dialogs.saving import save_as
 from gpufleet.tui.hints import hint
-from gpufleet.tui.widgets import Field, KeyHints, Note, RowList, masked, styled
+from gpufleet.tui.widgets import Caption, Field, KeyHints, Note, RowList, masked, styled
 from gpufleet.views import glyphs
 from gpufleet.views.cells import cell
 
@@ -82,7 +81,8 @@ class LaunchForm(Dialog):
             if not entry.switch
         }
         self._down, self._wait = (Switch(ENTRIES[it].switch, id=it, compact=True) for it in ("down", "wait"))
-        self._advice, self._free, self._caution = Note(id="advice"), Note(id="free"), Note(id="caution")
+        self._advice, self._free, self._caution = Caption(id="advice"), Note(id="free"), Note(id="caution")
+        self._labels = {name: Caption(name=name) for name in ENTRIES}
         self._places, self._under_way = Places(), KeyHints(id="under-way")
 
     def body(self) -> ComposeResult:
@@ -92,8 +92,7 @@ class LaunchForm(Dialog):
         self.frame.border_subtitle = styled(self, hint("esc", "close"))
         with Grid(id="fields", classes="scrolls"):
             for name, widget in {**self._texts, "down": self._down, "wait": self._wait}.items():
-                label = Label(ENTRIES[name].label, name=name)
-                yield Horizontal(label, widget, classes="entry wide" if name == "command" else "entry")
+                yield from (self._labels[name], widget)
         yield from (self._advice, self._free, self._places, self._caution, self._under_way)
 
     def on_mount(self) -> None:
@@ -103,11 +102,17 @@ class LaunchForm(Dialog):
     def on_resize(self) -> None:
         self.call_after_refresh(self._show)
 
-    @on(Click, ".entry Label")
+    @on(Click, "#fields Caption")
     def _focus_labelled(self, event: Click) -> None:
         self.set_focus(self.query_one(f"#{event.widget and event.widget.name}"))
 
-    @on(DescendantFocus)
+    def on_descendant_focus(self) -> None:
+        for name, label in self._labels.items():
+            focused = self.focused is not None and self.focused.id == name
+            text = f"{glyphs.CURSOR if focused else ' '}{ENTRIES[name].label}"
+            label.show(cell(text, "accent" if focused else "muted"))
+        self._show_error("")
+
     def _show_advice(self) -> None:
         if self._error:
             advice = cell(f"{glyphs.FAILED} {self._error}", "bad")
@@ -119,9 +124,6 @@ class LaunchForm(Dialog):
             entry = ENTRIES[(self.focused and self.focused.id) or "name"]
             advice = cell(f"{glyphs.INSIDE} {entry.help}", "muted")
         self._advice.show(advice)
-
-    def on_descendant_blur(self) -> None:
-        self._show_error("")
 
     @on(Field.Changed)
     @on(Editor.Changed)

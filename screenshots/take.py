@@ -14,11 +14,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from unittest import mock
 
+from gpufleet.errors import NoCapacity
 from gpufleet.fleet.opening import Options, open_fleet
-from gpufleet.providers.demo.provider import DemoProvider
+from gpufleet.providers.demo.provider import Cloud, DemoProvider
 from gpufleet.tui.app import FleetApp
 from gpufleet.tui.options import DisplayOptions
 from gpufleet.tui.theme import palette_of
+from gpufleet.tui.welcome import WelcomeApp
 from screenshots.svg import as_svg
 from tests.support.dashboard import User
 
@@ -38,6 +40,7 @@ _WAIT = (
 )
 # Steps are separated by `|`. Each is a key's name, 'text to type' or ?text to wait for.
 SHOTS = {
+    "welcome": "?Welcome",
     "overview": "1",
     "nodes": "2|?h100-01",
     "gpus": "3|?H100-SXM",
@@ -57,6 +60,7 @@ SHOTS = {
     "launch-confirm": f"{_FORM}|enter|?Launch lora-70b?",
     "launch-open": "n|?best first|ctrl+o|?train.yaml",
     "launch-save": "n|?best first|ctrl+s|?Name the file",
+    "launch-refused": f"{_FORM}|enter|?Launch lora-70b?|y|?was not launched",
     "launch-waiting": _WAIT,
     "quit": f"{_WAIT}|escape|?under way|q|?Quit now?",
     "stop": "2|'/lora-tuner'|enter|S|?Stop lora-tuner?",
@@ -74,6 +78,12 @@ def _fixed_surroundings() -> Iterator[None]:
             mock.patch.dict(os.environ, {"HOME": home, "TZ": "UTC", "COLORTERM": "truecolor"}, clear=True),
             mock.patch.object(DemoProvider, "clock", MOMENT.timestamp),
             mock.patch("secrets.token_hex", return_value="5eed0c0ffee1"),
+            mock.patch.object(
+                Cloud, "submit", side_effect=NoCapacity("the last machine has just been taken")
+            ),
+            mock.patch(
+                "gpufleet.tui.welcome.default_config_path", return_value="~/.config/gpufleet/config.yaml"
+            ),
         ):
             time.tzset()
             for name in ("serve.yaml", "train.yaml"):
@@ -86,13 +96,15 @@ def _fixed_surroundings() -> Iterator[None]:
 @asynccontextmanager
 async def staged(name: str, theme: str = "dark") -> AsyncIterator[User]:
     """The dashboard, after the steps of one shot."""
-    with _fixed_surroundings(), open_fleet(Options(demo=True), clock=lambda: MOMENT) as fleet:
-        fleet.collect(LOAD_SECONDS, offers=True, load=True)
-        app = FleetApp(fleet, DisplayOptions())
+    demo = name != "welcome"
+    with _fixed_surroundings(), open_fleet(Options(demo=demo), clock=lambda: MOMENT) as fleet:
+        if demo:
+            fleet.collect(LOAD_SECONDS, offers=True, load=True)
+        app = FleetApp(fleet, DisplayOptions()) if demo else WelcomeApp(fleet, ascii=False)
         app.theme = theme
         async with app.run_test(size=SIZES[""]) as pilot:
             user = User(pilot)
-            await user.sees("scratch-7")
+            await user.sees("scratch-7" if demo else "")
             for step in SHOTS[name].split("|"):
                 if step.startswith("?"):
                     await user.sees(step[1:])

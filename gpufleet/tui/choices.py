@@ -1,12 +1,16 @@
 """A command that applies now. The keys, the footer and the palette all work from one list of these."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from gpufleet.model import Problem, Remedy
 from gpufleet.sdk.actions import TEARDOWN, ActionSpec
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.keys import Keymap
-from gpufleet.views.cells import cell, width_of
+from gpufleet.views.cells import Cell, cell, width_of
+from gpufleet.views.context import ViewContext
+from gpufleet.views.table import Column, View
 
 _OTHER_ACTIONS = "*"
 _ALWAYS_SHOWN = ("filter", "help", "quit")
@@ -17,11 +21,20 @@ _FOOTER_ORDER = (
 )
 
 
+REMEDIES: Mapping[Remedy, tuple[str, str]] = {  # the command, and what to call it
+    "terminate": (TEARDOWN.binding, TEARDOWN.verb),
+    "launch": ("launch", "launch"),
+    "lease": ("lease", "lease"),
+    "logs": ("logs", "logs"),
+    "describe": ("describe", "describe"),
+}
+
+
 class Choice(NamedTuple):
     name: str  # of the command
     run: Callable[[], object]
     label: str | None = None  # None keeps it out of the footer
-    foremost: bool = False  # it is what the row most likely calls for
+    foremost: bool = False  # shown first in the footer
     action: ActionSpec | None = None  # the declared action that it runs
 
 
@@ -68,3 +81,15 @@ def footer_line(choices: Iterable[Choice], keymap: Keymap, width: int) -> Line:
     for name in shown + last:
         line = line.then(hints[name], command=name).then(cell(" " * gap))
     return line
+
+
+def with_remedies(problems: View[Problem], keymap: Keymap) -> View[Problem]:
+    """Adds a column with the key that fixes each problem."""
+
+    def fix(problem: Problem, context: ViewContext) -> Cell:
+        possible = problem.remedy in ("launch", "describe") or context.snapshot.find(problem.subject)
+        remedy = keymap.hint(*REMEDIES[problem.remedy]) if possible else ()
+        return remedy or keymap.hint(*REMEDIES["describe"])
+
+    *figures, message = problems.columns
+    return replace(problems, columns=[*figures, Column("FIX", fix, priority=1), message])

@@ -17,8 +17,7 @@ from gpufleet.tui.active_operations import active_operations, next_to_show, show
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.header import header_lines
-from gpufleet.tui.hints import key_of
-from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap
+from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap, key_of
 from gpufleet.tui.navigation import TABS, Navigator
 from gpufleet.tui.pages.help import HelpPage
 from gpufleet.tui.pages.table import TablePage

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from textual.events import Key
+
 from gpufleet.documents import suggest
 from gpufleet.errors import UsageError
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.sdk.actions import BUILT_IN, ActionSpec
-from gpufleet.tui.hints import hint
 from gpufleet.views import NUMBER_KEYS, TABS
-from gpufleet.views.cells import Cell
+from gpufleet.views.cells import Cell, Span
 
 WHEEL_ROWS = 3
 
@@ -79,6 +80,21 @@ _NAMED_KEY = re.compile(
 )
 _RESERVED = ("ctrl+c", "ctrl+q", "ctrl+z")
 _SHORT_NAMES = {"escape": "esc", "pageup": "pgup", "pagedown": "pgdn"}
+
+
+def key_of(event: Key) -> str:
+    """The character that was typed, or else the key's name."""
+    return event.character if event.character and event.is_printable and "+" not in event.key else event.key
+
+
+def hint(key: str, label: str) -> Cell:
+    return Span(key, "accent"), Span(f" {label}", "muted")
+
+
+def hinted_key(shown: str) -> str:
+    """The key that a click on a hint presses."""
+    first = shown.split()[0]
+    return "escape" if first == "esc" else first.replace("^", "ctrl+")
 
 
 def _checked(key: str, command: str) -> str:

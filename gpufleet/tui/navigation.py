@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpufleet.model import Job, Snapshot
+from gpufleet.tui.choices import with_remedies
 from gpufleet.tui.keys import Keymap
 from gpufleet.tui.pages.overview import OverviewPage
 from gpufleet.tui.pages.page import Page
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.preferences import Preferences
-from gpufleet.tui.remedies import with_remedies
 from gpufleet.views import glyphs
 from gpufleet.views.catalog import VIEWS
 from gpufleet.views.cells import Cell, cell

@@ -10,8 +10,7 @@ from textual.containers import Horizontal, Vertical
 
 from gpufleet.errors import UsageError
 from gpufleet.tui.choices import Choice, matching
-from gpufleet.tui.hints import hint
-from gpufleet.tui.keys import Keymap, sentence_case
+from gpufleet.tui.keys import Keymap, hint, sentence_case
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.widgets import STYLESHEET, Field, Note, RowList
 from gpufleet.views.cells import Cell, cell
@@ -121,7 +120,7 @@ class PalettePrompt(Prompt):
         self._matches: Sequence[Choice] = ()
         self._list = RowList(classes="frame")
         self._list.border_title = "Commands"
-        self.hint.show(cell("↑↓ choose   enter run   esc close", "faint"))
+        self.hint.show(cell("arrows choose   enter run   esc close", "faint"))
 
     def compose(self) -> ComposeResult:
         yield self._list

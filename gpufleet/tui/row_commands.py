@@ -12,12 +12,11 @@ from gpufleet.model import Job, Node, Offer, Problem, Replica, Target
 from gpufleet.sdk.actions import TEARDOWN, ActionSpec
 from gpufleet.text import counted
 from gpufleet.tui.active_operations import in_background
-from gpufleet.tui.choices import Choice
+from gpufleet.tui.choices import REMEDIES, Choice
 from gpufleet.tui.keys import command_name
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.details import DetailsPage, Subject
 from gpufleet.tui.pages.table import TablePage
-from gpufleet.tui.remedies import REMEDIES
 from gpufleet.tui.shell import open_shell
 from gpufleet.tui.watching import OfferWatch
 from gpufleet.views.drilldown import inside, name_of, problem_of, target_of
@@ -94,7 +93,7 @@ class RowCommands:
         if "shell" in actions:
             yield Choice("shell", partial(open_shell, self._app, self._fleet, target, replica), "shell")
         if replica:
-            return  # Ending one replica would end its whole job, which is not what its row names.
+            return  # An action would apply to the whole job, not to the replica that the row names.
         if TEARDOWN.name in actions and isinstance(page := self._navigator.page, TablePage):
             yield Choice("mark", page.cursor.toggle_mark)
         if "lease" in actions:

@@ -17,9 +17,7 @@ def _text(fleet: Fleet) -> Iterator[Bullet]:
     yield "", "One screen for every GPU that your team owns or rents.\n", "strong"
     if fleet.config.providers is None:
         yield "", "No provider was found. It looked for:\n", "text"
-        yield from (
-            (glyphs.DOT, f"{kind:10}  {place}", "muted") for kind, place in fleet.looked_for().items()
-        )
+        yield from ((glyphs.DOT, f"{kind}: {place}", "muted") for kind, place in fleet.looked_for().items())
     else:
         yield "", "The config file lists no providers.", "text"
     path = fleet.config.path or default_config_path()

@@ -14,7 +14,7 @@ from textual.widgets import Input, OptionList, Static
 
 from gpufleet.secret import MASK, redact
 from gpufleet.text import plain
-from gpufleet.tui.hints import GAP, hint, key_name
+from gpufleet.tui.keys import hint, hinted_key
 from gpufleet.tui.theme import palette_of
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Tone, cell, spread
@@ -116,10 +116,10 @@ class KeyHints(Static):
     def show(self, keys: Mapping[str, str]) -> None:
         if keys != self._keys:
             self._keys, self.display = keys, bool(keys)
-            hints = {key_name(key): styled(self, hint(key, label)) for key, label in keys.items()}
+            hints = {hinted_key(key): styled(self, hint(key, label)) for key, label in keys.items()}
             for key, text in hints.items():
                 text.stylize(Style(meta={"key": key}))
-            self.update(Text(GAP).join(hints.values()))
+            self.update(Text("  ").join(hints.values()))
 
     def on_click(self, event: events.Click) -> None:
         # The second half of the double click that opened a dialog is not meant for it.

@@ -14,12 +14,11 @@ from gpufleet.model import Job, Replica, Target
 from gpufleet.text import counted, plain, plain_lines
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
-from gpufleet.tui.hints import hint_lines, key_of
-from gpufleet.tui.keys import WHEEL_ROWS
+from gpufleet.tui.keys import WHEEL_ROWS, hint, hinted_key, key_of
 from gpufleet.tui.logs.pane import LogPane
 from gpufleet.tui.logs.reader import LogReader, LogScope
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Cell, cell, joined, wrap
+from gpufleet.views.cells import Cell, cell, joined, width_of, wrap
 
 T = TypeVar("T")
 
@@ -234,7 +233,11 @@ class LogScreen(Screen[None], inherit_bindings=False):
             "s": "save",
             "a": "newest only" if scope.from_start else "from start",
         }
-        return hint_lines({key: label for key, label in keys.items() if label}, width - 1)[0].after(cell(" "))
+        line = Line(cell(" "))
+        for key, label in keys.items():
+            if label and width_of(line.spans + hint(key, label)) <= width:
+                line = line.then(hint(key, label), command=hinted_key(key)).then(cell("  "))
+        return line
 
 
 def _after(current: T, choices: Sequence[T], step: int) -> T:

@@ -100,11 +100,6 @@ class Assessment:
     def selected(self) -> Candidate | None:
         return (self.placement.chosen or self.placement.expected) if self.placement else None
 
-    @property
-    def cautions(self) -> list[str]:
-        request = self.placement.request if self.placement else None
-        return [*(f"Policy: {change}" for change in request.changes), *request.warnings] if request else []
-
     def require_request(self) -> LaunchRequest:
         if self.request is None:
             raise FleetError(_CORRECT_FIRST)

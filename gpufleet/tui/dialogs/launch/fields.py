@@ -1,4 +1,4 @@
-"""The launch form's fields. Each has a `value` and a `placeholder`, which is what it inherits."""
+"""The launch form's fields. An empty one shows what it inherits as its placeholder."""
 
 from typing import ClassVar, NamedTuple
 
@@ -49,10 +49,6 @@ class Editor(TextArea):
     @property
     def value(self) -> str:
         return self.text
-
-    @value.setter
-    def value(self, text: str) -> None:
-        self.text = text
 
     def get_line(self, line_index: int) -> Text:
         return Text(masked(self.document.get_line(line_index)), end="", no_wrap=True)

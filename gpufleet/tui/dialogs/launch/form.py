@@ -27,16 +27,17 @@ from gpufleet.tui.dialogs.dialog import STYLESHEETS, Dialog, confirm
 from gpufleet.tui.dialogs.launch.draft import Assessment, Base, Draft, assess, draft_like
 from gpufleet.tui.dialogs.launch.fields import ENTRIES, Editor, Switch
 from gpufleet.tui.dialogs.launch.opening import OpenDialog
-from gpufleet.tui.dialogs.launch.places import Places, free_gpus
+from gpufleet.tui.dialogs.launch.places import Places
 from gpufleet.tui.dialogs.launch.preview import PreviewDialog, preview
 from gpufleet.tui.dialogs.launch.progress import RunningLaunch
 from gpufleet.tui.dialogs.saving import save_as
-from gpufleet.tui.hints import hint
-from gpufleet.tui.widgets import Caption, Field, KeyHints, Note, RowList, masked, styled
+from gpufleet.tui.keys import hint
+from gpufleet.tui.widgets import Caption, Field, KeyHints, RowList, masked, styled
 from gpufleet.views import glyphs
 from gpufleet.views.cells import cell
 
 RANK_AGAIN_SECONDS = 3
+_NO_COMMAND = "Only the job's size and image are known: type its command."
 
 _kept_drafts: WeakKeyDictionary[Fleet, Draft] = WeakKeyDictionary()  # from one opening to the next
 
@@ -51,6 +52,7 @@ class LaunchForm(Dialog):
         Binding("up", "move(-1)", "The place above", priority=True),
         Binding("down", "move(1)", "The place below", priority=True),
         Binding("right", "edit_inherited", "Edit the inherited value", priority=True),
+        ("escape", "close", "Close"),
         ("ctrl+p", "preview", "Preview"),
         ("ctrl+o", "open", "Open"),
         ("ctrl+s", "save", "Save"),
@@ -81,48 +83,43 @@ class LaunchForm(Dialog):
             if not entry.switch
         }
         self._down, self._wait = (Switch(ENTRIES[it].switch, id=it, compact=True) for it in ("down", "wait"))
-        self._advice, self._free, self._caution = Caption(id="advice"), Note(id="free"), Note(id="caution")
         self._labels = {name: Caption(name=name) for name in ENTRIES}
-        self._places, self._under_way = Places(), KeyHints(id="under-way")
+        self._advice, self._places, self._under_way = Caption(id="advice"), Places(), KeyHints(id="under-way")
+
+    @property
+    def _entry(self) -> str:
+        return (self.focused and self.focused.id) or "name"
 
     def body(self) -> ComposeResult:
-        self._free.border_title = styled(
-            self, cell("Free now ", "accent") + cell("(most on one node) ", "muted")
-        )
         self.frame.border_subtitle = styled(self, hint("esc", "close"))
         with Grid(id="fields", classes="scrolls"):
             for name, widget in {**self._texts, "down": self._down, "wait": self._wait}.items():
                 yield from (self._labels[name], widget)
-        yield from (self._advice, self._free, self._places, self._caution, self._under_way)
+        yield from (self._advice, self._places, self._under_way)
 
     def on_mount(self) -> None:
         self._fill(self._draft)
         self.set_interval(RANK_AGAIN_SECONDS, self._assess)
 
-    def on_resize(self) -> None:
-        self.call_after_refresh(self._show)
-
     @on(Click, "#fields Caption")
     def _focus_labelled(self, event: Click) -> None:
         self.set_focus(self.query_one(f"#{event.widget and event.widget.name}"))
 
-    def on_descendant_focus(self) -> None:
+    def watch_focused(self) -> None:
         for name, label in self._labels.items():
-            focused = self.focused is not None and self.focused.id == name
-            text = f"{glyphs.CURSOR if focused else ' '}{ENTRIES[name].label}"
-            label.show(cell(text, "accent" if focused else "muted"))
+            text = ENTRIES[name].label
+            label.show(
+                cell(glyphs.CURSOR + text, "accent") if name == self._entry else cell(f" {text}", "muted")
+            )
         self._show_error("")
 
     def _show_advice(self) -> None:
         if self._error:
             advice = cell(f"{glyphs.FAILED} {self._error}", "bad")
         elif self._copied_without_command and not self._texts["command"].value:
-            advice = cell(
-                f"{glyphs.WARNING} Only the job's size and image are known: type its command.", "warning"
-            )
+            advice = cell(f"{glyphs.WARNING} {_NO_COMMAND}", "warning")
         else:
-            entry = ENTRIES[(self.focused and self.focused.id) or "name"]
-            advice = cell(f"{glyphs.INSIDE} {entry.help}", "muted")
+            advice = cell(f"{glyphs.INSIDE} {ENTRIES[self._entry].help}", "muted")
         self._advice.show(advice)
 
     @on(Field.Changed)
@@ -142,7 +139,7 @@ class LaunchForm(Dialog):
     def _pick_clicked(self, event: RowList.OptionSelected) -> None:
         self._pick(event.option_index)
 
-    def action_dismiss(self, result: None = None) -> None:  # type: ignore[override]
+    def action_close(self) -> None:
         self._read_fields()
         self.dismiss()
 
@@ -153,7 +150,7 @@ class LaunchForm(Dialog):
         self._pick(places.index(selected) + step if selected in places else 0)
 
     def action_edit_inherited(self) -> None:
-        name = (self.focused and self.focused.id) or ""
+        name = self._entry
         inherited = self._assessment.implied().get(name)
         if not inherited or self._texts[name].value:
             raise SkipAction
@@ -304,16 +301,11 @@ class LaunchForm(Dialog):
         self._show_advice()
 
     def _show(self) -> None:
-        assessment, implied = self._assessment, self._assessment.implied()
+        implied = self._assessment.implied()
         for name, widget in self._texts.items():
             lines = [masked(line) for line in redact(implied.get(name, "")).split("\n")]
             widget.placeholder = ("\n" if isinstance(widget, Editor) else glyphs.LINE_BREAK).join(lines)
-        if assessment.snapshot:
-            self._free.show(free_gpus(assessment.snapshot, self._advice.size.width or self.size.width - 4))
-        self._places.show(assessment)
-        notes = assessment.cautions
-        count = f"(1 of {len(notes)}) " * (len(notes) > 1)
-        self._caution.show(cell(f"{glyphs.WARNING} {count}{notes[0]}", "warning") if notes else ())
+        self._places.show(self._assessment)
         keys = {
             "enter": "launch",
             "tab": "next",

@@ -52,7 +52,7 @@ class OpenDialog(Question):
         super().__init__(
             "Open a task", "Type the path of a task file, or choose one or a recent launch.", self._choose
         )
-        self.hints.show({"↑↓": "choose", "enter": "open in place of the form", "esc": "cancel"})
+        self.hints.show({"arrows": "choose", "enter": "open in place of the form", "esc": "cancel"})
         self._fleet, self._load, self._list = fleet, load, RowList()
         self._bases: list[tuple[Base, str]] | None = None  # until they are listed
         self._matches: list[tuple[Base, str]] = []

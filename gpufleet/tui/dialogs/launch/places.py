@@ -26,7 +26,7 @@ _OUTLOOKS: Mapping[Outlook, Cell] = {
 }
 
 
-def free_gpus(snapshot: Snapshot, width: int) -> Cell:
+def _free_gpus(snapshot: Snapshot, width: int) -> Cell:
     free: Counter[str | None] = Counter()
     for node in snapshot.nodes:
         free[node.gpu_model] += node.counts.free
@@ -41,20 +41,28 @@ def free_gpus(snapshot: Snapshot, width: int) -> Cell:
 
 
 class Places(Vertical):
-    """The candidates, and why each other provider is ruled out. A mistake takes the place of both."""
+    """What is free, the candidates, and why each other provider is ruled out; or else the mistake."""
+
+    _assessment: Assessment | None = None
 
     def __init__(self) -> None:
-        super().__init__(id="where")
-        self._list, self._ruled_out, self._mistake = (
-            RowList(id="places"),
-            Note(id="ruled-out"),
-            Note(id="mistake"),
-        )
+        super().__init__()
+        self._free, self._mistake, self._caution = Note(id="free"), Note(id="mistake"), Note(id="caution")
+        self._list, self._ruled_out = RowList(id="places"), Note(id="ruled-out")
+        self._where = Vertical(self._mistake, self._list, self._ruled_out, id="where")
+        self._free.border_title = "Free now (most on one node) "
 
     def compose(self) -> ComposeResult:
-        yield from (self._mistake, self._list, self._ruled_out)
+        yield from (self._free, self._where, self._caution)
+
+    def on_resize(self) -> None:
+        if self._assessment:
+            self.show(self._assessment)
 
     def show(self, assessment: Assessment) -> None:
+        self._assessment = assessment
+        if assessment.snapshot:
+            self._free.show(_free_gpus(assessment.snapshot, self.size.width - 2))
         places, selected, placement = assessment.places, assessment.selected, assessment.placement
         ruled_out = placement.ranking.ruled_out if placement else ()
         names = [*(it.offer.provider for it in places), *(it.provider for it in ruled_out)]
@@ -70,10 +78,14 @@ class Places(Vertical):
         )
         self._ruled_out.show(joined(reasons, "\n"))
         self._mistake.show(cell(assessment.error and f"{glyphs.FAILED} {assessment.error}", "bad"))
-        self.set_class(bool(places), "-any")
+        request = placement and placement.request
+        notes = [*(f"Policy: {it}" for it in request.changes), *request.warnings] if request else []
+        count = f"(1 of {len(notes)}) " * (len(notes) > 1)
+        self._caution.show(cell(f"{glyphs.WARNING} {count}{notes[0]}", "warning") if notes else ())
+        self._where.set_class(bool(places), "-any")
         title = "Where, best first " if places else "Where: nowhere " if placement else "Where "
-        if title != self.border_title:
-            self.border_title = title
+        if title != self._where.border_title:
+            self._where.border_title = title
 
 
 def _row(candidate: Candidate, name_width: int) -> tuple[Cell, Cell]:

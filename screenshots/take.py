@@ -60,7 +60,7 @@ SHOTS = {
     "launch-confirm": f"{_FORM}|enter|?Launch lora-70b?",
     "launch-open": "n|?best first|ctrl+o|?train.yaml",
     "launch-save": "n|?best first|ctrl+s|?Name the file",
-    "launch-refused": f"{_FORM}|enter|?Launch lora-70b?|y|?was not launched",
+    "launch-refused": "n|'embed'|tab|'A10'|enter|?Launch embed?|y|?was not launched",
     "launch-waiting": _WAIT,
     "quit": f"{_WAIT}|escape|?under way|q|?Quit now?",
     "stop": "2|'/lora-tuner'|enter|S|?Stop lora-tuner?",

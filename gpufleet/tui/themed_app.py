@@ -56,7 +56,7 @@ class ThemedApp(App[ResultT]):
         key = event.key if isinstance(event, events.Key) else ""
         too_early = event.time < getattr(screen, "takes_keys_from", 0)  # for a dialog that must be seen first
         if not await self._check_bindings(key, priority=True) and not too_early:
-            event.bubble = False
+            event.bubble = False  # type: ignore[misc]
             await (screen.focused or screen)._dispatch_message(event)
             if not event._stop_propagation:
                 await self._check_bindings(key)

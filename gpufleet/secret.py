@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 MASK = "********"
@@ -55,13 +56,20 @@ def redact_name(name: str) -> str:
     return name
 
 
-def redact_data(data: Any) -> Any:
-    """As `redact`, for all the text in JSON data."""
+def redact_data(data: Any, mask: Callable[[str], str] = redact) -> Any:
+    """Applies `mask` to all the text in JSON data."""
     if isinstance(data, dict):
-        return {redact_data(key): redact_data(value) for key, value in data.items()}
+        return {mask(key) if isinstance(key, str) else key: redact_data(it, mask) for key, it in data.items()}
     if isinstance(data, list | tuple):
-        return [redact_data(item) for item in data]
-    return redact(data) if isinstance(data, str) else data
+        return [redact_data(item, mask) for item in data]
+    return mask(data) if isinstance(data, str) else data
+
+
+def in_json(text: str) -> bool:
+    """Whether a secret occurs in this JSON, where it may be escaped."""
+    from json import dumps
+
+    return any(dumps(value, ensure_ascii=False)[1:-1] in text for value in _longest_first)
 
 
 def redact_unfinished(text: str) -> str:

@@ -10,6 +10,7 @@ import yaml
 from gpufleet.cli import records
 from gpufleet.cli.arguments import parse_arguments
 from gpufleet.fleet.opening import Options, open_fleet
+from gpufleet.views import TABS
 from tests.support.requirements import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
@@ -99,8 +100,8 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_every_json_key_and_metric_is_documented(run):
     page = (REPOSITORY / "docs/scripting.md").read_text()
-    for layout in (records.PROVIDERS, records.GROUPS, *records.BY_VIEW.values()):
+    for layout in (records.PROVIDERS, *filter(None, (tab.load().export for tab in TABS.values()))):
         (row,) = re.findall(rf"(?m)^\| `{layout.list_name}\[\]` \|(.*)", page)
-        assert set(layout.keys) <= set(re.findall(r"`(\w+)", row))
+        assert set(layout.keys.split()) <= set(re.findall(r"`(\w+)", row))
     printed = run("--demo", "--view", "overview", "--group-by", "owner", "--format", "prometheus").out
     assert set(re.findall(r"# TYPE (\w+)", printed)) == set(re.findall(r"`(gpufleet_\w+)`", page))

@@ -89,7 +89,7 @@ def test_every_command_and_what_it_stores(run, home):
 
 
 def test_the_report_of_a_crash(monkeypatch, capsys, home):
-    monkeypatch.setattr(once, "narrow", crash)
+    monkeypatch.setattr(once, "ViewContext", crash)
     assert main(["--once", "--debug"]) == 1
     for report in (capsys.readouterr().err, next(home.rglob("debug.log")).read_text()):
         assert MARKUP in report

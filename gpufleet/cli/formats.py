@@ -8,6 +8,10 @@ from typing import Any
 
 import msgspec
 
+from gpufleet.secret import in_json, redact_data, redact_name
+from gpufleet.text import plain_name
+from gpufleet.views.cells import text_width
+
 # JSON may hold these as they are, but a terminal would obey them.
 _RAW_CONTROLS = re.compile(r"[\x80-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 # Some spreadsheets take the full-width forms too.
@@ -15,7 +19,7 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def as_json(data: Any) -> str:
-    text = msgspec.json.format(msgspec.json.encode(data), indent=2).decode()
+    text = msgspec.json.format(_encoded(data), indent=2)
     return text if text.isascii() else _RAW_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
@@ -28,8 +32,22 @@ def as_csv(keys: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def as_columns(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    rows = [[plain_name(text) for text in row] for row in rows]
+    widths = [max(map(text_width, column)) for column in zip(*rows, strict=True)]
+    padded = (map(lambda text, width: text + " " * (width - text_width(text)), row, widths) for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def _masked(text: str) -> str:
+    """Other text is kept exactly, line breaks and all."""
+    return text if redact_name(text) == text else plain_name(text)
+
+
+def _encoded(data: Any) -> str:
+    text = msgspec.json.encode(data).decode()
+    if in_json(text):  # Rare, and walking all the data is slow.
+        return msgspec.json.encode(redact_data(msgspec.to_builtins(data), _masked)).decode()
+    return text
 
 
 def _csv_cell(value: Any) -> Any:
@@ -37,5 +55,7 @@ def _csv_cell(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list | tuple):
-        return msgspec.json.encode(value).decode()
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
+        return _encoded(value)
+    if isinstance(value, str):
+        return f"'{_masked(value)}" if value.lstrip().startswith(_FORMULA_STARTS) else _masked(value)
+    return value

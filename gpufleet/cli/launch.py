@@ -21,6 +21,8 @@ from gpufleet.tasks.policy import apply_policy
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request
 from gpufleet.text import describe_gpus, plain_lines, plain_name
 from gpufleet.units import dollars
+from gpufleet.views import prices
+from gpufleet.views.context import ViewContext
 
 MOST_CANDIDATES_SHOWN = 10
 _TITLES = ["PROVIDER", "GPUS", "REGION", "TIER", "PER HOUR", "OUTLOOK"]
@@ -112,7 +114,7 @@ def _dry_run(fleet: Fleet, placement: Placement, snapshot: Snapshot, output: Tex
 
 
 def _candidate_data(candidate: Candidate, snapshot: Snapshot) -> dict[str, Any]:
-    (offer,) = records.OFFERS.rows([candidate.offer], snapshot)
+    (offer,) = records.exported(prices.EXPORT, [candidate.offer], ViewContext(snapshot))
     whole = {"price_per_hour": candidate.price_per_hour, "rent_per_hour": candidate.rent_per_hour}
     return (
         offer

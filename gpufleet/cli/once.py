@@ -3,7 +3,7 @@
 import gc
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,14 +17,12 @@ from gpufleet.cli.streams import only_data_on_stdout, write_output
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
 from gpufleet.text import counted
-from gpufleet.views.catalog import VIEWS, select_rows
-from gpufleet.views.filtering import narrow
-from gpufleet.views.grouping import GROUP_VIEWS
-from gpufleet.views.plain import render_overview, render_table
-from gpufleet.views.table import Row, View
-
-_GROUPS_VIEW = "groups"
-_NEED_OFFERS = {"overview", "prices", "problems"}  # A waiting job's problem names where it would fit.
+from gpufleet.views import TABS, grouped_tab
+from gpufleet.views.cells import Cell, text_of
+from gpufleet.views.context import ViewContext
+from gpufleet.views.glyphs import to_ascii
+from gpufleet.views.layout import table_lines
+from gpufleet.views.table import Row, View, why_empty
 
 
 @contextmanager
@@ -41,37 +39,38 @@ def _without_cycle_collection() -> Iterator[None]:
 
 @_without_cycle_collection()
 def print_once(fleet: Fleet, arguments: Namespace) -> int:
-    views = _chosen_views(arguments)
+    names = _chosen_views(arguments)
+    views = [TABS[name].load(arguments.group_by) for name in names]
     with only_data_on_stdout():
-        whole = fleet.collect(
+        snapshot = fleet.collect(
             arguments.timeout,
-            offers=not _NEED_OFFERS.isdisjoint(views),
-            load=arguments.check or views != ["prices"],
+            offers=any(view.needs_offers for view in views),
+            load=arguments.check or names != ["prices"],
         )
-    report = _Report(whole, views, arguments)
+    context = ViewContext(snapshot, arguments.filter, arguments.all)
     # The bundled price list is worth printing to someone who has no key yet.
-    nothing_to_ask = not fleet.provider_names and (views != ["prices"] or arguments.check)
+    nothing_to_ask = not fleet.provider_names and (names != ["prices"] or arguments.check)
     # A script gets a well-formed document even then, as it does when every provider fails.
-    if not (nothing_to_ask and arguments.format in (None, "table")):
-        report.print()
+    if not (nothing_to_ask and arguments.format in (None, "table")) and (
+        text := _output(views, context, arguments)
+    ):
+        write_output(f"{text}\n")
     if nothing_to_ask:
         raise no_providers(fleet)
-    return exit_codes.first_that_applies(_judge_providers(whole, views), _judge_problems(report, arguments))
+    of_providers = _judge_providers(snapshot, names)
+    return exit_codes.first_that_applies(of_providers, _judge_problems(context, views, arguments))
 
 
 def _chosen_views(arguments: Namespace) -> list[str]:
     """JSON and Prometheus can hold several; a table or CSV has exactly one."""
-    holds_all = arguments.format in ("json", "prometheus")
-    view = arguments.view
-    if view == "overview" and arguments.format not in (None, "table"):
-        views = list(records.BY_VIEW) if holds_all else ["nodes"]
+    view, holds_all = arguments.view, arguments.format in ("json", "prometheus")
+    if holds_all and (view == "overview" or not (view or arguments.group_by)):
+        names = [name for name, tab in TABS.items() if not tab.grouped and tab.load().export]
     elif view or arguments.group_by:
-        views = [view] if view else []
-    elif holds_all:
-        views = list(records.BY_VIEW)
+        names = ["nodes" if view == "overview" and arguments.format == "csv" else view] if view else []
     else:
-        views = ["problems" if arguments.check else "nodes" if arguments.format == "csv" else "overview"]
-    return [*views, _GROUPS_VIEW] if arguments.group_by and view != _GROUPS_VIEW else views
+        names = ["problems" if arguments.check else "nodes" if arguments.format == "csv" else "overview"]
+    return list(dict.fromkeys([*names, grouped_tab(view)])) if arguments.group_by else names
 
 
 def _judge_providers(snapshot: Snapshot, views: list[str]) -> int:
@@ -87,66 +86,44 @@ def _judge_providers(snapshot: Snapshot, views: list[str]) -> int:
     return exit_codes.PARTIAL if statuses - {"ok"} or (unpriced and views == ["prices"]) else exit_codes.OK
 
 
-def _judge_problems(report: "_Report", arguments: Namespace) -> int:
-    if not (arguments.check and (problems := report.rows("problems"))):
+def _judge_problems(context: ViewContext, views: list[View[Any]], arguments: Namespace) -> int:
+    if not (arguments.check and context.open_problems):
         return exit_codes.OK
-    if {"overview", "problems"}.isdisjoint(report.views):
-        say(f"--check found {counted(len(problems), 'problem')}: see --view problems")
+    if not any(view.lists_problems for view in views):
+        say(f"--check found {counted(len(context.open_problems), 'problem')}: see --view problems")
     return exit_codes.PROBLEMS
 
 
-class _Report:
-    def __init__(self, whole: Snapshot, views: list[str], arguments: Namespace) -> None:
-        self.views = views
-        self._whole = whole
-        self._shown = narrow(whole, arguments.filter, arguments.all)
-        self._arguments = arguments
+def _output(views: list[View[Any]], context: ViewContext, arguments: Namespace) -> str:
+    def rows(view: View[Any]) -> list[Row]:
+        skips_snoozed = arguments.check and view.lists_problems
+        return [row for row in view.rows(context) if not (skips_snoozed and row.record.snoozed_until)]
 
-    def print(self) -> None:
-        formats = {"json": self._json, "csv": self._csv, "prometheus": self._prometheus}
-        if text := formats.get(self._arguments.format, self._table)():
-            write_output(f"{text}\n")
+    if arguments.format == "prometheus":
+        return as_prometheus(context, views)
+    if arguments.format in (None, "table"):
+        text = _table(views[0], rows(views[0]), context, arguments)
+        return to_ascii(text) if wants_ascii(arguments) else text
+    exports = [(view.export, [row.record for row in rows(view)]) for view in views if view.export]
+    lists = {export.list_name: records.exported(export, found, context) for export, found in exports}
+    if arguments.format == "csv":
+        return as_csv(exports[0][0].keys.split(), *lists.values())
+    return as_json(records.envelope(context) | lists)
 
-    def rows(self, name: str) -> list[Row]:
-        arguments = self._arguments
-        rows = select_rows(
-            self._view(name), self._whole, filter_text=arguments.filter, show_all=arguments.all
-        )
-        if name == "problems" and arguments.check:
-            return [row for row in rows if row.record.snoozed_until is None]
-        return rows
 
-    def _json(self) -> str:
-        lists = {self._layout(name).list_name: self._data(name) for name in self.views}
-        return as_json(records.envelope(self._shown) | lists)
+def _table(view: View[Any], rows: list[Row], context: ViewContext, arguments: Namespace) -> str:
+    if view.name == "overview":
+        from gpufleet.views.overview import printed_sections
 
-    def _csv(self) -> str:
-        (name,) = self.views
-        return as_csv(self._layout(name).keys, self._data(name))
+        if rows or context.nodes or context.jobs or not context.filtered:
+            return "\n\n".join(map(_text, filter(None, printed_sections(context, output_width()))))
+    elif rows:
+        return _text(table_lines(view, context, rows, output_width()))
+    # Why it is empty is a message, not data; and cron would mail an all-clear.
+    if sys.stderr.isatty() or not arguments.check:
+        say(why_empty(context, view.empty))
+    return ""
 
-    def _prometheus(self) -> str:
-        groups = [row.record for row in self.rows(_GROUPS_VIEW)] if _GROUPS_VIEW in self.views else []
-        return as_prometheus(self._shown, self.views, groups)
 
-    def _table(self) -> str:
-        (name,) = self.views
-        width, ascii = output_width(), wants_ascii(self._arguments)
-        if name == "overview":
-            return render_overview(self._shown, width=width, ascii=ascii)
-        rows = self.rows(name)
-        text = render_table(self._view(name), self._whole, rows, width=width, ascii=ascii)
-        if rows:
-            return text
-        # Why it is empty is a message, not data; and cron would mail an all-clear.
-        if sys.stderr.isatty() or not self._arguments.check:
-            say(text)
-        return ""
-
-    def _data(self, name: str) -> list[dict[str, Any]]:
-        return self._layout(name).rows((row.record for row in self.rows(name)), self._whole)
-
-    def _layout(self, name: str) -> records.Layout[Any]:
-        return records.GROUPS if name == _GROUPS_VIEW else records.BY_VIEW[name]
-
-    def _view(self, name: str) -> View[Any]:
-        return GROUP_VIEWS[self._arguments.group_by or "owner"] if name == _GROUPS_VIEW else VIEWS[name]
+def _text(lines: Iterable[Cell]) -> str:
+    return "\n".join(text_of(line).rstrip() for line in lines)

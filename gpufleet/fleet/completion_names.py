@@ -13,6 +13,7 @@ from gpufleet.fleet.collect.reconciling import LISTING_LAG
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Target, shown_by_default
+from gpufleet.secret import redact_name
 from gpufleet.storage import write_private_file
 
 FILE_NAME = "names"
@@ -33,7 +34,7 @@ def store_names(
         f"{action} {name} {provider}"
         for provider, listing in listings.items()
         for name, offered in _names(listing, [it for it in launches if it.provider == provider], actions)
-        if _SAFE_NAME.fullmatch(name)
+        if _SAFE_NAME.fullmatch(redact_name(name))
         for action in offered
     }
     path, in_use, before = folder / FILE_NAME, {source.name for source in sources}, []

@@ -13,6 +13,7 @@ from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.options import DisplayOptions
 from gpufleet.tui.preferences import Preferences, load_preferences, save_preferences
 from gpufleet.tui.themed_app import ThemedApp
+from gpufleet.views import grouped_tab
 
 NOTICE_SECONDS = 20
 
@@ -75,6 +76,5 @@ class FleetApp(ThemedApp[None]):
 
 
 def _starting_point(remembered: Preferences, options: DisplayOptions) -> Preferences:
-    if options.group_by:
-        return msgspec.structs.replace(remembered, view="groups", group_by=options.group_by)
-    return msgspec.structs.replace(remembered, view=options.view or remembered.view)
+    view = grouped_tab(options.view) if options.group_by else options.view or remembered.view
+    return msgspec.structs.replace(remembered, view=view, group_by=options.group_by or remembered.group_by)

@@ -18,14 +18,14 @@ from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.header import header_lines
 from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap, key_of
-from gpufleet.tui.navigation import TABS, Navigator
+from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.help import HelpPage
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.pages.text import ProvidersPage
 from gpufleet.tui.row_commands import RowCommands
 from gpufleet.tui.theme import PALETTES
 from gpufleet.tui.watching import OfferWatch
-from gpufleet.views import glyphs
+from gpufleet.views import TABS, glyphs
 from gpufleet.views.cells import cell, cut, width_of
 
 if TYPE_CHECKING:
@@ -68,9 +68,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         width = max(SMALLEST_WIDTH, width)
         if self._header_for != (key := (navigator.context, navigator.tab, width)):
             self._header_for = key
-            self._header = header_lines(
-                navigator.context, navigator.tab, self._keymap, read_only=self._fleet.read_only, width=width
-            )
+            self._header = header_lines(navigator, self._keymap, read_only=self._fleet.read_only, width=width)
         footer = [
             *self._active_operations_lines(width),
             footer_line(self._choices().values(), self._keymap, width),
@@ -157,7 +155,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def _finding(self) -> Iterator[Choice]:
         navigator, page = self.navigator, self.navigator.page
-        grouped = navigator.tab == "groups" and not navigator.inside
+        grouped = TABS[navigator.tab].grouped and not navigator.inside
         yield Choice("group-by", navigator.group_by_next, "group by" if grouped else None)
         if isinstance(page, TablePage):
             yield Choice("filter", self._open_filter, "filter")

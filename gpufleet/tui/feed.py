@@ -1,4 +1,4 @@
-"""Snapshots for the screen, taken off its thread and no more often than they can be afforded."""
+"""Takes snapshots for the screen on another thread, less often when they are slow to take and draw."""
 
 import gc
 import threading
@@ -8,8 +8,8 @@ from collections.abc import Callable
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot, node_ids_of
 from gpufleet.threads import spawn
+from gpufleet.views import jobs
 from gpufleet.views.context import ViewContext
-from gpufleet.views.jobs import JOBS
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
@@ -36,7 +36,7 @@ class Feed:
         self._changed.set()
 
     def shown(self) -> None:
-        """Until the screen says this, as it cannot while a shell has the terminal, no snapshots pile up."""
+        """The next snapshot waits for this, so that none pile up while a shell has the terminal."""
         self._shown.set()
 
     def stop(self) -> None:
@@ -71,7 +71,7 @@ class Feed:
 
 def _warm_up(snapshot: Snapshot) -> None:
     """Work that is done once for all that was loaded, and would otherwise stall the first keys."""
-    JOBS.rows(ViewContext(snapshot, show_all=True))  # Each record keeps its sort key,
+    jobs.VIEW.rows(ViewContext(snapshot, show_all=True))  # Each job caches its sort key.
     snapshot.jobs.grouped(node_ids_of)
     gc.collect(1)
 

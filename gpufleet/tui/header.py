@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-from gpufleet.model import ProviderState
 from gpufleet.text import counted
 from gpufleet.tui.canvas import Line
 from gpufleet.tui.keys import Keymap
-from gpufleet.tui.navigation import TABS
-from gpufleet.views import glyphs, summary
+from gpufleet.tui.navigation import Navigator
+from gpufleet.views import TABS, glyphs, summary
 from gpufleet.views.cells import Cell, Span, cell, cut, joined, width_of, wrap
 from gpufleet.views.context import ViewContext
 
 MOST_ERROR_LINES = 3
 LONGEST_FILTER = 18
-CAPACITY_TABS = ("overview", "nodes", "gpus", "groups")
 
 
 def _brand(context: ViewContext, read_only: bool) -> Line:
@@ -28,16 +26,16 @@ def _brand(context: ViewContext, read_only: bool) -> Line:
 
 
 def _health(context: ViewContext, room: int) -> Cell:
-    """As much as fits. What is wrong is the last to go."""
+    """The longest form that fits. Failing providers are dropped last."""
     providers = context.snapshot.providers
-    ailing = [summary.health(it, context, credit=False) for it in providers if it.status != "ok"]
-    well = len(providers) - len(ailing)
+    unwell = [summary.health(it, context, credit=False) for it in providers if it.status != "ok"]
+    well = len(providers) - len(unwell)
     rest = cell(glyphs.FULL, "good") + cell(f" {well} ok", "muted") if well else ()
     forms: Sequence[Cell] = (
         joined((summary.health(it, context) for it in providers), "  "),
         joined((summary.health(it, context, credit=False) for it in providers), "  "),
         joined((summary.health(it, context, credit=False) for it in providers), " "),
-        joined((*ailing, rest), "  "),
+        joined((*unwell, rest), "  "),
     )
     return next((form for form in forms if width_of(form) <= room), cut(forms[-1], room))
 
@@ -56,29 +54,25 @@ def _tabs(context: ViewContext, current: str, keymap: Keymap, width: int) -> Lin
         spans = (Span(" "), *label, Span(" "))
         return tuple(Span(text, "accent") for text, _ in spans) if name == current else spans
 
-    labels = {name: tab(name, title) for name, title in TABS.items()}
+    labels = {name: tab(name, it.title) for name, it in TABS.items()}
     if sum(map(width_of, labels.values())) >= width:
-        labels = {name: tab(name, title if name == current else None) for name, title in TABS.items()}
+        labels = {name: tab(name, it.title if name == current else None) for name, it in TABS.items()}
     line = Line(cell(" "))
     for name, label in labels.items():
         line = line.then(label, command=name, inverse=name == current)
     return line
 
 
-def _is_news(provider: ProviderState, tab: str) -> bool:
-    """Someone who may never list nodes is told so where capacity is missing, not above their jobs all day."""
-    lasting = provider.status == "partial" and provider.nodes_hidden
-    return bool(provider.error) and (not lasting or tab in CAPACITY_TABS)
-
-
-def _errors(context: ViewContext, tab: str, keymap: Keymap, width: int) -> list[Line]:
+def _errors(navigator: Navigator, keymap: Keymap, width: int) -> list[Line]:
+    providers = navigator.context.snapshot.providers
     errors = [
         Span(f"{it.name}: {it.error}", "bad" if it.status == "error" else "warning")
-        for it in context.snapshot.providers
-        if _is_news(it, tab)
+        for it in providers
+        # Someone who may never list nodes is told so only in the views that need them.
+        if it.error and (navigator.view.needs_nodes or not (it.status == "partial" and it.nodes_hidden))
     ]
-    if tab == "prices":
-        failing = (it for it in context.snapshot.providers if it.offers_error and it.offers_error != it.error)
+    if navigator.tab == "prices":
+        failing = (it for it in providers if it.offers_error and it.offers_error != it.error)
         errors += [Span(f"{it.name} prices: {it.offers_error}", "warning") for it in failing]
     lines = [line for error in errors for line in wrap(error.text, width - 2, error.tone)]
     if len(lines) > MOST_ERROR_LINES:
@@ -87,10 +81,9 @@ def _errors(context: ViewContext, tab: str, keymap: Keymap, width: int) -> list[
     return [Line(cell(" ")).then(line, command="providers") for line in lines]
 
 
-def header_lines(
-    context: ViewContext, tab: str, keymap: Keymap, *, read_only: bool, width: int
-) -> list[Line]:
-    brand, tabs = _brand(context, read_only), _tabs(context, tab, keymap, width)
+def header_lines(navigator: Navigator, keymap: Keymap, *, read_only: bool, width: int) -> list[Line]:
+    context = navigator.context
+    brand, tabs = _brand(context, read_only), _tabs(context, navigator.tab, keymap, width)
     cards, costs = joined(summary.card_totals(context), "  "), joined(summary.cost_totals(context), "  ")
     totals = brand.then(cell("  ") + cards)
     whole = totals.then(cell("    ") + costs)
@@ -98,4 +91,4 @@ def header_lines(
         lines = [whole, _with_health(tabs, context, width)]
     else:
         lines = [totals, _with_health(Line(cell(" ") + costs), context, width), tabs]
-    return lines + _errors(context, tab, keymap, width)
+    return lines + _errors(navigator, keymap, width)

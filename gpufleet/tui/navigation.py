@@ -1,8 +1,5 @@
 """Where the user is: the open tab, the pages they went into from it, and the filter."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from gpufleet.model import Job, Snapshot
 from gpufleet.tui.choices import with_remedies
 from gpufleet.tui.keys import Keymap
@@ -10,20 +7,11 @@ from gpufleet.tui.pages.overview import OverviewPage
 from gpufleet.tui.pages.page import Page
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.preferences import Preferences
-from gpufleet.views import glyphs
-from gpufleet.views.catalog import VIEWS
+from gpufleet.views import GROUP_KEYS, TABS, glyphs, grouped_tab
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.context import ViewContext
 from gpufleet.views.filter_terms import parse_filter
-from gpufleet.views.grouping import GROUP_KEYS, GROUP_VIEWS
-from gpufleet.views.problems import HEADLINE_PROBLEMS, PROBLEMS
-from gpufleet.views.table import Sort, View
-
-TABS: Mapping[str, str] = {
-    "overview": "Overview",
-    **{name: view.title for name, view in VIEWS.items()},
-    "groups": "Groups",
-}
+from gpufleet.views.table import Sort
 
 
 class Navigator:
@@ -51,7 +39,7 @@ class Navigator:
 
     @property
     def trail(self) -> Cell:
-        titles = [TABS[self.tab], *(page.title for page in self._stack[1:])][:-1]
+        titles = [TABS[self.tab].title, *(page.title for page in self._stack[1:])][:-1]
         shown = [title for title in dict.fromkeys(titles) if title != self.page.title]
         return cell("".join(f"{title} {glyphs.INSIDE} " for title in shown), "muted")
 
@@ -62,9 +50,8 @@ class Navigator:
         return Preferences(view=self.tab, group_by=self.group_key, sorts=kept)
 
     def show(self, snapshot: Snapshot, *, show_all: bool | None = None, watched: frozenset[str]) -> None:
-        self.context = ViewContext(
-            snapshot, self._filter_text, self.context.show_all if show_all is None else show_all
-        )
+        show_all = self.context.show_all if show_all is None else show_all
+        self.context = self.context.next(snapshot, self._filter_text, show_all)
         self.context.watched = watched
         self._update()
 
@@ -78,14 +65,16 @@ class Navigator:
         self._reselect()
 
     def open_tab(self, tab: str) -> None:
-        self.tab, view = tab, self._view_of(tab)
-        if view.name not in self._tab_pages:
-            self._tab_pages[view.name] = (
+        self.tab, self.view = tab, TABS[tab].load(self.group_key)
+        name = self.view.name
+        if name not in self._tab_pages:
+            view = with_remedies(self.view, self._keymap) if self.view.lists_problems else self.view
+            self._tab_pages[name] = (
                 OverviewPage(view, self.context)
                 if tab == "overview"
-                else TablePage(view, self.context, self._sorts.get(view.name))
+                else TablePage(view, self.context, self._sorts.get(name))
             )
-        self._stack = [self._tab_pages[view.name]]
+        self._stack = [self._tab_pages[name]]
         self.page.filter_text = self._filter_text
         self._update()
         self._reselect()
@@ -95,9 +84,9 @@ class Navigator:
         self.open_tab(tabs[(tabs.index(self.tab) + step) % len(tabs)])
 
     def group_by_next(self) -> None:
-        if self.tab == "groups":
+        if TABS[self.tab].grouped:
             self.group_key = GROUP_KEYS[(GROUP_KEYS.index(self.group_key) + 1) % len(GROUP_KEYS)]
-        self.open_tab("groups")
+        self.open_tab(grouped_tab(self.tab))
 
     def enter(self, page: Page) -> None:
         self._stack.append(page)
@@ -117,18 +106,11 @@ class Navigator:
         if isinstance(self.page, TablePage):
             self.page.cursor.marks.clear()
 
-    def _view_of(self, tab: str) -> View[Any]:
-        if tab == "groups":
-            return GROUP_VIEWS[self.group_key]
-        if tab == "overview":
-            return with_remedies(HEADLINE_PROBLEMS, self._keymap)
-        return with_remedies(PROBLEMS, self._keymap) if tab == "problems" else VIEWS[tab]
-
     def _update(self) -> None:
         """Pages out of sight are brought up to date when they come back."""
         context = self.context
         if self.inside:
-            context = ViewContext(context.snapshot, self.page.filter_text, context.show_all)
+            context = self.page.context.next(context.snapshot, self.page.filter_text, context.show_all)
         self.page.update(context)
         self._select_awaited()
 

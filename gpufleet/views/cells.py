@@ -1,10 +1,11 @@
-"""Text with meaning instead of colour, and how it is fitted to a width."""
+"""Text with a tone, which the theme turns into a colour, and how it is fitted to a width."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby
 from typing import Literal, NamedTuple
+
+from gpufleet.secret import redact_name
 
 Tone = Literal[
     "text", "strong", "muted", "faint", "accent", "good", "warning", "bad", "busy", "working", "border"
@@ -23,7 +24,8 @@ Cell = tuple[Span, ...]  # a table cell, or a whole line
 
 
 def cell(text: str | None, tone: Tone = "text") -> Cell:
-    return (Span(text, tone),) if text else ()
+    """Secrets are masked here, before the text can be cut in the middle of one."""
+    return (Span(redact_name(text), tone),) if text else ()
 
 
 def joined(cells: Iterable[Cell], separator: str = " ") -> Cell:
@@ -45,42 +47,44 @@ def text_of(spans: Cell) -> str:
     return "".join(span.text for span in spans)
 
 
-@lru_cache(maxsize=4096)
-def character_width(character: str) -> int:
-    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
-
-
 def text_width(text: str) -> int:
     return len(text) if text.isascii() else _measured_width(text)
 
 
 @lru_cache(maxsize=1024)
 def _measured_width(text: str) -> int:
-    return sum(map(character_width, text))
+    from rich.cells import cell_len  # Imported late: ASCII needs no width tables.
+
+    return cell_len(text)
+
+
+def graphemes(text: str) -> list[tuple[str, int]]:
+    """Each character as a reader sees it, with its width. An emoji may be several code points."""
+    from rich.cells import split_graphemes
+
+    return [(text[start:end], width) for start, end, width in split_graphemes(text)[0]]
 
 
 def width_of(spans: Cell) -> int:
     width = 0
-    for text, _ in spans:  # Spelled out: nothing runs more often while a table is drawn.
+    for text, _ in spans:  # Inlined: this is the hottest loop in drawing a table.
         width += len(text) if text.isascii() else _measured_width(text)
     return width
 
 
+def _leading(characters: Iterable[tuple[str, int]], width: int) -> list[str]:
+    return [character for character, size in characters if (width := width - size) >= 0]
+
+
 def _head(text: str, width: int) -> str:
-    if text.isascii():
-        return text[:width]
-    for position, character in enumerate(text):
-        width -= character_width(character)
-        if width < 0:
-            return text[:position]
-    return text
+    return text[:width] if text.isascii() else "".join(_leading(graphemes(text), width))
 
 
 def tail(text: str, width: int) -> str:
     """As much of its end as fits."""
-    return _head(text[::-1], max(0, width))[::-1]
+    if text.isascii():
+        return text[max(0, len(text) - width) :]
+    return "".join(reversed(_leading(reversed(graphemes(text)), width)))
 
 
 def cut(spans: Cell, width: int) -> Cell:
@@ -144,12 +148,12 @@ def flow(parts: Iterable[Cell], width: int, separator: str = "  ") -> list[Cell]
 def wrap(text: str, width: int, tone: Tone = "text") -> list[Cell]:
     """All of the text, broken between words where it can be."""
     width = max(2, width)
-    pieces = (cell(piece, tone) for word in text.split() for piece in _pieces(word, width))
+    pieces = (cell(piece, tone) for word in redact_name(text).split() for piece in _pieces(word, width))
     return [cell(text_of(line), tone) for line in flow(pieces, width, " ")]
 
 
 def _pieces(word: str, width: int) -> Iterator[str]:
     while word:
-        head = _head(word, width)
+        head = _head(word, width) or word
         yield head
         word = word[len(head) :]

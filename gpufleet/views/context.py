@@ -1,23 +1,178 @@
-"""A filtered snapshot, with the look-ups that cells need beside their own record."""
+"""A snapshot as the views see it: filtered, and able to say what changed since an earlier one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
-from gpufleet.model import CardHistory, Gpu, Job, Node, Problem, ProviderState, Target, Totals, node_ids_of
-from gpufleet.views.filtering import Selection
+from gpufleet.model import CardHistory, Gpu, Job, Node, Offer, Problem, ProviderState, Rows, Snapshot, Target
+from gpufleet.model.snapshot import Totals, node_ids_of, shown_by_default, total_waste
+from gpufleet.views.filter_terms import JOB_BY_NODE, NODE_BY_JOB, Term, parse_filter
+
+RowT = TypeVar("RowT", Node, Job)
+ValueT = TypeVar("ValueT")
+
+FEW_CHANGES = 16  # Beyond these and an eighth of the fleet, starting again is quicker than updating.
 
 
-class ViewContext(Selection):
+class Difference(NamedTuple):
+    """The ids of the nodes and jobs that changed since `earlier`, and of their neighbours."""
+
+    earlier: "ViewContext"
+    ids: set[str]
+
+
+def among(rows: Rows[RowT], ids: Iterable[str]) -> list[RowT]:
+    return list(filter(None, map(rows.get, ids)))
+
+
+class ViewContext:
+    """Everything is computed on first use. `next` gives a context that reuses this one's work."""
+
     watched: frozenset[str] = frozenset()  # ids of the sold-out offers that the user waits for
 
-    @property
-    def now(self) -> datetime:
-        return self.snapshot.taken_at
+    def __init__(self, snapshot: Snapshot, filter_text: str = "", show_all: bool = False) -> None:
+        self.snapshot, self.filter_text, self.show_all = snapshot, filter_text, show_all
+        self.now = snapshot.taken_at
+        self._terms = parse_filter(filter_text)
+        self.filtered = bool(self._terms)
+        self.provider_places = {provider.name: place for place, provider in enumerate(snapshot.providers)}
+        self._settings = (filter_text, show_all, self.provider_places)
+        self._followed: dict[Hashable, tuple[ViewContext, Any]] = {}  # shared with the contexts that follow
+
+    def next(self, snapshot: Snapshot, filter_text: str, show_all: bool) -> "ViewContext":
+        context = ViewContext(snapshot, filter_text, show_all)
+        if context._settings == self._settings:
+            context._followed = self._followed
+        return context
+
+    def since(self, earlier: "ViewContext | None") -> Difference | None:
+        """None where everything must be computed again.
+
+        It covers what is computed from a node and its jobs, or from a job, its nodes and their jobs.
+        """
+        if earlier is None or earlier._settings != self._settings:
+            return None
+        nodes = self.snapshot.nodes.changes_since(earlier.snapshot.nodes)
+        jobs = self._visible_jobs.changes_since(earlier._visible_jobs)
+        if len(nodes) + len(jobs) > FEW_CHANGES + (len(self.snapshot.nodes) + len(self._visible_jobs)) // 8:
+            return None
+        ids = {node.id for change in nodes for node in change if node}
+        for before, after in zip(earlier._with_problem.values(), self._with_problem.values(), strict=True):
+            ids |= before ^ after
+        changed = [*(job for change in jobs for job in change if job), *among(self._visible_jobs, ids)]
+        ids.update(it for job in changed for it in (job.id, *job.nodes))
+        ids.update([job.id for it in ids for job in self._jobs_by_node.get(it, ())])
+        return Difference(earlier, ids)
+
+    def follow(
+        self, key: Hashable, build: Callable[[], ValueT], update: Callable[[ValueT, Difference], ValueT]
+    ) -> ValueT:
+        """A value that is built once, and then updated from each context to the next."""
+        difference = self.since(self._followed[key][0]) if key in self._followed else None
+        value = update(self._followed[key][1], difference) if difference else build()
+        self._followed[key] = self, value
+        return value
+
+    @cached_property
+    def visible_nodes(self) -> Rows[Node]:
+        """Before filtering."""
+        return self.snapshot.nodes if self.show_all else self.snapshot.nodes.where(shown_by_default)
+
+    @cached_property
+    def _visible_jobs(self) -> Rows[Job]:
+        return self.snapshot.jobs if self.show_all else self.snapshot.shown_jobs
+
+    @cached_property
+    def _jobs_by_node(self) -> Mapping[str, Sequence[Job]]:
+        return self._visible_jobs.grouped(node_ids_of)
+
+    @cached_property
+    def nodes(self) -> Rows[Node]:
+        return self._filtered("nodes", self.visible_nodes, self._finds_node)
+
+    @cached_property
+    def jobs(self) -> Rows[Job]:
+        return self._filtered("jobs", self._visible_jobs, self._finds_job)
+
+    @cached_property
+    def offers(self) -> list[Offer]:
+        return self._passing(self.snapshot.offers, lambda term, offer: term.in_offer(offer))
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return self._passing(self.snapshot.problems, self._finds_problem)
+
+    def cards_in(self, node: Node) -> Sequence[Gpu]:
+        cards: Sequence[Gpu] = node.cards or ()
+        for term in self._terms:
+            subjects, jobs = self._with_problem[term], self._jobs_by_node.get(node.id, ())
+            whole = term.in_node(node) or node.id in subjects
+            holders = {job.id for job in jobs if job.id in subjects or _finds_via_job(term, job)}
+            cards = [card for card in cards if _finds_card(term, node, card, whole, holders) != term.negated]
+        return cards
+
+    def passes(self, fields: Mapping[str, str | None]) -> bool:
+        """For a row that is none of the snapshot's own records. `fields` are by filter key."""
+        return all(
+            any(term.accepts(value) for key, value in fields.items() if term.key in (None, key))
+            != term.negated
+            for term in self._terms
+        )
+
+    def _passing(self, records: Iterable[ValueT], finds: Callable[[Term, ValueT], bool]) -> list[ValueT]:
+        for term in self._terms:
+            records = [record for record in records if finds(term, record) != term.negated]
+        return list(records)
+
+    def _filtered(self, key: str, rows: Rows[RowT], finds: Callable[[Term, RowT], bool]) -> Rows[RowT]:
+        def update(kept: Rows[RowT], difference: Difference) -> Rows[RowT]:
+            gone: dict[str, RowT | None] = {row.id: None for row in among(kept, difference.ids)}
+            return kept.updated(
+                gone | {it.id: it for it in self._passing(among(rows, difference.ids), finds)}
+            )
+
+        return self.follow(key, lambda: Rows(self._passing(rows, finds)), update) if self._terms else rows
+
+    @cached_property
+    def _with_problem(self) -> Mapping[Term, set[str]]:
+        """For each term, the subjects of the kinds of problem that it names."""
+        problems = self.snapshot.problems
+        return {
+            term: {it.subject for it in problems if term.key in (None, "problem") and term.accepts(it.kind)}
+            for term in self._terms
+        }
+
+    def _finds_node(self, term: Term, node: Node) -> bool:
+        if term.in_node(node) or node.id in self._with_problem[term]:
+            return True
+        return any(_finds_via_job(term, job) for job in self._jobs_by_node.get(node.id, ()))
+
+    def _finds_job(self, term: Term, job: Job) -> bool:
+        if term.in_job(job) or job.id in self._with_problem[term]:
+            return True
+        for node_id in job.nodes if term.key in JOB_BY_NODE else ():
+            if (node := self.snapshot.nodes.get(node_id)) and term.in_node(node):
+                return True
+        return False
+
+    def _finds_problem(self, term: Term, problem: Problem) -> bool:
+        if (found := term.in_problem(problem)) or term.key == "problem":
+            return found
+        match self.snapshot.find(problem.subject):
+            case Node() as node:
+                return self._finds_node(term, node)
+            case Job() as job:
+                return self._finds_job(term, job)
+        return problem.subject in self._with_problem[term]
 
     @cached_property
     def totals(self) -> Totals:
-        return Totals.of(self.nodes) if self.filtered or self.show_all else self.snapshot.totals
+        return Totals.of(self.nodes)
+
+    @cached_property
+    def wasted_per_hour(self) -> float:
+        return total_waste(self.problems) if self.filtered else self.snapshot.wasted_per_hour
 
     @cached_property
     def stale(self) -> Mapping[str, ProviderState]:
@@ -34,33 +189,25 @@ class ViewContext(Selection):
         return {it.subject: it for it in reversed(self.snapshot.problems) if not it.snoozed_until}
 
     @cached_property
-    def job_loads(self) -> Mapping[str, float]:
-        """Every job's load in one pass, for sorting and grouping."""
-        loads: dict[str, list[float]] = {}
-        for node in self.snapshot.nodes:
-            for card in (node.cards or ()) if node.load is not None else ():
-                if card.load is not None:
-                    for job in card.jobs:
-                        loads.setdefault(job, []).append(card.load)
-        return {job: sum(readings) / len(readings) for job, readings in loads.items()}
-
-    @cached_property
     def cheapest_offers(self) -> set[str]:
         """For each model, the id of the cheapest offer per GPU that is not sold out."""
         priced = (it for it in self.offers if it.available is not False and it.price_per_gpu_hour is not None)
-        dearest_first = sorted(priced, key=lambda it: (it.price_per_gpu_hour, it.gpus, it.id), reverse=True)
-        return set({offer.gpu_model: offer.id for offer in dearest_first}.values())
+        by_price = sorted(priced, key=lambda it: (it.price_per_gpu_hour, it.gpus, it.id), reverse=True)
+        return set({offer.gpu_model: offer.id for offer in by_price}.values())
 
     def seconds_since(self, moment: datetime | None) -> float | None:
         return None if moment is None else (self.now - moment).total_seconds()
 
+    def load_of(self, job: Job) -> float | None:
+        """As `Snapshot.load_of`, without visiting the cards of unmeasured nodes."""
+        for node_id in job.nodes:
+            if (node := self.snapshot.nodes.get(node_id)) and node.load is not None:
+                return self.snapshot.load_of(job)
+        return None
+
     def tenants(self, node: Node) -> list[Job]:
         """The jobs that hold a node now, the largest first."""
-        jobs = (
-            (self.whole.jobs if self.show_all else self.whole.shown_jobs)
-            .grouped(node_ids_of)
-            .get(node.id, ())
-        )
+        jobs = self._jobs_by_node.get(node.id, ())
         return sorted((job for job in jobs if not job.finished), key=lambda job: (-job.gpus_held, job.name))
 
     def concerns(self, target: Target) -> list[str]:
@@ -73,8 +220,21 @@ class ViewContext(Selection):
         return next(filter(None, map(self.worst_problems.get, self.concerns(target))), None)
 
     def holders(self, card: Gpu) -> list[Job]:
-        return list(filter(None, map(self.snapshot.find_job, card.jobs)))
+        return among(self.snapshot.jobs, card.jobs)
 
     def histories(self, cards: Iterable[tuple[Node, Gpu]]) -> list[CardHistory]:
         found = (self.snapshot.history.get((node.id, card.index)) for node, card in cards)
         return [history for history in found if history]
+
+
+def _finds_via_job(term: Term, job: Job) -> bool:
+    """Whether the term finds this job's nodes through it."""
+    return term.key in NODE_BY_JOB and job.gpus != 0 and term.in_job(job) and not job.finished
+
+
+def _finds_card(term: Term, node: Node, card: Gpu, finds_node: bool, finds_jobs: set[str]) -> bool:
+    if term.key == "gpu":
+        return term.accepts(node.model_of(card))
+    if term.key in (None, "status", "card") and term.accepts(card.state):
+        return True
+    return term.key != "card" and (finds_node or not finds_jobs.isdisjoint(card.jobs))

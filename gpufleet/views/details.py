@@ -5,15 +5,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from gpufleet.model import Details, Event, Node, Offer, Problem, Target
+from gpufleet.model import Details, Event, Node, Offer, Problem, ProviderState, Target
 from gpufleet.text import plain
 from gpufleet.units import dollars
-from gpufleet.views import facts, figures, glyphs, summary
-from gpufleet.views.cards import GPUS, card_rows
-from gpufleet.views.cells import Cell, cell, cut, fit, flow, joined, text_of, text_width, width_of, wrap
+from gpufleet.views import facts, figures, glyphs, gpus, jobs, summary
+from gpufleet.views.cells import Cell, cell, cut, fit, flow, text_of, text_width, width_of, wrap
 from gpufleet.views.charts import history_charts
 from gpufleet.views.context import ViewContext
-from gpufleet.views.jobs import JOBS
 from gpufleet.views.layout import table_lines
 from gpufleet.views.replicas import replicas_view
 from gpufleet.views.table import Row, View
@@ -23,7 +21,7 @@ LONGEST_LABEL = 20
 SHORT_DETAIL_WIDTH = 21  # such reasons, one for each node, go side by side
 MOST_ROWS = 64  # of a table within the details; the rest are one `enter` away in the full view
 
-_CARDS = replace(GPUS, columns=[it for it in GPUS.columns if it.title not in ("NODE", "PROVIDER")])
+_CARDS = replace(gpus.VIEW, columns=[it for it in gpus.VIEW.columns if it.title not in ("NODE", "PROVIDER")])
 
 
 def _indented(lead: Cell, lines: Sequence[Cell]) -> list[Cell]:
@@ -102,7 +100,7 @@ def _label_lines(labels: Mapping[str, str], width: int) -> list[Cell]:
     return flow((line for pair in pairs for line in wrap(pair, width, "muted")), width, "   ")
 
 
-def _unsaid(labelled: facts.Facts, problems: Sequence[Problem]) -> facts.Facts:
+def _without_repeats(labelled: facts.Facts, problems: Sequence[Problem]) -> facts.Facts:
     """Without the causes that the problems above already give word for word."""
     said = " ".join(text for it in problems for text in (it.message, *it.details)).casefold()
     for label, value in labelled:
@@ -119,8 +117,8 @@ def target_details(
         own = facts.node_facts(target, context)
         cards = [(target, card) for card in target.cards or ()]
         tables = [
-            _table("Jobs", JOBS, [Row(job.id, job) for job in context.tenants(target)], context, width),
-            _table("Cards", _CARDS, card_rows(target), context, width),
+            _table("Jobs", jobs.VIEW, [Row(job.id, job) for job in context.tenants(target)], context, width),
+            _table("Cards", _CARDS, gpus.card_rows([target], ViewContext(snapshot)), context, width),
         ]
     else:
         own = facts.job_facts(target, context)
@@ -139,7 +137,7 @@ def target_details(
         [
             [stale] if stale else [],
             *(problem_lines(problem, width) for problem in problems),
-            fact_lines(_unsaid(own, problems), width),
+            fact_lines(_without_repeats(own, problems), width),
             history_charts(context.histories(cards), context, width, 6 if height >= 32 else 3, since=since),
             *tables,
             _section("Events", events),
@@ -160,13 +158,8 @@ def problem_details(problem: Problem, width: int) -> list[Cell]:
 
 
 def provider_details(context: ViewContext, width: int) -> list[Cell]:
-    return _spaced(
-        [
-            summary.health(provider, context, credit=False),
-            *(
-                joined((cell(" "), line))
-                for line in fact_lines(facts.provider_facts(provider, context), width - 2)
-            ),
-        ]
-        for provider in context.snapshot.providers
-    )
+    def section(provider: ProviderState) -> list[Cell]:
+        lines = fact_lines(facts.provider_facts(provider, context), width - 2)
+        return [summary.health(provider, context, credit=False), *_indented(cell("  "), lines)]
+
+    return _spaced(map(section, context.snapshot.providers))

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from gpufleet.model import Job, Node, Offer, ProviderState
-from gpufleet.text import counted
+from gpufleet.text import counted, plain_name
 from gpufleet.units import brief_duration, dollars
-from gpufleet.views import figures
+from gpufleet.views import figures, jobs, nodes
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.context import ViewContext
-from gpufleet.views.jobs import model_of
-from gpufleet.views.nodes import lease_of
 
 Facts = Iterator[tuple[str, Cell]]  # A fact with an empty value is left out.
 
@@ -18,11 +16,16 @@ CAUSES = frozenset({"Reason", "Fault", "Held up by"})
 _COST_SOURCES = {"billed": "as billed", "rate": "at your rate", "list": "list price", None: None}
 
 
+def _clock(moment: datetime) -> Cell:
+    return cell(f"  {moment.astimezone():%Y-%m-%d %H:%M}", "muted")
+
+
 def _ago(moment: datetime | None, context: ViewContext) -> Cell:
-    if moment is None:
-        return ()
-    ago = brief_duration((context.now - moment).total_seconds())
-    return cell(f"{ago} ago") + cell(f"  {moment.astimezone():%Y-%m-%d %H:%M}", "muted")
+    return (
+        cell(f"{brief_duration((context.now - moment).total_seconds())} ago") + _clock(moment)
+        if moment
+        else ()
+    )
 
 
 def _cost(per_hour: float | None, source: str | None = None) -> Cell:
@@ -58,7 +61,7 @@ def node_facts(node: Node, context: ViewContext) -> Facts:
         yield "Slices", cell(f"{'?' if kind.used is None else kind.used} of {kind.total} {kind.name} used")
     yield "Load", figures.load(node.load, context, node.counts.used > 0)
     yield "Cost", _cost(node.cost_per_hour, _COST_SOURCES[node.cost_source])
-    yield "Lease", lease_of(node, context)
+    yield "Lease", nodes.lease_of(node, context)
     yield "Owner", cell(node.owner)
     tenure = "spot" if node.spot else "rented" if node.rented else "owned"
     yield "Provider", cell(node.provider) + cell(f"  {tenure}", "muted")
@@ -67,7 +70,7 @@ def node_facts(node: Node, context: ViewContext) -> Facts:
     yield "Address", cell(node.address)
     yield "Room left", _resources(node.room.cpus, node.room.memory_gib) if node.room else ()
     yield "Created", _ago(node.created_at, context)
-    yield "Id", cell(node.id, "muted")
+    yield "Id", cell(plain_name(node.id), "muted")
     yield "Reason", cell(node.reason)
     yield "Fault", cell(node.fault, "bad")
 
@@ -75,20 +78,23 @@ def node_facts(node: Node, context: ViewContext) -> Facts:
 def job_facts(job: Job, context: ViewContext) -> Facts:
     yield "Status", _status(job.status, job.raw_status)
     yield "Exit code", cell(None if job.exit_code is None else str(job.exit_code))
-    model = model_of(job, context)
+    model = jobs.model_of(job, context)
     yield "GPUs", figures.number(job.gpus) + cell(f" × {model}" if model else None)
     yield "Load", figures.load(context.snapshot.load_of(job), context) if job.gpus_held else ()
     cost = context.snapshot.cost_of(job)
     yield "Cost", () if cost == 0 else _cost(cost)
-    yield "Lease", () if job.finished else figures.lease(job.lease_expires_at, context)
+    yield "Lease", jobs.lease_of(job, context)
     yield "Owner", cell(job.owner)
     yield "Provider", cell(job.provider)
     yield "Namespace", cell(job.namespace)
+    yield "Queue", cell(job.queue)
     yield "Kind", cell(job.kind)
     yield "Created", _ago(job.created_at, context)
+    if job.starts_at and (start := figures.expected_start(job, context)):
+        yield "Estimate", start + _clock(job.starts_at)
     yield "Started", _ago(job.started_at, context)
     yield "Finished", _ago(job.finished_at, context)
-    yield "Id", cell(job.id, "muted")
+    yield "Id", cell(plain_name(job.id), "muted")
     yield "Image", cell(job.image)
     yield "Reason", cell(job.reason)
     if job.hindrance and job.hindrance.message != job.reason:
@@ -111,8 +117,8 @@ def offer_facts(offer: Offer, context: ViewContext) -> Facts:
 def provider_facts(provider: ProviderState, context: ViewContext) -> Facts:
     traits = (provider.type, provider.experimental and "experimental", provider.simulated and "simulated")
     yield "Type", cell(", ".join(trait for trait in traits if trait))
-    nodes = [node for node in context.nodes if node.provider == provider.name]
-    held = f"{counted(len(nodes), 'node')}, {counted(sum(node.counts.total for node in nodes), 'GPU')}"
+    own = [node for node in context.nodes if node.provider == provider.name]
+    held = f"{counted(len(own), 'node')}, {counted(sum(node.counts.total for node in own), 'GPU')}"
     yield "Has", cell(held) if provider.as_of and not provider.nodes_hidden else figures.UNKNOWN
     yield "Last read", _ago(provider.as_of, context) if provider.name in context.stale else ()
     if credit := provider.credit:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from gpufleet.fleet.problems import ENDING_SOON, KINDS
-from gpufleet.model import CardHistory, CardState, Gpu, Problem
+from gpufleet.model import CardHistory, CardState, Gpu, Job, Problem
 from gpufleet.units import brief_duration
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, merged
@@ -82,6 +82,14 @@ def lease(expires_at: datetime | None, context: ViewContext) -> Cell:
     return cell(f"{countdown(left)} left", "warning" if left < ENDING_SOON.total_seconds() else "text")
 
 
+def expected_start(job: Job, context: ViewContext) -> Cell:
+    """The scheduler's estimate, for a job that still waits."""
+    if job.starts_at is None or job.status != "queued":
+        return ()
+    left = (job.starts_at - context.now).total_seconds()
+    return cell(f"starts in ~{brief_duration(left)}" if left > 0 else "due to start", "accent")
+
+
 def load_tone(load: float, context: ViewContext, held: bool = True) -> Tone:
     if load < context.snapshot.idle_below:
         return "warning" if held else "faint"
@@ -89,26 +97,24 @@ def load_tone(load: float, context: ViewContext, held: bool = True) -> Tone:
 
 
 def load(percent: float | None, context: ViewContext, held: bool = True) -> Cell:
-    """No load is only worth a warning where someone holds the card."""
+    """An idle card is a warning only if someone holds it."""
     if percent is None:
         return UNKNOWN
-    return cell(
-        f"{percent:.0f}%",
-        "text" if percent >= context.snapshot.idle_below else load_tone(percent, context, held),
-    )
+    idle = percent < context.snapshot.idle_below
+    return cell(f"{percent:.0f}%", load_tone(percent, context, held) if idle else "text")
 
 
-def card_mark(card: Gpu, context: ViewContext) -> Span:
+def card_mark(card: Gpu, idle_below: float) -> Span:
     """One character for a card: its state and, where it is used, how hard."""
     if card.state != "used":
         return CARD_STATES[card.state]
     if card.load is None:
         return UNMEASURED
-    return IDLE if card.load < context.snapshot.idle_below else BUSY if card.load >= BUSY_FROM else LIGHT
+    return IDLE if card.load < idle_below else BUSY if card.load >= BUSY_FROM else LIGHT
 
 
 def shares(counts: Sequence[float], width: int) -> list[int]:
-    """`width` split in proportion, in which nothing that exists is rounded away."""
+    """`width` split in proportion. A count above zero gets at least one."""
     total = sum(counts)
     if not total:
         return [0] * len(counts)
@@ -134,27 +140,21 @@ def mean_series(series: Sequence[Sequence[int | None]]) -> list[float | None]:
     return [sum(samples) / len(samples) if samples else None for samples in steps]
 
 
-def _quiet(tone: Tone) -> Tone:
-    return "working" if tone == "busy" else tone
-
-
 def sparkline(samples: Sequence[float | None], context: ViewContext, held: bool = True) -> Cell:
     """Percentages. A step with no reading is a gap, never a zero."""
     if all(sample is None for sample in samples):
         return ()
     top = len(glyphs.LEVELS) - 3  # Taller blocks would merge with the row above.
-    return merged(
-        Span(" ")
-        if sample is None
-        else Span(
-            glyphs.LEVELS[min(top, round(sample * top / 100))], _quiet(load_tone(sample, context, held))
-        )
-        for sample in samples
-    )
+
+    def block(sample: float) -> Span:
+        tone = load_tone(sample, context, held)
+        return Span(glyphs.LEVELS[min(top, round(sample * top / 100))], "working" if tone == "busy" else tone)
+
+    return merged(Span(" ") if sample is None else block(sample) for sample in samples)
 
 
 def sampled(histories: Sequence[CardHistory], most: int) -> Sequence[CardHistory]:
-    """An odd stride, so that it does not meet the same card of every node."""
+    """About `most` of them. The stride is odd, or it would pick the same card of every node."""
     return histories[:: math.ceil(len(histories) / most) | 1]
 
 
@@ -165,13 +165,12 @@ def trend(
     steps: int = SPARKLINE_STEPS,
     since: datetime | None = None,
 ) -> Cell:
-    """Before `since`, the cards were someone else's."""
+    """A sparkline of the mean load. Readings before `since` belong to an earlier job, and are left out."""
     sample = sampled(histories, SPARKLINE_CARDS)
     loads = list(mean_series([it.recent.loads(steps, context.now) for it in sample]))
     if since and sample:
-        earlier = max(
-            0, steps - 1 - int((context.now - since).total_seconds() // sample[0].recent.step_seconds)
-        )
+        own_steps = int((context.now - since).total_seconds() // sample[0].recent.step_seconds)
+        earlier = max(0, steps - 1 - own_steps)
         loads[:earlier] = [None] * min(earlier, len(loads))
     return sparkline(loads, context, held)
 

@@ -12,10 +12,10 @@ from typing import Any
 from gpufleet.catalogs import gpus
 from gpufleet.errors import UsageError
 from gpufleet.model import Job, Node, Offer, Problem, Target
-from gpufleet.views.memo import per_record
+from gpufleet.model.record import per_record
 
 KEYS = (
-    *("name", "provider", "status", "gpu", "card", "owner", "namespace"),
+    *("name", "provider", "status", "gpu", "card", "owner", "namespace", "queue"),
     *("node", "job", "kind", "region", "tier", "label", "problem"),
 )
 _ALIASES = {"model": "gpu", "ns": "namespace", "user": "owner", "state": "status"}
@@ -53,6 +53,7 @@ _JOB: Fields = {
     "gpu": lambda job: (job.gpu_model,),
     "owner": lambda job: (job.owner,),
     "namespace": lambda job: (job.namespace,),
+    "queue": lambda job: (job.queue,),
     "kind": lambda job: (job.kind,),
     "label": _labels,
 }
@@ -72,7 +73,7 @@ _PROBLEM: Fields = {
     "problem": lambda problem: (problem.kind,),
 }
 # A node is also found by these keys of the jobs on it, and a job by these of its nodes. None is a bare word.
-NODE_BY_JOB = (None, "owner", "namespace", "job")
+NODE_BY_JOB = (None, "owner", "namespace", "queue", "job")
 JOB_BY_NODE = (None, "gpu", "node", "region", "tier")
 
 
@@ -88,16 +89,27 @@ def _node_text(node: Node) -> str:
 
 @per_record
 def _job_text(job: Job) -> str:
-    return _haystack(job.name, job.status, job.owner, job.provider, job.namespace, job.kind, job.gpu_model)
+    place = (job.provider, job.namespace, job.queue)
+    return _haystack(job.name, job.status, job.owner, *place, job.kind, job.gpu_model)
+
+
+def _offer_text(offer: Offer) -> str:
+    return _haystack(offer.provider, offer.gpu_model, offer.region, offer.tier, offer.stock)
+
+
+def _problem_text(problem: Problem) -> str:
+    return _haystack(problem.kind, problem.name, problem.provider, problem.owner, problem.summary)
 
 
 class Term:
-    """One word of a filter. The `finds_` methods look at a record's own fields, and ignore `negated`."""
+    """One word of a filter. The `in_` functions test a record's own fields, and ignore `negated`."""
 
     def __init__(self, key: str | None, value: str, *, negated: bool) -> None:
         self.key, self.value, self.negated = key, value.casefold(), negated
         self._choices = [choice for choice in self.value.split(",") if choice]
         self.accepts = cache(self._accepts)  # Thousands of rows share a few values.
+        self.in_node, self.in_job = self._test(_NODE, _node_text), self._test(_JOB, _job_text)
+        self.in_offer, self.in_problem = self._test(_OFFER, _offer_text), self._test(_PROBLEM, _problem_text)
 
     def _accepts(self, field: str | None) -> bool:
         if not field:
@@ -111,29 +123,12 @@ class Term:
             return fnmatchcase(field.casefold(), choice.replace("[", "[[]").replace("?", "[?]"))
         return choice == field.casefold() or (self.key == "gpu" and gpus.matches(choice, field))
 
-    def _finds(self, records: Iterable[Any], fields: Fields, text: Callable[[Any], str]) -> list[Any]:
+    def _test(self, fields: Fields, text: Callable[[Any], str]) -> Callable[[Any], bool]:
+        value, accepts = self.value, self.accepts
         if self.key is None:
-            return [record for record in records if self.value in text(record)]
-        if self.key not in fields:
-            return []
-        field, accepts = fields[self.key], self.accepts
-        return [record for record in records if any(map(accepts, field(record)))]
-
-    def finds_nodes(self, nodes: Iterable[Node]) -> list[Node]:
-        return self._finds(nodes, _NODE, _node_text)
-
-    def finds_jobs(self, jobs: Iterable[Job]) -> list[Job]:
-        return self._finds(jobs, _JOB, _job_text)
-
-    def finds_offers(self, offers: Iterable[Offer]) -> list[Offer]:
-        return self._finds(
-            offers, _OFFER, lambda it: _haystack(it.provider, it.gpu_model, it.region, it.tier, it.stock)
-        )
-
-    def finds_problems(self, problems: Iterable[Problem]) -> list[Problem]:
-        return self._finds(
-            problems, _PROBLEM, lambda it: _haystack(it.kind, it.name, it.provider, it.owner, it.summary)
-        )
+            return lambda record: value in text(record)
+        field = fields.get(self.key, lambda _: ())
+        return lambda record: any(map(accepts, field(record)))
 
 
 def parse_filter(text: str) -> list[Term]:

@@ -1,18 +1,17 @@
 """The fleet as a picture: one cell per card, in as much detail as the space allows."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
 from gpufleet.model import Node
+from gpufleet.model.record import per_record
 from gpufleet.views import figures, glyphs
 from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, flow, joined, merged, text_width, width_of
 from gpufleet.views.context import ViewContext
-from gpufleet.views.memo import per_record
-from gpufleet.views.nodes import in_order
+from gpufleet.views.nodes import order_of
 
 LONGEST_LABEL = 18
 TILE_CARDS = 8  # a larger node takes several tiles
@@ -45,18 +44,15 @@ class FleetMap(NamedTuple):
     cards_per_cell: int = 1
 
 
-@per_record
-def _drawn(node: Node) -> dict[float, _Marked]:
-    """By the load below which a card is idle."""
-    return {}
+@lru_cache(maxsize=2)
+def _markers(idle_below: float) -> tuple[Callable[[Node], Cell], Callable[[Node], tuple[int, ...]]]:
+    """A node's marks, and its number of each. They are cached because `Rows.tally` remembers by function."""
 
+    @per_record
+    def marks_of(node: Node) -> Cell:
+        return tuple([figures.card_mark(card, idle_below) for card in node.cards or ()])
 
-def _marked(node: Node, context: ViewContext) -> _Marked:
-    drawn, idle_below = _drawn(node), context.snapshot.idle_below
-    if idle_below not in drawn:
-        marks = tuple([figures.card_mark(card, context) for card in node.cards or ()])
-        drawn[idle_below] = _Marked(node.provider, node.name, marks)
-    return drawn[idle_below]
+    return marks_of, lambda node: tuple(map(marks_of(node).count, _MEANINGS))
 
 
 def _rows_of_cards(nodes: Iterable[_Marked]) -> Iterator[tuple[str, Cell]]:
@@ -79,13 +75,8 @@ def _named(sites: Sites, width: int, *, spacing: str, blank_lines: bool = False)
             line = fit(() if start else label, label_width)
             for name, marks in rows[start : start + count]:
                 cards = joined(((mark,) for mark in marks), spacing)
-                line += fit(
-                    cell("  ")
-                    + fit(cut_middle(cell(name, "muted"), name_width), name_width)
-                    + cell(" ")
-                    + cards,
-                    tile_width,
-                )
+                title = fit(cut_middle(cell(name, "muted"), name_width), name_width + 1)
+                line += fit(cell("  ") + title + cards, tile_width)
             yield line
 
 
@@ -96,7 +87,7 @@ def _by_provider(sites: Sites, width: int) -> Iterator[Cell]:
         yield from (fit(() if y else label, label_width) + line for y, line in enumerate(lines))
 
 
-def _running_on(sites: Sites, width: int) -> Iterator[Cell]:
+def _continuous(sites: Sites, width: int) -> Iterator[Cell]:
     parts: list[Cell] = []
     for label, nodes in sites:
         first, *rest = (marks for _, marks in _rows_of_cards(nodes))
@@ -109,7 +100,7 @@ _DRAWINGS: Sequence[Callable[[Sites, int], Iterator[Cell]]] = (  # the roomiest 
     partial(_named, spacing=" "),
     partial(_named, spacing=""),
     _by_provider,
-    _running_on,
+    _continuous,
 )
 
 
@@ -120,12 +111,7 @@ def _sites(nodes: Sequence[_Marked], context: ViewContext) -> Sites:
     return [(label(name), list(members)) for name, members in groupby(nodes, key=lambda node: node.provider)]
 
 
-def _packed(marks: Sequence[Span], width: int, per_cell: int) -> list[Cell]:
-    """Where cards must share a cell they are sorted first, so that each state keeps its share of the map."""
-    if per_cell > 1:
-        counts = Counter(marks)
-        lengths = figures.shares([counts[mark] for mark in _MEANINGS], math.ceil(len(marks) / per_cell))
-        marks = [mark for mark, length in zip(_MEANINGS, lengths, strict=True) for _ in range(length)]
+def _packed(marks: Sequence[Span], width: int) -> list[Cell]:
     return [merged(marks[start : start + width]) for start in range(0, len(marks), width)]
 
 
@@ -136,15 +122,23 @@ def legend(marks: Container[Span] = _MEANINGS) -> Cell:
 
 
 def fleet_map(context: ViewContext, width: int, height: int) -> FleetMap:
-    nodes = [_marked(node, context) for node in in_order(context.nodes, context) if node.cards]
-    marks = [mark for node in nodes for mark in node.marks]
-    if not marks or width < 1 or height < 1:
+    marks_of, counts_of = _markers(context.snapshot.idle_below)
+    kinds = context.nodes.tally(counts_of).items()
+    counts = [sum(kind[place] * nodes for kind, nodes in kinds) for place in range(len(_MEANINGS))]
+    if not (total := sum(counts)) or width < 1 or height < 1:
         return FleetMap([], ())
-    key = legend(set(marks))
-    per_cell = math.ceil(len(marks) / (width * height))
+    key = legend([mark for mark, count in zip(_MEANINGS, counts, strict=True) if count])
+    if (per_cell := math.ceil(total / (width * height))) > 1:
+        # Cards that share a cell are sorted by state, so that each state keeps its share of the map.
+        lengths = zip(_MEANINGS, figures.shares(counts, math.ceil(total / per_cell)), strict=True)
+        return FleetMap(
+            _packed([mark for mark, length in lengths for _ in range(length)], width), key, per_cell
+        )
+    in_order = sorted((node for node in context.nodes if node.cards), key=lambda it: order_of(it, context))
+    nodes = [_Marked(node.provider, node.name, marks_of(node)) for node in in_order]
     sites = _sites(nodes, context)
-    for draw in _DRAWINGS if len(marks) + len(nodes) <= (width + 1) * height else ():
+    for draw in _DRAWINGS if total + len(nodes) <= (width + 1) * height else ():
         lines = list(islice(draw(sites, width), height + 1))
         if len(lines) <= height and width_of(lines[0]) <= width:
             return FleetMap([merged(line) for line in lines], key)
-    return FleetMap(_packed(marks, width, per_cell), key, per_cell)
+    return FleetMap(_packed([mark for node in nodes for mark in node.marks], width), key)

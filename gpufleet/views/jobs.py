@@ -1,34 +1,47 @@
 """The Jobs view: one row per workload."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any, get_args
 
-from gpufleet.model import Job
+from gpufleet.model import Job, JobStatus
+from gpufleet.model.record import per_record
 from gpufleet.text import counted
-from gpufleet.views import figures
+from gpufleet.views import figures, table
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.context import ViewContext
-from gpufleet.views.memo import per_record
-from gpufleet.views.table import Column, Row, View, name_column, natural, word_key
+from gpufleet.views.table import (
+    Column,
+    Export,
+    Gauge,
+    Row,
+    TargetRows,
+    View,
+    attribute,
+    name_key,
+    natural,
+    word_key,
+)
 
 NAMED_NODES = 2
-# What may need a hand comes first.
+# Jobs that may need attention come first.
 _STATUS_ORDER = ("queued", "starting", "running", "terminating", "unknown", "failed", "succeeded")
 
 
 @per_record
-def _name_key(job: Job) -> str:
-    return natural(job.name)
-
-
-@per_record
 def _order(job: Job) -> str:
-    return f"{_standing(job.status, job.gpus)}{natural(job.name)}\0{job.id}"
+    return f"{_status_and_size(job.status, job.gpus)}{natural(job.name)}\0{job.id}"
 
 
 @lru_cache(maxsize=256)
-def _standing(status: str, gpus: float | None) -> str:
+def _status_and_size(status: str, gpus: float | None) -> str:
     rank = _STATUS_ORDER.index(status) if status in _STATUS_ORDER else 0
     return f"{rank}{1e9 - (gpus or 0):013.2f}"
+
+
+def _rows(jobs: Iterable[Job], context: ViewContext) -> list[Row]:
+    return [Row(job.id, job, _order(job), job.id) for job in jobs]
 
 
 def model_of(job: Job, context: ViewContext) -> str | None:
@@ -48,7 +61,7 @@ def _holds_nothing(job: Job) -> bool:
 
 
 def _load(job: Job, context: ViewContext) -> Cell:
-    return figures.NOTHING if _holds_nothing(job) else figures.load(context.snapshot.load_of(job), context)
+    return figures.NOTHING if _holds_nothing(job) else figures.load(context.load_of(job), context)
 
 
 def _cost(job: Job, context: ViewContext) -> Cell:
@@ -66,73 +79,77 @@ def _places(job: Job, context: ViewContext) -> Cell:
 
 def _note(job: Job, context: ViewContext) -> Cell:
     alert = figures.alert(context, job.provider, context.problem_of(job))
+    start = figures.expected_start(job, context)
+    queue = cell(f"queue {job.queue}" if job.queue and job.status == "queued" else None, "muted")
     if job.id in context.worst_problems:
-        return alert
+        return joined((alert, start, queue), " · ")
     exit_code = cell(f"exit {job.exit_code}", "bad") if job.exit_code else ()
     reason = job.hindrance.message if job.hindrance else job.reason
     if reason == f"exit code {job.exit_code}":
         reason = None
-    return joined((alert, exit_code, cell(reason), _places(job, context)), " · ")
+    return joined((alert, start, exit_code, cell(reason), queue, _places(job, context)), " · ")
 
 
+def _trend(job: Job, context: ViewContext) -> Cell:
+    return figures.trend(context.histories(context.snapshot.cards_of(job)), context, since=job.started_at)
+
+
+def lease_of(job: Job, context: ViewContext) -> Cell:
+    return () if job.finished else figures.lease(job.lease_expires_at, context)
+
+
+def _asked_for(job: Job, context: ViewContext) -> float | None:
+    return int(job.gpus) if isinstance(job.gpus, float) and job.gpus.is_integer() else job.gpus
+
+
+def _replicas(job: Job, context: ViewContext) -> list[dict[str, Any]]:
+    keys = ("name", "node", "hostname", "rank", "status", "exit_code")
+    return [{key: getattr(replica, key) for key in keys} for replica in job.replicas]
+
+
+def _metrics(context: ViewContext) -> Iterator[Gauge]:
+    counts = Counter((job.provider, job.status) for job in context.jobs)
+    listed = [provider.name for provider in context.snapshot.providers if provider.as_of]
+    jobs = [
+        ({"provider": name, "status": it}, counts[name, it]) for name in listed for it in get_args(JobStatus)
+    ]
+    yield Gauge("jobs", "Jobs by status.", jobs)
+
+
+_ANY_LEASE = table.any_has("jobs", "lease_expires_at")
 _COLUMNS: list[Column[Job]] = [
-    name_column("NAME", lambda job: job.name, _name_key),
-    Column("OWNER", lambda job, _: cell(job.owner) or figures.NOTHING, lambda job, _: job.owner, 5, least=11),
-    Column("PROVIDER", lambda job, _: cell(job.provider, "muted"), lambda job, _: job.provider, 8, least=10),
-    Column(
-        "NAMESPACE",
-        lambda job, _: cell(job.namespace, "muted"),
-        lambda job, _: job.namespace,
-        priority=11,
-        least=12,
-        wanted=lambda context: any(job.namespace for job in context.jobs),
-    ),
-    Column("KIND", lambda job, _: cell(job.kind, "muted"), lambda job, _: job.kind, 12, least=11),
-    Column(
-        "STATUS", lambda job, _: figures.status(job.status, job.raw_status), lambda it, _: it.status, least=9
-    ),
-    Column(
-        "GPUS",
-        lambda job, _: figures.number(job.gpus),
-        lambda job, _: job.gpus,
-        0,
-        "right",
-        largest_first=True,
-    ),
+    table.name_column("NAME", key=lambda job, _: name_key(job)),
+    table.text_column("OWNER", "owner", 5, least=11, tone="text", missing=figures.NOTHING),
+    table.text_column("PROVIDER", "provider", 8, least=10),
+    table.text_column("NAMESPACE", "namespace", 11, least=12, wanted=table.any_has("jobs", "namespace")),
+    table.text_column("KIND", "kind", 12, least=11),
+    table.status_column(least=9),
+    table.number_column("GPUS", "gpus"),
     Column("GPU", _model, lambda job, context: word_key(model_of(job, context)), priority=6, least=9),
-    Column(
-        "TREND",
-        lambda job, context: figures.trend(
-            context.histories(context.snapshot.cards_of(job)), context, since=job.started_at
-        ),
-        priority=7,
-        wanted=figures.has_history,
-    ),
-    Column("LOAD", _load, lambda job, context: context.job_loads.get(job.id), 2, "right", largest_first=True),
-    Column("$/H", _cost, lambda job, context: context.snapshot.cost_of(job), 3, "right", largest_first=True),
-    Column(
-        "LEASE",
-        lambda job, context: () if job.finished else figures.lease(job.lease_expires_at, context),
-        lambda job, _: job.lease_expires_at,
-        priority=9,
-        align="right",
-        wanted=lambda context: any(job.lease_expires_at for job in context.jobs),
-    ),
-    Column(
-        "AGE",
-        lambda job, context: figures.age(job.created_at, context),
-        lambda job, context: context.seconds_since(job.created_at),
-        priority=10,
-        align="right",
-    ),
+    Column("TREND", _trend, priority=7, wanted=figures.has_history),
+    table.figure_column("LOAD", _load, lambda job, context: context.load_of(job), 2),
+    table.figure_column("$/H", _cost, lambda job, context: context.snapshot.cost_of(job), 3),
+    Column("LEASE", lease_of, attribute("lease_expires_at"), 9, "right", wanted=_ANY_LEASE),
+    table.age_column("AGE", "created_at", 10),
     Column("NOTE", _note, priority=1, least=23),
 ]
-
-JOBS = View(
+_EXPORT: Export[Job] = Export(
+    "jobs",
+    "id provider namespace name kind status raw_status reason owner gpus cost_per_hour created_at "
+    "replicas load exit_code lease_expires_at launch_id queue starts_at",
+    {
+        "gpus": _asked_for,
+        "cost_per_hour": lambda job, context: context.snapshot.cost_of(job),
+        "load": lambda job, context: context.load_of(job),
+        "replicas": _replicas,
+    },
+)
+VIEW = View(
     name="jobs",
     title="Jobs",
     columns=_COLUMNS,
-    rows=lambda context: [Row(job.id, job) for job in sorted(context.jobs, key=_order)],
+    rows=TargetRows(lambda context: context.jobs, _rows),
     empty="No jobs that use GPUs.",
-    provider_of=lambda job: job.provider,
+    export=_EXPORT,
+    metrics=_metrics,
 )

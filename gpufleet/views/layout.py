@@ -17,7 +17,7 @@ RowCells = Mapping[str, Cell]  # by column title
 
 def row_cells(view: View[Any], columns: Sequence[Column[Any]], row: Row, context: ViewContext) -> RowCells:
     cells = {column.title: column.cell(row.record, context) for column in columns}
-    if view.is_stale(row, context):
+    if view.provider_of(row.record) in context.stale:
         return {title: tuple(Span(span.text, "muted") for span in spans) for title, spans in cells.items()}
     return cells
 

@@ -1,32 +1,33 @@
 """The Nodes view: one row per machine."""
 
+from collections import Counter
 from collections.abc import Iterable
 
-from gpufleet.model import Node
-from gpufleet.views import figures
+from gpufleet.model import CardState, Node
+from gpufleet.model.record import per_record
+from gpufleet.views import figures, table
 from gpufleet.views.cells import Cell, cell, fit, joined, merged
 from gpufleet.views.context import ViewContext
-from gpufleet.views.memo import per_record
-from gpufleet.views.table import Column, Row, View, name_column, natural, word_key
+from gpufleet.views.table import Column, Export, Getter, Row, TargetRows, View, attribute, name_key, word_key
 
 STRIP_WIDTH = 8
 NAMED_TENANTS = 3
+_ANY_LEASE = table.any_has("nodes", "lease_expires_at", "down_on_success")
 
 
 @per_record
-def name_key(node: Node) -> str:
-    return natural(node.name)
+def kinds_of_card(node: Node) -> tuple[tuple[tuple[str | None, CardState], int], ...]:
+    """How many cards it has of each model and state."""
+    return tuple(Counter([(card.model or node.gpu_model, card.state) for card in node.cards or ()]).items())
 
 
-@per_record
-def _order(node: Node) -> str:
-    return f"{node.provider}\0{name_key(node)}\0{node.key}"
-
-
-def in_order(nodes: Iterable[Node], context: ViewContext) -> list[Node]:
+def order_of(node: Node, context: ViewContext) -> str:
     """By provider, as the config lists them, and then by name."""
-    places = {provider.name: place for place, provider in enumerate(context.snapshot.providers)}
-    return sorted(sorted(nodes, key=_order), key=lambda node: places.get(node.provider, 0))
+    return f"{context.provider_places.get(node.provider, 0):04}{name_key(node)}\0{node.id}"
+
+
+def _rows(nodes: Iterable[Node], context: ViewContext) -> list[Row]:
+    return [Row(node.id, node, order_of(node, context), node.id) for node in nodes]
 
 
 def _cards(node: Node, context: ViewContext) -> Cell:
@@ -36,12 +37,12 @@ def _cards(node: Node, context: ViewContext) -> Cell:
     if counts.total > STRIP_WIDTH:
         strip = figures.state_bar(counts[1:], STRIP_WIDTH)
     else:
-        strip = merged(figures.card_mark(card, context) for card in node.cards)
+        strip = merged(figures.card_mark(card, context.snapshot.idle_below) for card in node.cards)
     used = "?" if counts.unknown else counts.used
     return fit(strip, STRIP_WIDTH) + cell(f" {used}", "text") + cell(f"/{counts.total}", "muted")
 
 
-def _free(node: Node) -> int | None:
+def _free(node: Node, context: ViewContext) -> int | None:
     return None if node.cards is None or (node.counts.unknown and not node.counts.free) else node.counts.free
 
 
@@ -78,75 +79,45 @@ def _model(node: Node, context: ViewContext) -> Cell:
     return figures.known(node.gpu_model) if node.has_gpus else figures.NOTHING
 
 
+def _count(state: str) -> Getter[Node]:
+    return lambda node, _: None if node.cards is None else getattr(node.counts, state)
+
+
 _COLUMNS: list[Column[Node]] = [
-    name_column("NAME", lambda node: node.name, name_key),
-    Column(
-        "PROVIDER", lambda node, _: cell(node.provider, "muted"), lambda node, _: node.provider, 5, least=10
-    ),
+    table.name_column("NAME", key=lambda node, _: name_key(node)),
+    table.text_column("PROVIDER", "provider", 5, least=10),
     Column("GPU", _model, lambda node, _: word_key(node.gpu_model), 1, least=9),
-    Column("CARDS", _cards, lambda node, _: node.counts.used, largest_first=True),
-    Column(
-        "FREE",
-        lambda node, _: figures.number(_free(node), "good"),
-        lambda node, _: _free(node),
-        priority=8,
-        align="right",
-        largest_first=True,
-    ),
+    Column("CARDS", _cards, attribute("counts.used"), largest_first=True),
+    table.number_column("FREE", _free, 8, lambda free: figures.number(free, "good")),
     Column("TREND", _trend, priority=7, wanted=figures.has_history),
-    Column(
-        "LOAD",
-        _load,
-        lambda node, _: node.load,
-        priority=4,
-        align="right",
-        largest_first=True,
-    ),
-    Column(
-        "$/H",
-        lambda node, _: figures.money(node.cost_per_hour),
-        lambda node, _: node.cost_per_hour,
-        priority=3,
-        align="right",
-        largest_first=True,
-    ),
-    Column(
-        "STATUS",
-        lambda node, _: figures.status(node.status, node.raw_status),
-        lambda it, _: it.status,
-        least=8,
-    ),
-    Column(
-        "LEASE",
-        lease_of,
-        lambda node, _: node.lease_expires_at,
-        priority=6,
-        align="right",
-        wanted=lambda context: any(node.lease_expires_at or node.down_on_success for node in context.nodes),
-    ),
-    Column(
-        "REGION",
-        lambda node, _: cell(node.region, "muted"),
-        lambda node, _: node.region,
-        priority=10,
-        least=14,
-        wanted=lambda context: any(node.region for node in context.nodes),
-    ),
-    Column(
-        "AGE",
-        lambda node, context: figures.age(node.created_at, context),
-        lambda node, context: context.seconds_since(node.created_at),
-        priority=9,
-        align="right",
-    ),
+    table.figure_column("LOAD", _load, attribute("load"), 4),
+    table.number_column("$/H", "cost_per_hour", 3, figures.money),
+    table.status_column(least=8),
+    Column("LEASE", lease_of, attribute("lease_expires_at"), 6, "right", wanted=_ANY_LEASE),
+    table.text_column("REGION", "region", 10, least=14, wanted=table.any_has("nodes", "region")),
+    table.age_column("AGE", "created_at", 9),
     Column("JOBS", _note, priority=2, least=16),
 ]
-
-NODES = View(
+_EXPORT: Export[Node] = Export(
+    "nodes",
+    "id provider name status raw_status reason gpu_model gpus gpus_used gpus_free gpus_unavailable "
+    "gpus_unknown slices load cost_per_hour cost_source region address created_at lease_expires_at "
+    "rented instance_type launch_id down_on_success",
+    {
+        "reason": lambda node, _: node.reason or node.fault,
+        "gpus": _count("total"),
+        **{f"gpus_{state}": _count(state) for state in figures.CARD_STATES},
+        "slices": lambda node, _: [
+            {"name": it.name, "total": it.total, "used": it.used} for it in node.slices
+        ],
+    },
+)
+VIEW = View(
     name="nodes",
     title="Nodes",
     columns=_COLUMNS,
-    rows=lambda context: [Row(node.id, node) for node in in_order(context.nodes, context)],
+    rows=TargetRows(lambda context: context.nodes, _rows),
     empty="No nodes with GPUs.",
-    provider_of=lambda node: node.provider,
+    export=_EXPORT,
+    needs_nodes=True,
 )

@@ -1,25 +1,27 @@
-"""The Overview's figures: what is free by model, and where the money goes."""
+"""The Overview: what is free by model, where the money goes, and the worst problems."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from typing import Any
 
-from gpufleet.model import CardState
+from gpufleet.fleet.problems import KINDS
+from gpufleet.model import CardState, Node
 from gpufleet.tasks.fit import largest_fit
 from gpufleet.text import counted
 from gpufleet.units import HOURS_PER_MONTH, dollars
-from gpufleet.views import figures
+from gpufleet.views import figures, problems, summary
 from gpufleet.views.cells import Cell, Span, cell, fit, flow, joined, width_of, wrap
-from gpufleet.views.census import kinds_of_card
 from gpufleet.views.context import ViewContext
-from gpufleet.views.grouping import Group, group_name, groups_of
-from gpufleet.views.layout import arrange, measure
-from gpufleet.views.summary import known_cost
-from gpufleet.views.table import Column, natural
+from gpufleet.views.groups import Group, group_name, groups_of
+from gpufleet.views.layout import arrange, measure, table_lines
+from gpufleet.views.nodes import kinds_of_card
+from gpufleet.views.table import Column, Row, natural
 
 SHORTEST_BAR, LONGEST_BAR = 8, 96
 LONGEST_GROUP_NAME = 16
 SPEND_GAP = 3
+PRINTED_WIDTH, PRINTED_SPENDERS, PRINTED_PROBLEMS = 80, 10, 10
 
 
 @dataclass
@@ -33,15 +35,20 @@ class Capacity:
         return sum(self.cards.values())
 
 
+def _capacity_kind(node: Node) -> tuple[Any, Any]:
+    return kinds_of_card(node), tuple(largest_fit([node]).items())
+
+
 def capacities(context: ViewContext) -> list[Capacity]:
     """By model, the most numerous first."""
     found: dict[str | None, Capacity] = {}
-    fits = largest_fit(context.nodes)
-    for node in context.nodes:
-        for model, state, count, _, _ in kinds_of_card(node):
+    kinds = context.nodes.tally(_capacity_kind)
+    largest = dict(sorted((fit for _, fits in kinds for fit in fits), key=lambda fit: fit[1]))
+    for (cards, _), nodes in kinds.items():
+        for (model, state), count in cards:
             if model not in found:
-                found[model] = Capacity(model, fits=fits.get(model))
-            found[model].cards[state] += count
+                found[model] = Capacity(model, fits=largest.get(model))
+            found[model].cards[state] += count * nodes
     return sorted(found.values(), key=lambda it: (-it.total, natural(it.model or "")))
 
 
@@ -50,7 +57,7 @@ def _used(capacity: Capacity, context: ViewContext) -> Cell:
     return (Span(str(used)), Span(f"/{capacity.total}", "muted"))
 
 
-def _sure_of(count: int, capacity: Capacity) -> Cell:
+def _at_least(count: int, capacity: Capacity) -> Cell:
     """Cards that cannot be read may be free as well."""
     if capacity.cards["unknown"]:
         return cell(f"{count}+", "good") if count else figures.UNKNOWN
@@ -61,10 +68,10 @@ _CAPACITY_COLUMNS: list[Column[Capacity]] = [
     Column("MODEL", lambda it, _: figures.known(it.model, "strong"), least=13),
     Column("", lambda it, _: cell(" " * LONGEST_BAR), least=SHORTEST_BAR),
     Column("USED", _used, align="right"),
-    Column("FREE", lambda it, _: _sure_of(it.cards["free"], it), align="right"),
+    Column("FREE", lambda it, _: _at_least(it.cards["free"], it), align="right"),
     Column("DOWN", lambda it, _: figures.number(it.cards["unavailable"], "bad"), priority=2, align="right"),
     Column(
-        "FITS", lambda it, _: figures.NOTHING if it.fits is None else _sure_of(it.fits, it), align="right"
+        "FITS", lambda it, _: figures.NOTHING if it.fits is None else _at_least(it.fits, it), align="right"
     ),
 ]
 
@@ -89,7 +96,7 @@ def capacity_lines(context: ViewContext, models: Sequence[Capacity], width: int,
 
 
 def _spend_totals(context: ViewContext, width: int) -> list[Cell]:
-    cost = known_cost(context)
+    cost = summary.known_cost(context)
     periods = (("h", 1), ("day", 24), ("mo", HOURS_PER_MONTH)) if cost is not None else (("h", 1),)
     parts = [
         (Span(dollars(None if cost is None else cost * hours), "strong"), Span(f"/{unit}", "muted"))
@@ -127,22 +134,48 @@ def _ranking(groups: Sequence[Group], width: int, height: int) -> list[Cell]:
     return lines
 
 
-def spenders(context: ViewContext) -> tuple[list[Group], list[Group]]:
-    return groups_of(context, "provider"), groups_of(context, "owner")
-
-
-def spend_lines(
-    context: ViewContext, groups: Sequence[Sequence[Group]], width: int, height: int
-) -> list[Cell]:
-    """The totals, and under them the rankings side by side."""
+def spend_lines(context: ViewContext, width: int, height: int) -> list[Cell]:
+    """The totals, and under them the rankings by provider and by owner, side by side."""
     lines = _spend_totals(context, width)
-    if known_cost(context) is None:
+    if summary.known_cost(context) is None:
         hint = "Set `rates` in the config to price the GPUs that you own." if context.totals.gpus else ""
         return lines + wrap(hint, width, "muted")
     if height - len(lines) > 6:
         lines.append(())
-    each = (width - SPEND_GAP * (len(groups) - 1)) // len(groups)
-    rankings = [_ranking(group, each, height - len(lines)) for group in groups]
+    each = (width - SPEND_GAP) // 2
+    rankings = [_ranking(groups_of(context, key), each, height - len(lines)) for key in ("provider", "owner")]
     for parts in zip_longest(*rankings, fillvalue=()):
         lines.append(joined((fit(part, each) for part in parts), " " * SPEND_GAP))
     return lines
+
+
+def printed_sections(context: ViewContext, width: int | None) -> list[list[Cell]]:
+    """For `--once`. Providers' errors are left to the caller, since they go to stderr."""
+    panel_width, line_width = min(width or PRINTED_WIDTH, PRINTED_WIDTH), width or 2 * PRINTED_WIDTH
+    badge = cell("SIMULATED" if summary.is_simulated(context) else None)
+    totals = [badge, *summary.card_totals(context), *summary.cost_totals(context)]
+    providers = [summary.health(provider, context) for provider in context.snapshot.providers]
+    models, rows = capacities(context), _headlines(context)
+    more = len(rows) - PRINTED_PROBLEMS
+    listed = table_lines(VIEW, context, rows[:PRINTED_PROBLEMS], width) if rows else []
+    return [
+        flow(totals, line_width) + flow(providers, line_width),
+        capacity_lines(context, models, panel_width, len(models) + 1),
+        spend_lines(context, panel_width, PRINTED_SPENDERS + 3),
+        listed + ([cell(f"+{more} more: --view problems")] if more > 0 else []),
+    ]
+
+
+def _headlines(context: ViewContext) -> list[Row]:
+    """The costliest first. A waiting job and an ending lease cost nothing yet, but one of each comes next."""
+    rows = [row for row in problems.VIEW.rows(context) if not row.record.snoozed_until]
+    firsts = {row.record.kind: row.id for row in reversed(rows)}
+    urgent = {row_id for kind, row_id in firsts.items() if KINDS[kind].headline}
+    return rows[:1] + sorted(rows[1:], key=lambda row: row.id not in urgent)
+
+
+*_FIGURES, _MESSAGE = problems.VIEW.columns
+_COLUMNS = [*_FIGURES, replace(_MESSAGE, least=44)]
+VIEW = replace(
+    problems.VIEW, name="overview", rows=_headlines, columns=_COLUMNS, export=None, needs_nodes=True
+)

@@ -1,14 +1,15 @@
 """The Prices view: every offer, by model and cheapest first."""
 
 import math
+from collections.abc import Iterator
 
 from gpufleet.catalogs import gpus
 from gpufleet.model import Offer
 from gpufleet.units import brief_duration
-from gpufleet.views import figures, glyphs
+from gpufleet.views import figures, glyphs, table
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.context import ViewContext
-from gpufleet.views.table import Column, Row, View, word_key
+from gpufleet.views.table import Column, Export, Gauge, Row, View, attribute, word_key
 
 
 def _memory(offer: Offer, context: ViewContext) -> float | None:
@@ -52,54 +53,52 @@ def _source(offer: Offer, context: ViewContext) -> Cell:
     return cell(offer.source + old, "muted" if offer.source == "live" else "warning")
 
 
+def _tier(offer: Offer, context: ViewContext) -> Cell:
+    return cell(offer.tier, "accent" if offer.owned else "muted")
+
+
+def _gibibytes(size: float | None) -> Cell:
+    return figures.measured(size, "G", "muted")
+
+
+def _metrics(context: ViewContext) -> Iterator[Gauge]:
+    prices: dict[tuple[str, str | None, str], float] = {}
+    for offer in context.offers:
+        kind, price = (offer.provider, offer.gpu_model, offer.tier), offer.price_per_gpu_hour
+        if offer.source == "live" and offer.available is not False and price is not None:
+            prices[kind] = min(price, prices.get(kind, price))
+    keys = ("provider", "model", "tier")
+    cheapest = [(dict(zip(keys, kind, strict=True)), price) for kind, price in prices.items()]
+    yield Gauge("offer_dollars_per_gpu_hour", "The lowest live price that is not sold out.", cheapest)
+
+
 _COLUMNS: list[Column[Offer]] = [
     Column("GPU", _model, lambda offer, _: word_key(offer.gpu_model), least=13),
-    Column(
-        "MEMORY",
-        lambda offer, context: figures.measured(_memory(offer, context), "G", "muted"),
-        _memory,
-        priority=7,
-        align="right",
-        largest_first=True,
-    ),
-    Column("GPUS", lambda offer, _: figures.number(offer.gpus), lambda offer, _: offer.gpus, align="right"),
-    Column("$/GPU-H", _price_per_gpu, lambda offer, _: offer.price_per_gpu_hour, align="right"),
-    Column(
-        "$/H", lambda it, _: figures.money(it.price_per_hour), lambda it, _: it.price_per_hour, 2, "right"
-    ),
-    Column("PROVIDER", lambda offer, _: cell(offer.provider), lambda offer, _: offer.provider, least=10),
-    Column("REGION", lambda offer, _: cell(offer.region, "muted"), lambda it, _: it.region, 5, least=10),
-    Column(
-        "TIER",
-        lambda offer, _: cell(offer.tier, "accent" if offer.owned else "muted"),
-        lambda offer, _: offer.tier,
-        priority=4,
-        least=9,
-    ),
-    Column("STOCK", _stock, lambda offer, _: offer.available, priority=1, least=10, largest_first=True),
-    Column("SOURCE", _source, lambda offer, context: context.seconds_since(offer.as_of), priority=3),
-    Column(
-        "CPUS",
-        lambda offer, _: figures.number(offer.cpus, "muted"),
-        lambda offer, _: offer.cpus,
-        priority=8,
-        align="right",
-        largest_first=True,
-    ),
-    Column(
-        "RAM",
-        lambda offer, _: figures.measured(offer.memory_gib, "G", "muted"),
-        lambda offer, _: offer.memory_gib,
-        priority=9,
-        align="right",
-        largest_first=True,
-    ),
+    table.number_column("MEMORY", _memory, 7, _gibibytes),
+    Column("GPUS", lambda offer, _: figures.number(offer.gpus), attribute("gpus"), align="right"),
+    Column("$/GPU-H", _price_per_gpu, attribute("price_per_gpu_hour"), align="right"),
+    Column("$/H", lambda it, _: figures.money(it.price_per_hour), attribute("price_per_hour"), 2, "right"),
+    table.text_column("PROVIDER", "provider", 0, least=10, tone="text"),
+    table.text_column("REGION", "region", 5, least=10),
+    Column("TIER", _tier, attribute("tier"), priority=4, least=9),
+    Column("STOCK", _stock, attribute("available"), priority=1, least=10, largest_first=True),
+    Column("SOURCE", _source, lambda offer, _: table.age_key(offer.as_of), priority=3),
+    table.number_column("CPUS", "cpus", 8, lambda cpus: figures.number(cpus, "muted")),
+    table.number_column("RAM", "memory_gib", 9, _gibibytes),
 ]
-
-PRICES = View(
+EXPORT: Export[Offer] = Export(
+    "offers",
+    "provider gpu_model gpus region tier price_per_hour price_per_gpu_hour available source as_of "
+    "gpu_memory_gib stock",
+)
+VIEW = View(
     name="prices",
     title="Prices",
     columns=_COLUMNS,
     rows=lambda context: [Row(offer.id, offer) for offer in sorted(context.offers, key=_order)],
     empty="No prices.",
+    provider_of=lambda offer: None,  # An offer has its own age, in SOURCE.
+    export=EXPORT,
+    metrics=_metrics,
+    needs_offers=True,
 )

@@ -1,14 +1,16 @@
 """The Problems view: what wastes money or keeps work waiting, costliest first."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator
 
 from gpufleet.fleet.problems import KINDS
 from gpufleet.model import Problem
+from gpufleet.text import plain
 from gpufleet.units import brief_duration, dollars
-from gpufleet.views import figures, glyphs
+from gpufleet.views import figures, glyphs, table
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.context import ViewContext
-from gpufleet.views.table import Column, Row, View, name_column, natural
+from gpufleet.views.table import Column, Export, Gauge, Row, View, attribute
 
 
 def _kind(problem: Problem, context: ViewContext) -> Cell:
@@ -32,58 +34,38 @@ def _message(problem: Problem, context: ViewContext) -> Cell:
     return stale + message
 
 
+def _age(problem: Problem, context: ViewContext) -> Cell:
+    return figures.age(problem.since, context) if problem.since else ()
+
+
+def _metrics(context: ViewContext) -> Iterator[Gauge]:
+    counts = Counter(problem.kind for problem in context.open_problems)
+    yield Gauge("problems", "Problems that are not snoozed.", [({"kind": it}, counts[it]) for it in KINDS])
+    wasted = context.wasted_per_hour
+    yield Gauge("wasted_dollars_per_hour", "What the problems waste, each dollar once.", [({}, wasted)])
+
+
 _COLUMNS: list[Column[Problem]] = [
-    Column("KIND", _kind, lambda problem, _: problem.kind),
-    name_column("NAME", lambda it: it.name, lambda it: natural(it.name)),
-    Column(
-        "OWNER", lambda problem, _: cell(problem.owner) or figures.NOTHING, lambda it, _: it.owner, 3, least=8
+    Column("KIND", _kind, attribute("kind")),
+    table.name_column("NAME"),
+    table.text_column("OWNER", "owner", 3, least=8, tone="text", missing=figures.NOTHING),
+    table.text_column("PROVIDER", "provider", 5, least=10),
+    table.figure_column(
+        "PER DAY", lambda it, _: _amount(it, it.cost_per_hour, 24), attribute("cost_per_hour"), 1
     ),
-    Column("PROVIDER", lambda it, _: cell(it.provider, "muted"), lambda it, _: it.provider, 5, least=10),
-    Column(
-        "PER DAY",
-        lambda problem, _: _amount(problem, problem.cost_per_hour, hours=24),
-        lambda problem, _: problem.cost_per_hour,
-        priority=1,
-        align="right",
-        largest_first=True,
-    ),
-    Column(
-        "LOST",
-        lambda problem, _: _amount(problem, problem.cost_so_far),
-        lambda problem, _: problem.cost_so_far,
-        priority=2,
-        align="right",
-        largest_first=True,
-    ),
-    Column(
-        "FOR",
-        lambda problem, context: figures.age(problem.since, context) if problem.since else (),
-        lambda problem, context: context.seconds_since(problem.since),
-        priority=4,
-        align="right",
-        largest_first=True,
-    ),
+    table.figure_column("LOST", lambda it, _: _amount(it, it.cost_so_far), attribute("cost_so_far"), 2),
+    table.figure_column("FOR", _age, lambda problem, _: table.age_key(problem.since), 4),
     Column("PROBLEM", _message, least=30),
 ]
-
-PROBLEMS = View(
+_KEYS = "kind subject message cost_per_hour name provider owner cost_so_far since snoozed_until details"
+VIEW = View(
     name="problems",
     title="Problems",
     columns=_COLUMNS,
     rows=lambda context: [Row(f"problem/{problem.key}", problem) for problem in context.problems],
     empty="No problems.",
-    provider_of=lambda problem: problem.provider,
-)
-
-
-def _headlines(context: ViewContext) -> list[Row]:
-    """The costliest first. A waiting job and an ending lease cost nothing yet, but one of each comes next."""
-    rows = [row for row in PROBLEMS.rows(context) if not row.record.snoozed_until]
-    firsts = {row.record.kind: row.id for row in reversed(rows)}
-    urgent = {row_id for kind, row_id in firsts.items() if KINDS[kind].headline}
-    return rows[:1] + sorted(rows[1:], key=lambda row: row.id not in urgent)
-
-
-HEADLINE_PROBLEMS = replace(
-    PROBLEMS, name="overview", rows=_headlines, columns=[*_COLUMNS[:-1], replace(_COLUMNS[-1], least=44)]
+    export=Export("problems", _KEYS, {"details": lambda it, _: [plain(line) for line in it.details]}),
+    metrics=_metrics,
+    needs_offers=True,  # A waiting job's problem names where it would fit.
+    lists_problems=True,
 )

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gpufleet.model import Gpu, Job, Node, Replica
 from gpufleet.text import counted
-from gpufleet.views import figures, glyphs
+from gpufleet.views import figures, glyphs, table
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.context import ViewContext
-from gpufleet.views.table import Column, Row, View, name_column, natural
+from gpufleet.views.table import Column, Row, View, attribute
 
 STRAGGLER_POINTS = 20  # of load, below the median of the job's ranks
 METER_WIDTH = 12
@@ -58,31 +58,26 @@ def _note(rank: Rank, context: ViewContext) -> Cell:
     return joined(notes, " · ")
 
 
+def _node(rank: Rank, context: ViewContext) -> Cell:
+    return cell(rank.node.name) if rank.node else figures.NOTHING
+
+
+def _load(rank: Rank, context: ViewContext) -> Cell:
+    return figures.load(rank.load, context) if rank.replica.gpus else figures.NOTHING
+
+
+def _trend(rank: Rank, context: ViewContext) -> Cell:
+    return figures.trend(context.histories(rank.cards), context, steps=TREND_STEPS)
+
+
 _COLUMNS: list[Column[Rank]] = [
-    Column("RANK", lambda it, _: cell(str(it.replica.rank)), lambda it, _: it.replica.rank, align="right"),
-    name_column("NAME", lambda it: it.replica.name, lambda it: natural(it.replica.name)),
-    Column(
-        "NODE",
-        lambda it, _: cell(it.node.name if it.node else None) or figures.NOTHING,
-        priority=3,
-        least=12,
-        keeps_end=True,
-    ),
-    Column("STATUS", lambda it, _: figures.status(it.replica.status), lambda it, _: it.replica.status),
+    Column("RANK", lambda it, _: cell(str(it.replica.rank)), attribute("replica.rank"), align="right"),
+    table.name_column("NAME", "replica.name"),
+    Column("NODE", _node, priority=3, least=12, keeps_end=True),
+    Column("STATUS", lambda it, _: figures.status(it.replica.status), attribute("replica.status")),
     Column("GPUS", lambda it, _: figures.number(it.replica.gpus), priority=5, align="right"),
-    Column(
-        "TREND",
-        lambda rank, context: figures.trend(context.histories(rank.cards), context, steps=TREND_STEPS),
-        priority=6,
-        wanted=figures.has_history,
-    ),
-    Column(
-        "LOAD",
-        lambda rank, context: figures.load(rank.load, context) if rank.replica.gpus else figures.NOTHING,
-        lambda rank, _: rank.load,
-        priority=1,
-        align="right",
-    ),
+    Column("TREND", _trend, priority=6, wanted=figures.has_history),
+    Column("LOAD", _load, attribute("load"), priority=1, align="right"),
     Column("", _meter, priority=4, wanted=figures.has_history),
     Column("NOTE", _note, priority=2, least=12),
     Column("HOSTNAME", lambda rank, _: cell(rank.replica.hostname, "muted"), priority=7, least=24),
@@ -92,10 +87,8 @@ _COLUMNS: list[Column[Rank]] = [
 def replicas_view(job: Job) -> View[Rank]:
     def rows(context: ViewContext) -> list[Row]:
         current = context.snapshot.find_job(job.id)
-        ranks = ranks_of(current, context) if current else []
-        return [
-            Row(f"{job.id}/{it.replica.rank}/{it.replica.name}", it) for it in ranks if _passes(it, context)
-        ]
+        ranks = (it for it in ranks_of(current, context) if _passes(it, context)) if current else ()
+        return [Row(f"{job.id}/{it.replica.rank}/{it.replica.name}", it) for it in ranks]
 
     return View(
         name="replicas",

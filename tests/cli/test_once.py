@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from datetime import datetime
+from datetime import UTC, datetime
 from types import NoneType
 
 import pytest
@@ -12,6 +12,8 @@ import pytest
 from gpufleet.errors import ProviderError
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.model import Node, cards
+from gpufleet.secret import MASK, Secret
+from gpufleet.views import TABS
 from tests.support.plugins import inventory
 from tests.support.rows import job, node, offer
 
@@ -230,6 +232,39 @@ def test_check_exits_4_whatever_is_printed(run, canned, format):
         ran = run("--once", "--check", "--format", format, *view, expect=4)
         assert re.search("unhealthy|--check found 1 problem", ran.out + ran.err)
     run("--once", "--format", format, expect=0)
+
+
+@pytest.mark.parametrize("view", TABS)
+def test_a_filter_that_matches_nothing_says_so(run, canned, view):
+    canned(prod=inventory(DEAD))
+    ran = run("--once", "--view", view, "--filter", "no-such-thing")
+    assert (ran.out, ran.err) == ("", "Nothing here matches the filter /no-such-thing\n")
+
+
+def test_groups_are_a_view_like_the_others(run, canned):
+    canned(prod=inventory(DEAD))
+    assert rows_of(run("--view", "groups", "--format", "csv"))[0]["key"] == "owner"
+    by_model = run("--view", "groups", "--group-by", "model", "--format", "csv")
+    assert by_model.out == run("--group-by", "model", "--format", "csv").out
+
+
+def test_a_job_has_its_queue_and_estimated_start_last(run, canned):
+    waiting = job("sft", status="queued", queue="research", starts_at=datetime(2099, 1, 2, tzinfo=UTC))
+    canned(prod=inventory(jobs=[waiting, job("other")]))
+    (row,) = rows_of(run("--view", "jobs", "--format", "csv", "--filter", "queue:research"))
+    assert list(row.items())[-2:] == [("queue", "research"), ("starts_at", "2099-01-02T00:00:00Z")]
+    jobs = run("--view", "jobs", "--format", "json").json["jobs"]
+    assert [(it["queue"], it["starts_at"]) for it in jobs] == [("research", row["starts_at"]), (None, None)]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_secret_that_is_a_name_is_masked_in_every_view(run, canned, format):
+    name = Secret('h5j1-"8wq4bb7').reveal()
+    host = node(name, used=1, holder=name, status="down")
+    canned(prod=inventory(host, jobs=[job(name, [host], namespace=name)]))
+    printed = "".join(run("--view", view, "--format", format).out for view in TABS)
+    assert MASK in printed
+    assert "8wq4bb7" not in printed
 
 
 def test_check_sees_idle_machines_under_any_view(run):

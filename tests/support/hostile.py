@@ -114,7 +114,7 @@ class Hostile(Provider):
         raise ProviderError(TEXT, TEXT)
 
     def offers(self, deadline, gpus=None):
-        return [filled(Offer, gpus=4, price_per_hour=1.0, available=True)]
+        return [filled(Offer, gpus=4, pool=None, price_per_hour=1.0, available=True)]
 
     def plan(self, task, offer, launch_id):
         request = {TEXT: TEXT, "env": dict(task.env), "secrets": dict(task.secrets)}

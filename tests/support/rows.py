@@ -17,6 +17,9 @@ from gpufleet.model import (
     cards,
     job_id,
 )
+from gpufleet.views import TABS
+from gpufleet.views.context import ViewContext
+from gpufleet.views.sorting import SortedRows
 
 NOW = datetime(2026, 3, 1, 12, tzinfo=UTC)
 
@@ -70,3 +73,10 @@ def snapshot(nodes=(), jobs=(), **more):
     names = dict.fromkeys(row.provider for row in (*nodes, *jobs))
     providers = [ProviderState(name=name, type="test", status="ok", as_of=NOW) for name in names]
     return Snapshot(taken_at=NOW, nodes=nodes, jobs=jobs, **{"providers": providers, **more})
+
+
+def select_rows(view, fleet, filter_text="", *, show_all=False, sort=None):
+    """`view` is a registered view's name."""
+    table = SortedRows(TABS[view].load(), sort)
+    table.update(ViewContext(fleet, filter_text, show_all))
+    return table.rows

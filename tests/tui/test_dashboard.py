@@ -58,7 +58,7 @@ async def test_keys_typed_into_the_filter_are_never_commands(fleet):
     async with dashboard(fleet, view="nodes") as user:
         await user.type("/q4x")
         await user.press("left", "backspace")
-        assert "Nothing here matches /qx" in user.text
+        assert "Nothing here matches the filter /qx" in user.text
 
 
 async def test_a_bad_filter_says_why_and_is_not_accepted(fleet):
@@ -179,7 +179,7 @@ async def test_low_credit_shows_how_long_it_lasts(folders):
 
 async def test_the_fleets_notices_are_shown(fleet):
     async with dashboard(fleet) as user:
-        fleet.notify(Notice("The lease of [/x] ends in 5m"))
+        fleet.on_notice(Notice("The lease of [/x] ends in 5m"))
         await user.sees("The lease of [/x] ends in 5m")
 
 

@@ -141,7 +141,7 @@ async def test_the_cursor_keeps_up_while_rows_come_and_go(folders):
 @pytest.mark.parametrize(("key", "wants_demo"), [("enter", True), ("q", None)])
 async def test_the_welcome_screen_says_what_was_looked_for_and_offers_the_demo(key, wants_demo, folders):
     with fleet_of(None, folders) as fleet:
-        fleet.looked_for = {"kubernetes": "~/.kube/config", "runpod": "RUNPOD_API_KEY"}
+        fleet.looked_for = lambda: {"kubernetes": "~/.kube/config", "runpod": "RUNPOD_API_KEY"}
         app = WelcomeApp(fleet, ascii=False)
         async with app.run_test() as pilot:
             await User(pilot).sees("RUNPOD_API_KEY")

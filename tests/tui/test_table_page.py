@@ -1,16 +1,32 @@
+import pytest
+
 from gpufleet.model import ProviderState
+from gpufleet.tui.keys import Keymap
+from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.table import TablePage
+from gpufleet.tui.preferences import Preferences
+from gpufleet.views import TABS
+from gpufleet.views.cells import text_of
 from gpufleet.views.context import ViewContext
-from gpufleet.views.nodes import NODES
+from gpufleet.views.nodes import VIEW
 from tests.support.rows import node, snapshot
 
 
 def test_the_first_row_is_selected_when_the_last_provider_arrives_and_never_again():
     slow = ProviderState(name="prod", type="test", status="loading")
     loading = ViewContext(snapshot([node("c")], providers=[slow]))
-    page = TablePage(NODES, loading)
+    page = TablePage(VIEW, loading)
     page.update(loading)
     page.update(ViewContext(snapshot([node("b"), node("c")])))
     assert page.record.name == "b"
     page.update(ViewContext(snapshot([node("a"), node("b"), node("c")])))
     assert page.record.name == "b"
+
+
+@pytest.mark.parametrize("tab", TABS)
+def test_every_tab_says_when_nothing_matches_the_filter(tab):
+    keymap, start = Keymap({}, read_only=False), Preferences(view=tab)
+    navigator = Navigator(snapshot([node("a")]), keymap, start, filter_text="zz", show_all=False)
+    text = "\n".join(text_of(line.spans) for line in navigator.page.lines((), 100, 20))
+    assert "Nothing here matches the filter /zz" in text
+    assert "No " not in text

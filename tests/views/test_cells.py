@@ -2,11 +2,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from gpufleet.text import without_controls
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Span, cell, cut_middle, fit, text_of, text_width, wrap
 from gpufleet.views.figures import BUSY, CARD_STATES, IDLE, LIGHT, UNMEASURED, shares
 
-TEXT = st.text(alphabet="ab 学习é\u0301🚀■…", max_size=30)
+TEXT = st.lists(st.sampled_from([*"ab 学习é\u0301🚀■…", "⚠️", "👩‍💻"]), max_size=30).map("".join)
 
 
 @settings(derandomize=True, deadline=None)
@@ -34,7 +35,7 @@ def test_wrapping_loses_nothing(text, width):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.text())
+@given(st.text().map(without_controls) | TEXT)
 def test_ascii_keeps_every_width(text):
     assert glyphs.to_ascii(text).isascii()
     assert len(glyphs.to_ascii(text)) == text_width(text)

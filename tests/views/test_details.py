@@ -63,3 +63,10 @@ def test_a_jobs_chart_leaves_out_what_its_cards_did_before_it():
     new = job("new", [host], started_at=NOW - timedelta(seconds=60))
     text = details(new, snapshot([host], [new], history={(host.id, 0): history([0, 0, 0, 80, 90])}))
     assert "mean 85%  peak 90%" in text
+
+
+def test_a_waiting_job_has_its_queue_and_the_schedulers_estimate():
+    waiting = job("sft", status="queued", queue="research", starts_at=NOW + timedelta(hours=3))
+    text = " ".join(details(waiting, snapshot(jobs=[waiting])).split())
+    assert "Queue research" in text
+    assert "Estimate starts in ~3h" in text

@@ -3,16 +3,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.errors import UsageError
-from gpufleet.views.catalog import VIEWS, select_rows
+from gpufleet.views.context import ViewContext
 from gpufleet.views.filter_terms import KEYS
-from gpufleet.views.filtering import narrow
-from tests.support.rows import job, node, offer, problem, snapshot
+from tests.support.rows import job, node, offer, problem, select_rows, snapshot
 
 HELD = node("h-1", used=2, free=6, holder="llama", cost_per_hour=16.0, labels={"pool": "train"})
 DOWN = node("h-2", free=0, used=8, status="down", raw_status="NotReady", cost_per_hour=16.0)
 SMALL = node("a-1", free=1, gpu_model="A10", provider="prod-eu", region="eu-west", cost_per_hour=1.0)
 LARGE = node("a-2", free=4, gpu_model="A100-80GB-SXM", provider="cloud", rented=True, owner="vision")
-LLAMA = job("llama", [HELD], owner="speech", namespace="ml")
+LLAMA = job("llama", [HELD], owner="speech", namespace="ml", queue="batch")
 FLEET = snapshot(
     [HELD, DOWN, SMALL, LARGE, node("cpu-1", free=0, gpu_model=None)],
     [LLAMA, job("sweep", status="queued", owner="vision", gpu_model="A100"), job("web", gpus=0)],
@@ -23,7 +22,7 @@ FLEET = snapshot(
 
 
 def names(view, text, **options):
-    return {row.record.name for row in select_rows(VIEWS[view], FLEET, filter_text=text, **options)}
+    return {row.record.name for row in select_rows(view, FLEET, filter_text=text, **options)}
 
 
 @pytest.mark.parametrize(
@@ -50,6 +49,9 @@ def names(view, text, **options):
         ("jobs", "gpu:h100", {"llama"}),
         ("jobs", "node:h-1", {"llama"}),
         ("jobs", "ns:ml", {"llama"}),
+        ("jobs", "queue:batch", {"llama"}),
+        ("jobs", "!queue:batch", {"sweep"}),
+        ("nodes", "queue:batch", {"h-1"}),
         ("jobs", "idle", {"llama"}),
         ("jobs", "status:queued,starting", {"sweep"}),
         ("problems", "kind:idle", {"llama"}),
@@ -68,30 +70,30 @@ def test_rows_without_gpus_are_shown_on_request():
 
 @pytest.mark.parametrize(("text", "count"), [("llama", 2), ("h-1 status:free", 6), ("h-1 !owner:speech", 6)])
 def test_cards_are_filtered_one_by_one(text, count):
-    assert len(select_rows(VIEWS["gpus"], FLEET, filter_text=text)) == count
+    assert len(select_rows("gpus", FLEET, filter_text=text)) == count
 
 
 def test_offers_are_filtered_by_stock():
-    (row,) = select_rows(VIEWS["prices"], FLEET, filter_text="status:sold-out")
+    (row,) = select_rows("prices", FLEET, filter_text="status:sold-out")
     assert row.record.gpu_model == "L4"
 
 
 def test_an_unknown_key_names_the_valid_ones():
     with pytest.raises(UsageError, match=r"'provder'.*provider, status"):
-        narrow(FLEET, "provder:prod", False)
+        ViewContext(FLEET, "provder:prod")
 
 
 def test_a_filter_narrows_totals_problems_and_waste_alike():
-    narrowed = narrow(FLEET, "h-1", False)
+    narrowed = ViewContext(FLEET, "h-1")
     assert (narrowed.totals.gpus, narrowed.totals.cost_per_hour) == (8, 16.0)
     assert [it.name for it in narrowed.problems] == ["llama"]
     assert narrowed.wasted_per_hour == 4.0
 
 
 def test_a_job_keeps_its_cost_when_its_node_is_filtered_out():
-    narrowed = narrow(FLEET, "status:running", False)
+    narrowed = ViewContext(FLEET, "status:running")
     assert not narrowed.nodes
-    assert narrowed.cost_of(LLAMA) == 4.0
+    assert narrowed.snapshot.cost_of(LLAMA) == 4.0
 
 
 VALUES = st.sampled_from(
@@ -107,7 +109,7 @@ def ids(view, text):
 @settings(derandomize=True, deadline=None)
 @given(TERMS, TERMS)
 def test_negation_is_the_complement_and_terms_intersect(one, other):
-    for view in VIEWS.values():
+    for view in ("nodes", "gpus", "jobs", "prices", "problems"):
         assert ids(view, f"!{one}") == ids(view, "") - ids(view, one)
         assert ids(view, f"{one} {other}") == ids(view, one) & ids(view, other)
 
@@ -116,7 +118,7 @@ def test_negation_is_the_complement_and_terms_intersect(one, other):
 @given(st.text() | st.text(alphabet='gpu:name!",*[]\\ h1'))
 def test_any_text_narrows_or_is_refused(text):
     try:
-        narrowed = narrow(FLEET, text, False)
+        narrowed = ViewContext(FLEET, text)
     except UsageError:
         return
-    assert {it.id for it in narrowed.nodes} == ids(VIEWS["nodes"], text) <= ids(VIEWS["nodes"], "")
+    assert {it.id for it in narrowed.nodes} == ids("nodes", text) <= ids("nodes", "")

@@ -1,8 +1,8 @@
 import pytest
 
-from gpufleet.errors import UsageError
-from gpufleet.views.filtering import narrow
-from gpufleet.views.grouping import GROUP_KEYS, group_by
+from gpufleet.views import GROUP_KEYS
+from gpufleet.views.context import ViewContext
+from gpufleet.views.groups import groups_of
 from tests.support.rows import job, node, snapshot
 
 SHARED = node("shared", used=2, free=6, holder="llama", load=80, cost_per_hour=16.0)
@@ -18,8 +18,12 @@ FLEET = snapshot(
 )
 
 
-def by_name(fleet, key):
-    return {group.name: group for group in group_by(fleet, key)}
+def group_by(fleet, key, filter_text=""):
+    return groups_of(ViewContext(fleet, filter_text), key)
+
+
+def by_name(*how):
+    return {group.name: group for group in group_by(*how)}
 
 
 def test_an_owner_has_their_share_of_each_node_with_unpriced_gpus_beside_it():
@@ -57,9 +61,4 @@ def test_a_card_that_two_processes_share_is_paid_for_once():
 
 
 def test_cards_of_a_job_that_is_filtered_out_are_not_called_unheld():
-    assert by_name(narrow(FLEET, "status:ready", False), "owner")["(not held)"].gpus == 6
-
-
-def test_an_unknown_key_is_refused():
-    with pytest.raises(UsageError, match="owner, namespace, provider, model"):
-        group_by(FLEET, "colour")
+    assert by_name(FLEET, "owner", "status:ready")["(not held)"].gpus == 6

@@ -6,13 +6,12 @@ from gpufleet.model import ProviderState, cards
 from gpufleet.views.cells import text_of, width_of
 from gpufleet.views.context import ViewContext
 from gpufleet.views.fleet_map import fleet_map
-from gpufleet.views.overview import spend_lines, spenders
-from gpufleet.views.plain import render_overview
+from gpufleet.views.overview import printed_sections, spend_lines
 from tests.support.rows import node, snapshot
 
 
 def overview(fleet):
-    return render_overview(fleet, width=80, ascii=False)
+    return "\n".join(text_of(line) for lines in printed_sections(ViewContext(fleet), 80) for line in lines)
 
 
 def test_it_says_what_is_free_and_the_largest_job_that_fits():
@@ -28,7 +27,7 @@ def test_spend_has_the_unpriced_gpus_beside_it():
 
 def test_a_narrow_ranking_keeps_the_cents_of_small_amounts():
     context = ViewContext(snapshot([node("pod", free=1, cost_per_hour=0.7)]))
-    lines = spend_lines(context, spenders(context), 33, 6)
+    lines = spend_lines(context, 33, 6)
     assert re.fullmatch(r"prod +0.70 +\(not held\) +0.70", text_of(lines[-1]))
 
 

@@ -1,14 +1,18 @@
 from datetime import timedelta
 
 import pytest
+from rich.cells import cell_len
 
 from gpufleet.model import NO_SAMPLE, ProviderState, cards
-from gpufleet.views.catalog import VIEWS, select_rows
+from gpufleet.views import TABS
 from gpufleet.views.cells import text_of, text_width
 from gpufleet.views.context import ViewContext
-from gpufleet.views.plain import render_table
-from gpufleet.views.table import Sort
-from tests.support.rows import NOW, history, job, node, offer, problem, snapshot
+from gpufleet.views.glyphs import to_ascii
+from gpufleet.views.layout import table_lines
+from gpufleet.views.table import Sort, why_empty
+from tests.support.rows import NOW, history, job, node, offer, problem, select_rows, snapshot
+
+VIEWS = {name: tab.load() for name, tab in TABS.items()}
 
 
 def cells(view, fleet):
@@ -18,8 +22,10 @@ def cells(view, fleet):
     return [{it.title: text_of(it.cell(row.record, context)) for it in VIEWS[view].columns} for row in rows]
 
 
-def table(view, fleet, width=None, ascii=False):
-    return render_table(VIEWS[view], fleet, select_rows(VIEWS[view], fleet), width=width, ascii=ascii)
+def table(view, fleet, width=None):
+    return "\n".join(
+        map(text_of, table_lines(VIEWS[view], ViewContext(fleet), select_rows(view, fleet), width))
+    )
 
 
 def test_what_is_not_known_is_a_question_mark_and_never_zero():
@@ -106,7 +112,9 @@ def test_long_names_that_differ_at_the_end_can_be_told_apart():
 
 def test_a_failed_provider_does_not_give_a_table_that_is_simply_empty():
     failed = ProviderState(name="prod", type="test", status="error")
-    assert "prod could not be fully read" in table("nodes", snapshot(providers=[failed]))
+    for filter_text in ("", "h100"):
+        context = ViewContext(snapshot(providers=[failed]), filter_text)
+        assert "prod could not be fully read" in why_empty(context, "No nodes.")
 
 
 def test_names_sort_naturally():
@@ -117,7 +125,7 @@ def test_names_sort_naturally():
 @pytest.mark.parametrize(("descending", "expected"), [(False, "cba"), (True, "bca")])
 def test_unknown_values_sort_last_in_both_directions(descending, expected):
     fleet = snapshot([node("a"), node("b", cost_per_hour=9.0), node("c", cost_per_hour=0.0)])
-    rows = select_rows(VIEWS["nodes"], fleet, sort=Sort("$/H", descending))
+    rows = select_rows("nodes", fleet, sort=Sort("$/H", descending))
     assert "".join(row.record.name for row in rows) == expected
 
 
@@ -130,10 +138,10 @@ MIXED = snapshot(
 )
 
 
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("view", VIEWS)
 def test_every_column_sorts_rows_with_missing_values(view):
     everything = {row.id for row in select_rows(view, MIXED)}
-    for column in view.columns:
+    for column in VIEWS[view].columns:
         assert {row.id for row in select_rows(view, MIXED, sort=Sort(column.title))} == everything
 
 
@@ -141,7 +149,7 @@ def test_every_column_sorts_rows_with_missing_values(view):
 @pytest.mark.parametrize("width", [50, 76, 120, 200])
 def test_a_table_keeps_to_its_width_with_one_line_a_row(view, width):
     lines = table(view, MIXED, width).splitlines()
-    assert len(lines) == 1 + len(select_rows(VIEWS[view], MIXED))
+    assert len(lines) == 1 + len(select_rows(view, MIXED))
     assert max(map(text_width, lines)) <= width
 
 
@@ -154,4 +162,27 @@ def test_columns_are_dropped_by_priority_and_only_for_a_width():
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_ascii_tables_hold_nothing_else(view):
-    assert table(view, MIXED, ascii=True).isascii()
+    assert to_ascii(table(view, MIXED)).isascii()
+
+
+@pytest.mark.parametrize("width", [None, 50])
+@pytest.mark.parametrize("ascii", [False, True])
+def test_columns_line_up_after_emoji(width, ascii):
+    names = ["plain", "⚠️-hot", "👩‍💻-dev", "👩‍💻" * 30, "1️⃣⚠️" * 15, "dangling\u200d", "学习"]
+    text = table("nodes", snapshot([node(name) for name in names]), width)
+    rows = (to_ascii(text) if ascii else text).splitlines()[1:]
+    assert len({cell_len(row[: row.index("ready")]) for row in rows}) == 1
+    assert all(row.count("👩") == row.count("💻") for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("status", "minutes", "note"),
+    [
+        ("queued", 9, "starts in ~9m · queue gpu"),
+        ("queued", -1, "due to start · queue gpu"),
+        ("running", 9, ""),
+    ],
+)
+def test_a_waiting_job_shows_its_queue_and_estimated_start(status, minutes, note):
+    one = job("sft", status=status, queue="gpu", starts_at=NOW + timedelta(minutes=minutes))
+    assert cells("jobs", snapshot(jobs=[one]))[0]["NOTE"] == note

@@ -15,6 +15,7 @@ from gpufleet.model import Job, Node, Snapshot, Target
 from gpufleet.sdk.actions import TEARDOWN
 from gpufleet.sdk.protocols import EnforcesLeases
 from gpufleet.tasks.policy import Policy
+from gpufleet.text import plain_name
 from gpufleet.units import exact_duration
 
 UNENFORCED = "Nothing is enforcing leases now. Keep a dashboard open, or run `gpufleet reap` from cron."
@@ -95,7 +96,7 @@ class Leases:
             id=target.id,
             provider=target.provider,
             account=self._collector.account_of(target.provider),
-            name=target.name,
+            name=plain_name(target.name),
             at=now,
             rented=isinstance(target, Node),
             expires_at=expires_at,

@@ -19,7 +19,7 @@ from gpufleet.fleet.store.journal import Journal
 from gpufleet.model import Job, Node, Target
 from gpufleet.sdk.actions import ActionSpec
 from gpufleet.sdk.protocols import ConfirmsTeardown, Progress
-from gpufleet.text import plain
+from gpufleet.text import plain, plain_name
 
 # With the listing before it, a command that cannot confirm still ends within two minutes.
 CONFIRM_SECONDS = 85
@@ -168,7 +168,7 @@ class Removal:
             id=os.urandom(6).hex(),
             provider=target.provider,
             account=listing.account if listing else "",
-            name=target.name,
+            name=plain_name(target.name),
             at=now,
             rented=isinstance(target, Node),
             gpu_model=target.gpu_model,

@@ -6,6 +6,8 @@ from gpufleet.documents import nearest
 from gpufleet.errors import NotListed, UsageError
 from gpufleet.fleet.store.entries import Launch
 from gpufleet.model import Job, Node, Snapshot, Target
+from gpufleet.secret import MASK
+from gpufleet.text import id_tag, plain_name
 
 MOST_CANDIDATES_SHOWN = 20
 
@@ -19,6 +21,8 @@ def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> l
         return [target]
     everything: list[Target] = [*snapshot.nodes, *snapshot.jobs]
     found = [target for target in everything if name in _names_of(target)]
+    if MASK in name:  # An id as `plain_name` printed it, with a secret masked.
+        found += [target for target in everything if name.endswith(id_tag(target.id))]
     machines = {target.id for target in found if isinstance(target, Node) and target.rented}
     found = [target for target in found if isinstance(target, Node) or machines.isdisjoint(target.nodes)]
     launched = [
@@ -31,7 +35,7 @@ def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> l
         return list(cluster.values())
     if not found:
         raise _not_found(snapshot, name, everything)
-    lines = [f"  {target.id} ({target.status})" for target in found[:MOST_CANDIDATES_SHOWN]]
+    lines = [f"  {plain_name(target.id)} ({target.status})" for target in found[:MOST_CANDIDATES_SHOWN]]
     lines += [
         f"  {launch.target or 'a launch'} (launched from here; {launch.provider} could not be read)"
         for launch in open_launches

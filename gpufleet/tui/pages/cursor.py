@@ -1,41 +1,44 @@
 """The selected row and the marked ones. They are held by id, so a refresh never moves them to another row."""
 
-from collections.abc import Sequence
-
+from gpufleet.views.sorting import SortedRows
 from gpufleet.views.table import Row
 
 
 class Cursor:
-    def __init__(self) -> None:
-        self.rows: Sequence[Row] = ()
+    def __init__(self, table: SortedRows) -> None:
         self.position = 0
-        self.marks: set[str] = set()
+        self.marks: dict[str, Row] = {}  # by id
         self.moved = False  # by the user
-        self._id: str | None = None
+        self._table = table
+        self._selected: Row | None = None
+
+    @property
+    def rows(self) -> list[Row]:
+        return self._table.rows
 
     @property
     def row(self) -> Row | None:
         """None once the selected row is gone, until the user picks another."""
-        at_position = self.rows[self.position] if self.rows else None
-        return at_position if at_position and at_position.id == self._id else None
+        row = self.rows[self.position] if self.rows else None
+        return row if row and self._selected and row.id == self._selected.id else None
 
     @property
     def marked(self) -> list[Row]:
-        return [row for row in self.rows if row.id in self.marks] if self.marks else []
+        positions = map(self._table.position_of, self.marks.values())
+        return [self.rows[at] for at in sorted(at for at in positions if at is not None)]
 
-    def follow(self, rows: Sequence[Row]) -> None:
-        """A mark on a row that has left the table is dropped: nothing unseen is ever a target."""
-        self.rows = rows
-        self.position = max(0, min(self.position, len(rows) - 1))
-        self.marks = {row.id for row in self.marked}
-        if self._id is None or not rows:
+    def follow(self) -> None:
+        """Call it when the rows change. A row that has left the table loses its mark."""
+        self.position = max(0, min(self.position, len(self.rows) - 1))
+        self.marks = {row.id: row for row in self.marked}
+        if self._selected is None or not self.rows:
             self.select(0)
-        elif not self.row:
-            self.position = next((at for at, row in enumerate(rows) if row.id == self._id), self.position)
+        elif not self.row and (position := self._table.position_of(self._selected)) is not None:
+            self.position = position
 
     def select(self, position: int) -> None:
         self.position = max(0, min(position, len(self.rows) - 1))
-        self._id = self.rows[self.position].id if self.rows else None
+        self._selected = self.rows[self.position] if self.rows else None
 
     def move(self, rows: int) -> None:
         # The row after a vanished one has already moved up into its place.
@@ -43,5 +46,5 @@ class Cursor:
         self.moved = True
 
     def toggle_mark(self) -> None:
-        if row := self.row:
-            self.marks ^= {row.id}
+        if (row := self.row) and not self.marks.pop(row.id, None):
+            self.marks[row.id] = row

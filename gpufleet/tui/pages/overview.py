@@ -10,7 +10,7 @@ from gpufleet.views.cells import Cell, cell, joined, wrap
 from gpufleet.views.charts import history_charts
 from gpufleet.views.context import ViewContext
 from gpufleet.views.fleet_map import fleet_map
-from gpufleet.views.overview import capacities, capacity_lines, spend_lines, spenders, unpriced_note
+from gpufleet.views.overview import capacities, capacity_lines, spend_lines, unpriced_note
 from gpufleet.views.table import View
 
 SETTLING_SECONDS = 5  # Problems are found as the first readings come in, and the worst is the one to select.
@@ -61,7 +61,7 @@ class OverviewPage(TablePage):
         capacity = capacity or wrap(self._why_no_capacity(), left - frames.FRAME_WIDTH, "muted")[:room]
         spend = []
         if left < width:
-            spend = spend_lines(self.context, spenders(self.context), width - left - frames.FRAME_WIDTH, room)
+            spend = spend_lines(self.context, width - left - frames.FRAME_WIDTH, room)
         height = max(len(capacity), len(spend), 1) + frames.FRAME_HEIGHT
         fits = cell(f"fits: largest job{' on one node' if left >= 60 else ''} now", "muted")
         panel = frames.pane(cell("Capacity", "accent"), fits, capacity, left, height)
@@ -73,18 +73,21 @@ class OverviewPage(TablePage):
         )
 
     def _why_no_capacity(self) -> str:
-        if self._still_arriving():
+        if self._still_loading():
             return "Loading…"
         if any(provider.nodes_hidden for provider in self.context.snapshot.providers):
             return "Unknown: you may not list nodes. Your own work is under Jobs."
-        return "No GPUs to show."
+        return self._why_empty("") if self.context.filtered else "No GPUs to show."
 
     def _history(self, width: int, most: int) -> list[Line]:
         """Only on a screen with room to spare."""
         plot = min(TALLEST_PLOT, most - CHART_FRAME_HEIGHT)
         if plot < SHORTEST_PLOT or not self.context.snapshot.history:
             return []
-        histories = self.context.histories(self.context.cards)
+        context = self.context
+        histories = context.histories(
+            (it, card) for it in context.visible_nodes for card in context.cards_in(it)
+        )
         charts = history_charts(histories, self.context, width - frames.FRAME_WIDTH, plot, recent=True)
         return frames.pane((), (), charts, width, plot + CHART_FRAME_HEIGHT) if charts else []
 

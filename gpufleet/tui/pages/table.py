@@ -14,7 +14,8 @@ from gpufleet.views.context import ViewContext
 from gpufleet.views.details import problem_lines
 from gpufleet.views.drilldown import problem_of
 from gpufleet.views.layout import Layout, RowCells, arrange, measure, row_cells
-from gpufleet.views.table import Column, Row, Sort, View
+from gpufleet.views.sorting import SortedRows
+from gpufleet.views.table import Column, Row, Sort, View, why_empty
 
 HEADING_ROWS = 2  # the top border and the columns' titles
 MEASURED_ROWS = 64  # a table this short is measured whole, so that scrolling never moves its columns
@@ -26,9 +27,9 @@ class TablePage(Page):
     def __init__(self, view: View[Any], context: ViewContext, sort: Sort | None = None) -> None:
         super().__init__(context)
         self.view, self.title, self.sort = view, view.title, sort
-        self.cursor = Cursor()
+        self._table = SortedRows(view, sort)
+        self.cursor = Cursor(self._table)
         self._first = 0  # the row at the top of the screen
-        self._unsorted: list[Row] = []
         self._columns: Sequence[Column[Any]] = ()
         self._needs: dict[str, int] = {}  # They only grow, so that columns keep still as figures change.
         self._layout, self._width = Layout(), 0
@@ -50,15 +51,16 @@ class TablePage(Page):
         return list(dict.fromkeys(found))
 
     def update(self, context: ViewContext) -> None:
-        was_arriving = self._still_arriving()  # The last provider's rows come as the loading ends.
-        self.context, self._unsorted = context, self.view.rows(context)
+        was_loading = self._still_loading()  # The last provider's rows come as the loading ends.
+        self.context = context
+        self._table.update(context)
         self._columns = self.view.columns_for(context)
         self._cells, self._width = {}, 0
-        self.cursor.follow(self.view.sorted(self._unsorted, context, self.sort))
-        if not self.cursor.moved and (was_arriving or self._still_arriving()):
+        self.cursor.follow()
+        if not self.cursor.moved and (was_loading or self._still_loading()):
             self.cursor.select(0)
 
-    def _still_arriving(self) -> bool:
+    def _still_loading(self) -> bool:
         return any(provider.status == "loading" for provider in self.context.snapshot.providers)
 
     def move(self, rows: int) -> None:
@@ -100,7 +102,7 @@ class TablePage(Page):
 
     def _sort_by(self, sort: Sort | None) -> None:
         self.sort, self._width = sort, 0
-        self.cursor.follow(self.view.sorted(self._unsorted, self.context, sort))
+        self._table.sort_by(sort, self.context)
         self.cursor.select(0)  # People sort to see what comes first.
 
     def lines(self, trail: Cell, width: int, height: int) -> list[Line]:
@@ -116,7 +118,9 @@ class TablePage(Page):
             headings = frames.filled([self._layout.headings(self.sort)], width, 1)
             body = headings + body + frames.filled([], width, shown - len(rows))
         else:
-            body = frames.filled(wrap(self._why_empty(), self._width, "muted"), width, shown + 1)
+            body = frames.filled(
+                wrap(self._why_empty(self.view.empty), self._width, "muted"), width, shown + 1
+            )
         place = cell(f"{position + 1}/{total}" if total > shown else None, "muted")
         head = frames.top(trail + self._heading(), self._status(), width)
         return [head, *body, *explanation, frames.bottom((), place, width)]
@@ -156,12 +160,8 @@ class TablePage(Page):
         )
         return joined(notes, " · ")
 
-    def _why_empty(self) -> str:
-        if self._still_arriving():
-            return "Loading…"
-        if self.context.filtered:
-            return f"Nothing here matches /{self.filter_text}"
-        return self.view.why_empty(self.context)
+    def _why_empty(self, usual: str) -> str:
+        return "Loading…" if self._still_loading() else why_empty(self.context, usual)
 
     def _explanation(self, width: int, height: int) -> list[Line]:
         """The whole of the selected row's problem, of which the row has room for only a few words."""

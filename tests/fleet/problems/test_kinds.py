@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from gpufleet.config import Budget, Config
 from gpufleet.fleet.store.entries import Launch, Lease, Ledger, Process, Teardown
 from gpufleet.model import Credit, Gpu, Hindrance, ProviderState, Replica, Volume
-from gpufleet.views.filtering import narrow
-from gpufleet.views.grouping import group_by
+from gpufleet.views.context import ViewContext
+from gpufleet.views.groups import groups_of
 from tests.support.analysis import ENDS, ago, analysed, only_problem
 from tests.support.rows import NOW, history, job, node, snapshot
 
@@ -207,7 +207,7 @@ def test_no_dollar_is_counted_twice_with_or_without_a_filter():
     ]
     assert result.wasted_per_hour == 116
     for text, wasted in {"box": 16, "problem:stuck": 16, "other": 100, "nothing": 0}.items():
-        assert narrow(result, text, False).wasted_per_hour == wasted
+        assert ViewContext(result, text).wasted_per_hour == wasted
 
 
 def test_idleness_is_not_reported_beside_its_cause():
@@ -234,5 +234,5 @@ def test_jobs_without_an_owner_are_grouped_by_their_namespace():
         job("y", hosts[1:2], namespace="ml", owner="speech"),
         job("z", hosts[2:]),
     ]
-    groups = group_by(snapshot(hosts, jobs), "owner")
+    groups = groups_of(ViewContext(snapshot(hosts, jobs)), "owner")
     assert [(one.name, one.gpus) for one in groups] == [("ml (namespace)", 4), ("speech", 2), ("(none)", 1)]

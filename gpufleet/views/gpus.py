@@ -1,0 +1,106 @@
+"""The GPUs view: one row per physical card."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpufleet.model import Gpu, Node
+from gpufleet.views import figures, glyphs, table
+from gpufleet.views.cells import Cell, Span, cell, fit, joined
+from gpufleet.views.context import ViewContext
+from gpufleet.views.nodes import order_of
+from gpufleet.views.table import Column, Export, Row, TargetRows, View, attribute, name_key, word_key
+
+HOT_CELSIUS = 85
+METER_WIDTH = 8
+
+
+class Card(NamedTuple):
+    node: Node
+    gpu: Gpu
+
+
+def card_rows(nodes: Iterable[Node], context: ViewContext) -> list[Row]:
+    return [
+        Row(f"{node.id}/{card.index}", Card(node, card), (order, place), node.id)
+        for node in nodes
+        for order in [order_of(node, context)]
+        for place, card in enumerate(context.cards_in(node))
+    ]
+
+
+def _state(pair: Card, context: ViewContext) -> Cell:
+    card = pair.gpu
+    mark = figures.card_mark(card, context.snapshot.idle_below)
+    return (mark, Span(f" {card.state}", "text" if card.state == "used" else mark.tone))
+
+
+def _memory(pair: Card, context: ViewContext) -> Cell:
+    used, size = pair.gpu.memory_used_gib, pair.gpu.memory_gib
+    amount = figures.measured(used, "") + cell("/", "muted") + figures.measured(size, "G", "muted")
+    return fit(amount, len("100/100G"), "right")
+
+
+def _memory_meter(pair: Card, context: ViewContext) -> Cell:
+    used, size = pair.gpu.memory_used_gib, pair.gpu.memory_gib
+    return figures.meter(used / size, METER_WIDTH, "working") if used is not None and size else ()
+
+
+def _temperature(celsius: float | None) -> Cell:
+    return figures.measured(celsius, "°C", "bad" if celsius and celsius >= HOT_CELSIUS else "text")
+
+
+def _owner(pair: Card, context: ViewContext) -> str | None:
+    owners = (job.owner for job in context.holders(pair.gpu) if pair.node.id in job.nodes)
+    return next(filter(None, owners), pair.node.owner)
+
+
+def _note(pair: Card, context: ViewContext) -> Cell:
+    node, card = pair
+    fault = cell(f"{glyphs.FAILED} {card.fault}", "bad") if card.fault else ()
+    names = cell(", ".join(job.name for job in context.holders(card)))
+    reason = cell(node.reason, "muted") if card.state in ("unavailable", "unknown") and not fault else ()
+    return joined((figures.alert(context, node.provider), fault, names, reason), " · ")
+
+
+def _model(pair: Card, context: ViewContext) -> str | None:
+    return pair.node.model_of(pair.gpu)
+
+
+def _load(pair: Card, context: ViewContext) -> Cell:
+    return figures.load(pair.gpu.load, context, held=pair.gpu.state == "used")
+
+
+def _trend(pair: Card, context: ViewContext) -> Cell:
+    return figures.trend(context.histories([pair]), context, held=pair.gpu.state == "used")
+
+
+_COLUMNS: list[Column[Card]] = [
+    table.name_column("NODE", "node.name", lambda it, _: name_key(it.node)),
+    Column("#", lambda it, _: cell(str(it.gpu.index), "muted"), align="right"),
+    table.text_column("PROVIDER", "node.provider", 9, least=10),
+    Column("GPU", lambda *it: figures.known(_model(*it)), lambda *it: word_key(_model(*it)), 3, least=9),
+    Column("STATE", _state, attribute("gpu.state"), least=9),
+    Column("TREND", _trend, priority=5, wanted=figures.has_history),
+    table.figure_column("LOAD", _load, attribute("gpu.load"), 1),
+    table.figure_column("MEMORY", _memory, attribute("gpu.memory_used_gib"), 4),
+    Column("FILL", _memory_meter, priority=10, wanted=figures.has_history),
+    table.number_column("TEMP", "gpu.temperature_c", 6, _temperature),
+    table.number_column("POWER", "gpu.power_w", 8, lambda watts: figures.measured(watts, "W")),
+    Column("OWNER", lambda it, context: cell(_owner(it, context), "muted"), _owner, priority=7, least=10),
+    Column("JOBS", _note, priority=2, least=14),
+]
+_KEYS = "node index model state jobs load memory_gib memory_used_gib temperature_c power_w fault"
+_DERIVED = {key: attribute(f"gpu.{key}") for key in _KEYS.split()} | {
+    "node": attribute("node.id"),
+    "model": _model,
+}
+VIEW = View(
+    name="gpus",
+    title="GPUs",
+    columns=_COLUMNS,
+    rows=TargetRows(lambda context: context.visible_nodes, card_rows),
+    empty="No GPUs.",
+    provider_of=lambda pair: pair.node.provider,
+    export=Export("gpus", _KEYS, _DERIVED),
+    needs_nodes=True,
+)

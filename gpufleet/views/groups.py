@@ -1,0 +1,228 @@
+"""The Groups view: GPUs, load and cost by owner, namespace, provider or model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
+from operator import neg
+from typing import Any, NamedTuple
+
+from gpufleet.model import Job, Node
+from gpufleet.units import HOURS_PER_MONTH, dollars
+from gpufleet.views import figures, jobs, nodes, table
+from gpufleet.views.cells import Cell, cell
+from gpufleet.views.context import Difference, ViewContext, among
+from gpufleet.views.table import Column, Export, Gauge, Row, View, attribute, natural
+
+NOT_HELD, UNNAMED, UNREADABLE = "(not held)", "(none)", "(unknown)"
+SHARE_WIDTH = 16
+BY_HARDWARE = ("provider", "model")  # The other keys go by who holds the cards.
+DECIMALS = 6  # Sums are added to and taken from for hours, which leaves tiny errors.
+
+
+class _Amounts(NamedTuple):
+    """What a node or job adds to a group."""
+
+    gpus: float = 0
+    used: float = 0
+    unpriced: float = 0
+    prices: float = 0  # how many known prices are in `cost`
+    cost: float = 0
+    measured: float = 0  # cards
+    total_load: float = 0
+    jobs: float = 0
+    queued: float = 0
+
+
+Part = tuple[str, _Amounts]  # with the group's name
+
+
+class Group(NamedTuple):
+    key: str
+    name: str
+    gpus: float
+    gpus_used: float
+    gpus_unpriced: float
+    gpus_queued: float
+    jobs: float
+    cost_per_hour: float | None  # the sum of what is known; None where nothing in the group has a price
+    load: float | None
+    share: float  # of the cost of all groups
+
+    def inside(self) -> View[Any]:
+        key, name = self.key, self.name
+        if key in BY_HARDWARE:
+            return nodes.VIEW.only(name, lambda node, _: _hardware_group(node, key, node.gpu_model) == name)
+        if name in (NOT_HELD, UNREADABLE):
+            return nodes.VIEW.only(name, lambda it, _: not it.rented and it.counts.used < it.counts.total)
+        if not self.jobs:
+            return nodes.VIEW.only(
+                name, lambda it, _: it.rented and (key != "owner" or it.owner in (name, None))
+            )
+        return jobs.VIEW.only(name, lambda job, context: _job_group(job, key, context) == name)
+
+
+def _job_group(job: Job, key: str, context: ViewContext) -> str:
+    if key == "model":
+        return jobs.model_of(job, context) or UNREADABLE
+    if key == "owner" and not job.owner and job.namespace:
+        # Most clusters label no owners, and give each team a namespace.
+        return f"{job.namespace} (namespace)"
+    return getattr(job, key) or UNNAMED
+
+
+def _hardware_group(node: Node, key: str, model: str | None) -> str:
+    return node.provider if key == "provider" else model or UNREADABLE
+
+
+def _cards(count: float, price: float | None, *, used: bool) -> _Amounts:
+    if price is None:
+        return _Amounts(count, count * used, unpriced=count)
+    return _Amounts(count, count * used, prices=1, cost=count * price)
+
+
+def _held_after(held: dict[str, float], changes: list[tuple[Job | None, Job | None]]) -> dict[str, float]:
+    """Cards held on each node. Filtered out or not, a job holds its cards."""
+    held = held.copy()
+    for change in changes:
+        for sign, job in zip((-1, 1), change, strict=True):
+            for replica in job.replicas if job else ():
+                if replica.node and abs(cards := held.pop(replica.node, 0) + sign * replica.gpus) > 1e-9:
+                    held[replica.node] = cards
+    return held
+
+
+def _hardware_parts(node: Node, key: str) -> Iterator[Part]:
+    for (model, state), count in nodes.kinds_of_card(node):
+        yield _hardware_group(node, key, model), _cards(count, node.cost_per_gpu_hour, used=state == "used")
+    for card in (node.cards or ()) if node.load is not None else ():
+        if card.load is not None:
+            yield _hardware_group(node, key, node.model_of(card)), _Amounts(measured=1, total_load=card.load)
+    if not node.cards and node.cost_per_hour:
+        yield _hardware_group(node, key, node.gpu_model), _Amounts(prices=1, cost=node.cost_per_hour)
+
+
+def _unheld_parts(node: Node, key: str, held: float) -> Iterator[Part]:
+    """What no job holds of a node, so that the groups add up to the fleet."""
+    if node.rented:
+        name = (key == "owner" and node.owner) or UNNAMED
+    else:
+        name = UNREADABLE if node.counts.unknown else NOT_HELD
+    if (left := round(node.counts.total - held, DECIMALS)) > 0:
+        yield name, _cards(left, node.cost_per_gpu_hour, used=node.rented and node.counts.used > 0)
+        if node.rented and node.load is not None:
+            yield name, _Amounts(measured=left, total_load=node.load * left)
+    elif not node.cards and node.cost_per_hour:
+        yield name, _Amounts(prices=1, cost=node.cost_per_hour)
+
+
+def _held_parts(job: Job, name: str, context: ViewContext, held: Mapping[str, float]) -> Iterator[Part]:
+    if (load := context.load_of(job)) is not None:
+        yield name, _Amounts(measured=job.gpus_held, total_load=load * job.gpus_held)
+    if job.cost_per_hour is not None:
+        yield name, _Amounts(job.gpus_held, job.gpus_held, prices=1, cost=job.cost_per_hour)
+        return
+    for replica in job.replicas:
+        node = context.snapshot.nodes.get(replica.node or "")
+        if replica.gpus and node and node.cards:
+            # Processes can share a card, and each then claims all of it.
+            claims = held.get(node.id, 0)
+            cards = replica.gpus * (1 if claims <= len(node.cards) else len(node.cards) / claims)
+            yield name, _cards(cards, node.cost_per_gpu_hour, used=True)
+        elif replica.gpus:
+            yield name, _cards(replica.gpus, None, used=True)
+
+
+def _parts(key: str, context: ViewContext, ids: set[str] | None = None) -> Iterator[Part]:
+    """Of the nodes and jobs with these ids, or of all."""
+    by_holder = key not in BY_HARDWARE
+    held = context.snapshot.shown_jobs.derive(_held_after, dict, _held_after) if by_holder else {}
+    for node in context.nodes if ids is None else among(context.nodes, ids):
+        yield from _unheld_parts(node, key, held.get(node.id, 0)) if by_holder else _hardware_parts(node, key)
+    for job in context.jobs if ids is None else among(context.jobs, ids):
+        name = _job_group(job, key, context)
+        if by_holder and (job.gpus_held or job.cost_per_hour):
+            yield from _held_parts(job, name, context, held)
+        if not job.finished:
+            yield name, _Amounts(jobs=1, queued=(job.gpus or 0) if job.status == "queued" else 0)
+
+
+def _summed(parts: Iterable[Part]) -> dict[str, _Amounts]:
+    by_name = defaultdict(list)
+    for name, amounts in parts:
+        by_name[name].append(amounts)
+    return {name: _Amounts(*map(sum, zip(*rows, strict=True))) for name, rows in by_name.items()}
+
+
+def groups_of(context: ViewContext, key: str) -> list[Group]:
+    """The costliest first."""
+
+    def update(sums: dict[str, _Amounts], difference: Difference) -> dict[str, _Amounts]:
+        gone = ((name, _Amounts(*map(neg, amounts))) for name, amounts in _parts(key, *difference))
+        sums = _summed([*sums.items(), *gone, *_parts(key, context, difference.ids)])
+        return {name: amounts for name, amounts in sums.items() if max(map(abs, amounts)) > 10**-DECIMALS}
+
+    sums = context.follow(("groups", key), lambda: _summed(_parts(key, context)), update)
+    total = sum(amounts.cost for amounts in sums.values())
+    groups = []
+    for name, amounts in sums.items():
+        it = _Amounts(*(abs(round(amount, DECIMALS)) for amount in amounts))  # never -0.0
+        if it.gpus or it.jobs or it.cost:
+            counts = (it.gpus, it.used, it.unpriced, it.queued, it.jobs)
+            load = round(amounts.total_load / amounts.measured, DECIMALS) + 0 if it.measured else None
+            share = round(it.cost / total, DECIMALS) if it.cost and total else 0
+            groups.append(Group(key, name, *counts, it.cost if it.prices else None, load, share))
+    return sorted(groups, key=lambda it: (-(it.cost_per_hour or 0), -it.gpus, natural(it.name), it.name))
+
+
+def group_name(group: Group) -> Cell:
+    return cell(group.name, "muted" if group.name in (NOT_HELD, UNNAMED, UNREADABLE) else "strong")
+
+
+def _spend(hours: int, group: Group, context: ViewContext) -> Cell:
+    cost = group.cost_per_hour
+    if cost is None:
+        return figures.UNKNOWN if group.gpus else figures.NOTHING
+    return cell(dollars(cost)) if hours == 1 else cell(f"${cost * hours:,.0f}", "muted")
+
+
+def _mean_load(group: Group, context: ViewContext) -> Cell:
+    return figures.load(group.load, context) if group.gpus_used else figures.NOTHING
+
+
+def _metrics(key: str, context: ViewContext) -> Iterator[Gauge]:
+    groups = groups_of(context, key)
+    for name, summary, field in (
+        ("group_gpus", "Cards by group.", "gpus"),
+        ("group_load_percent", "Mean measured load by group.", "load"),
+        ("group_cost_dollars_per_hour", "Known cost by group.", "cost_per_hour"),
+    ):
+        yield Gauge(name, summary, [({key: group.name}, getattr(group, field)) for group in groups])
+
+
+@cache
+def view_by(key: str) -> View[Group]:
+    count = partial(table.number_column, show=lambda value: figures.number(round(value, 1)))
+    columns: list[Column[Group]] = [
+        Column(key.upper(), lambda group, _: group_name(group), lambda it, _: natural(it.name), least=16),
+        count("GPUS", "gpus"),
+        *([count("USED", "gpus_used", 3)] if key in BY_HARDWARE else []),
+        count("QUEUED", "gpus_queued", 6),
+        count("JOBS", "jobs", 5),
+        table.figure_column("LOAD", _mean_load, attribute("load"), 1),
+        table.figure_column("$/H", partial(_spend, 1), attribute("cost_per_hour")),
+        Column("PER DAY", partial(_spend, 24), priority=4, align="right"),
+        Column("PER MONTH", partial(_spend, HOURS_PER_MONTH), priority=7, align="right"),
+        count("UNPRICED", "gpus_unpriced", 2),
+        Column("SHARE", lambda group, _: figures.meter(group.share, SHARE_WIDTH), priority=8),
+    ]
+    return View(
+        name=f"by-{key}",
+        title=f"By {key}",
+        columns=columns,
+        rows=lambda context: [Row(f"{key}/{group.name}", group) for group in groups_of(context, key)],
+        empty="Nothing to group.",
+        provider_of=lambda group: group.name if key == "provider" else None,
+        export=Export("groups", "key name gpus gpus_used gpus_queued gpus_unpriced jobs load cost_per_hour"),
+        metrics=partial(_metrics, key),
+        needs_nodes=True,
+    )

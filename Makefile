@@ -10,8 +10,9 @@ demo: $(VENV)/.runs
 test: $(VENV)/.tests
 	$(BIN)/pytest -n 2 --dist loadgroup -q
 
+# More workers than cores, since many tests wait for a fake server or a deadline.
 test-fast: $(VENV)/.tests
-	$(BIN)/pytest -n 2 -q -m "not daemon and not slow"
+	$(BIN)/pytest -n 4 --dist worksteal -q -m "not (daemon or slow or hypothesis)"
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .

@@ -13,6 +13,8 @@ from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.views import TABS
 from tests.support.requirements import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 CONFIG_KEYS = {"providers", "policy", "idle", "budget", "theme", "keys", "price_files"}
 TASK_KEYS = {"resources", "run"}

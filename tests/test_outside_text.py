@@ -13,6 +13,8 @@ from gpufleet.tui.dashboard import Dashboard
 from tests.support.dashboard import dashboard
 from tests.support.hostile import KEY, MARKUP, NAME, SECRET, TEXT, crash
 
+pytestmark = pytest.mark.slow
+
 MACHINE, JOB = node_id(NAME, f"rented{KEY}"), job_id(NAME, f"running{KEY}")
 LAUNCH = ("launch", "--gpus", "4", "--env", f"NOTE={KEY}", "--secret", "TOKEN", "--lease", "1h")
 

@@ -3,7 +3,11 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.support.requirements import REPOSITORY
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_screenshot_is_the_same_every_time_and_needs_nothing_from_outside(tmp_path):

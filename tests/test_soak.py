@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_short_soak_neither_doubles_nor_loses_a_machine(pytestconfig):
     command = [sys.executable, "-m", "benchmarks.soak", "--launches", "8"]

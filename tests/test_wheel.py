@@ -4,8 +4,12 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.command import gpufleet
 from tests.support.requirements import REPOSITORY
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_has_every_file_and_runs_outside_the_checkout(tmp_path):

@@ -15,6 +15,8 @@ from tests.support.requirements import missing
 from tests.support.rows import job, node
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # How to start it, and how to load the script. `gpufleet` then only prints the line as it was completed.
 SHELLS = {
     "bash": (["--norc", "--noprofile"], 'eval "$(<script)"; gpufleet() { echo "<""$*"">"; }'),

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.command import COMMAND, Ran, checked, gpufleet
 
+pytestmark = pytest.mark.slow
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and /proc")
 
 

@@ -12,6 +12,8 @@ from tests.support.command import gpufleet
 from tests.support.requirements import REPOSITORY
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "19365d4"
 
 

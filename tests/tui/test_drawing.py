@@ -12,6 +12,8 @@ from gpufleet.views.cells import text_of
 from tests.support.dashboard import Scripted, User, dashboard, fleet_of
 from tests.support.rows import job, node
 
+pytestmark = pytest.mark.slow
+
 EVERY_PAGE = (
     "2",
     "d",

@@ -4,6 +4,8 @@ import pytest
 
 from screenshots.take import FOLDER, SHOTS, SIZES, picture, staged
 
+pytestmark = pytest.mark.slow
+
 SETTLE_SECONDS = 15
 
 

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # Takes the pty as its terminal and ignores SIGHUP, as under `nohup`.
 GUARDED_APP = """
 import fcntl, os, signal, subprocess, termios, time

@@ -23,6 +23,8 @@ from screenshots.take import staged
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 from tests.support.rows import offer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ from tests.support.dashboard import Scripted, dashboard, fleet_of
 from tests.support.rows import node
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def slow_hand_over(monkeypatch):

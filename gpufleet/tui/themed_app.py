@@ -1,22 +1,34 @@
 """The base of the dashboard and of the welcome screen: themes, `--ascii`, notices and key order."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+from rich.console import RenderableType
 from textual import events
 from textual.actions import SkipAction
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.filter import LineFilter
 from textual.notifications import SeverityLevel
+from textual.screen import Screen
 from textual.widget import Widget
 
 from gpufleet.text import plain, plain_lines
 from gpufleet.tui.theme import PALETTES, AsciiOnly, choose_theme
 
 ResultT = TypeVar("ResultT")
+
+
+class DropsTypeAhead:
+    """For a screen that must be seen first: keys typed before it was displayed do not reach it."""
+
+    displayed_at = math.inf
+
+    def on_screen_suspend(self) -> None:
+        self.displayed_at = math.inf
 
 
 class ThemedApp(App[ResultT]):
@@ -54,12 +66,18 @@ class ThemedApp(App[ResultT]):
         for widget in screen.walk_children(Widget, with_self=True):  # A dialog or prompt may be opening.
             await widget._mounted_event.wait()
         key = event.key if isinstance(event, events.Key) else ""
-        too_early = event.time < getattr(screen, "takes_keys_from", 0)  # for a dialog that must be seen first
+        too_early = isinstance(screen, DropsTypeAhead) and event.time < screen.displayed_at
         if not await self._check_bindings(key, priority=True) and not too_early:
             event.bubble = False  # type: ignore[misc]
             await (screen.focused or screen)._dispatch_message(event)
             if not event._stop_propagation:
                 await self._check_bindings(key)
+
+    def _display(self, screen: Screen[Any], renderable: RenderableType | None) -> None:
+        """`call_after_refresh` comes a few frames later, and would drop a prompt answer."""
+        if isinstance(screen, DropsTypeAhead) and screen.is_active and renderable and not self._batch_count:
+            screen.displayed_at = min(screen.displayed_at, events.Event().time)  # the clock that stamps keys
+        super()._display(screen, renderable)
 
     async def action_interrupt(self) -> None:
         if getattr(self.focused, "selected_text", ""):

@@ -89,7 +89,7 @@ class User:
     @property
     def _takes_keys(self):
         """A confirmation is laid out a moment before it is displayed, and drops keys until then."""
-        return self.app.return_code is not None or getattr(self.app.screen, "takes_keys_from", 0) < math.inf
+        return self.app.return_code is not None or getattr(self.app.screen, "displayed_at", 0) < math.inf
 
     def order_of(self, *names):
         return sorted(names, key=self.text.index)

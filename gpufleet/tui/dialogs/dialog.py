@@ -1,11 +1,9 @@
 """The frame that all dialogs share, and the three plain ones: a confirmation, a question and an alert."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
@@ -16,6 +14,7 @@ from textual.widgets import Static
 
 from gpufleet.errors import FleetError
 from gpufleet.fleet.actions import Confirmation
+from gpufleet.tui.themed_app import DropsTypeAhead
 from gpufleet.tui.widgets import STYLESHEET, Bullet, Field, KeyHints, Note, bullet_list, styled
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Tone, cell
@@ -48,8 +47,8 @@ class Dialog(ModalScreen[None]):
             yield self.hints
 
 
-class MessageDialog(Dialog):
-    """Text that scrolls. Keys that were typed before it was on the screen are dropped."""
+class MessageDialog(Dialog, DropsTypeAhead):
+    """Text that scrolls."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         ("enter,q", "dismiss", "Close"),
@@ -60,7 +59,6 @@ class MessageDialog(Dialog):
         ("end", "scroll_by(1_000_000)", "To the end"),
         ("home", "scroll_by(-1_000_000)", "To the start"),
     ]
-    takes_keys_from = math.inf  # read by `ThemedApp`
 
     def __init__(
         self,
@@ -80,15 +78,6 @@ class MessageDialog(Dialog):
             self.frame.border_subtitle = styled(self, cell("↑↓ more", "warning")) if more else None
 
         self.watch(self.frame, "show_vertical_scrollbar", tell)
-
-    def on_screen_suspend(self) -> None:
-        self.takes_keys_from = math.inf
-
-    def on_screen_resume(self) -> None:
-        self.call_after_refresh(self._take_keys)
-
-    def _take_keys(self) -> None:
-        self.takes_keys_from = events.Event().time  # by the clock that stamps the keys
 
     def action_scroll_by(self, rows: int) -> None:
         self.frame.scroll_relative(y=rows, animate=False, immediate=True)

@@ -1,3 +1,4 @@
+import math
 from datetime import timedelta
 
 import pytest
@@ -146,3 +147,15 @@ async def test_a_key_meant_for_an_alert_does_not_answer_the_confirmation_under_i
         await user.press("j")
         assert "Tear down box?" in user.text
         assert provider.terminated == []
+
+
+async def test_the_first_frame_that_lets_y_through_shows_the_whole_question(folders):
+    async with dashboard(fleet_of(Scripted([rented("box")]), folders), view="nodes") as user:
+        frames = []
+        user.app.post_display_hook = lambda: frames.append(
+            (getattr(user.app.screen, "displayed_at", math.inf), user.text)
+        )
+        await user.press("x")
+        await user.sees("Tear down box?")
+        first = next(text for displayed_at, text in frames if displayed_at < math.inf)
+        assert all(text in first for text in ("Tear down box?", "$960.00/day", "y tear down"))

@@ -4,6 +4,7 @@ Each provider's source is one JSON file: its rows by key, and the names of the f
 """
 
 import json
+import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -11,6 +12,8 @@ from pathlib import Path
 import msgspec
 
 from gpufleet.providers import api
+
+_WRITING = threading.Lock()  # Teardowns run in parallel.
 
 
 class AcmeSettings(api.Settings, frozen=True, kw_only=True):
@@ -27,9 +30,10 @@ class _Acme(api.Provider[AcmeSettings]):
 
     @contextmanager
     def changing(self):
-        source = self.read()
-        yield source["rows"]
-        api.write_private_file(self.settings.source, json.dumps(source).encode())
+        with _WRITING:
+            source = self.read()
+            yield source["rows"]
+            api.write_private_file(self.settings.source, json.dumps(source).encode())
 
     def has_fault(self, name):
         return name in self.read()["faults"]

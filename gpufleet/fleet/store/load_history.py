@@ -66,7 +66,8 @@ class LoadHistory:
                 restored = self._database.read(lambda database: _restored(database, distant, time)) or {}
         with self._lock:
             cards = {**self._loaded(), **restored}
-            self._cards = cards | _extended(cards, samples, time)
+            cards |= _extended(cards, samples, time)
+            self._cards = cards
             for card, new in samples.items():
                 self._unsaved.setdefault(card, []).extend(new)
 
@@ -144,9 +145,9 @@ def _displace(database: sqlite3.Connection, cards: Mapping[Card, CardHistory], k
     database.execute(_CREATE_DISPLACED)
     for card, past in cards.items():
         period = past.long.last_step // _PERIOD_STEPS
-        for _, other in _select(
-            database, "displaced WHERE node = ? AND card = ? AND period = ?", *card, period
-        ):
+        # A row that ends earlier was joined to this history when it was restored.
+        later = "displaced WHERE node = ? AND card = ? AND period = ? AND long_step > ?"
+        for _, other in _select(database, later, *card, period, past.long.last_step):
             past = _joined([past, other], (period + 1) * _PERIOD_STEPS * LONG_STEP_SECONDS)
         database.execute(
             "REPLACE INTO displaced VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*_row(card, past), period)

@@ -133,7 +133,7 @@ def test_a_broken_plugin_neither_hides_its_namesake_nor_reaches_the_demo(run, ca
 def test_discovery_imports_nothing_heavy(contexts):
     script = (
         "import sys, gpufleet.providers.api; from gpufleet.fleet.opening import *; "
-        "print(len(open_fleet(Options()).sources), *sys.modules)"
+        "print(len(open_fleet(Options()).provider_names), *sys.modules)"
     )
     count, *modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert count == "2"

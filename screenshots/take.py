@@ -18,7 +18,7 @@ from gpufleet.errors import NoCapacity
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.demo.provider import Cloud, DemoProvider
 from gpufleet.tui.app import FleetApp
-from gpufleet.tui.options import DisplayOptions
+from gpufleet.tui.preferences import DisplayOptions
 from gpufleet.tui.theme import palette_of
 from gpufleet.tui.welcome import WelcomeApp
 from screenshots.svg import as_svg

@@ -11,7 +11,6 @@ from gpufleet.cli import exit_codes, records
 from gpufleet.cli.charset import wants_ascii
 from gpufleet.cli.console import output_width, say
 from gpufleet.cli.formats import as_csv, as_json
-from gpufleet.cli.prometheus import as_prometheus
 from gpufleet.cli.session import no_providers, report_providers
 from gpufleet.cli.streams import only_data_on_stdout, write_output
 from gpufleet.fleet.fleet import Fleet
@@ -100,7 +99,7 @@ def _output(views: list[View[Any]], context: ViewContext, arguments: Namespace) 
         return [row for row in view.rows(context) if not (skips_snoozed and row.record.snoozed_until)]
 
     if arguments.format == "prometheus":
-        return as_prometheus(context, views)
+        return records.as_prometheus(context, views)
     if arguments.format in (None, "table"):
         text = _table(views[0], rows(views[0]), context, arguments)
         return to_ascii(text) if wants_ascii(arguments) else text

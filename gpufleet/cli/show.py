@@ -19,8 +19,8 @@ def show(fleet: Fleet, arguments: Namespace) -> int:
 
 
 def _open_dashboard(fleet: Fleet, arguments: Namespace) -> int:
-    from gpufleet.tui.options import DisplayOptions
-    from gpufleet.tui.run import WANTS_DEMO, run_dashboard
+    from gpufleet.tui.app import WANTS_DEMO, run_dashboard
+    from gpufleet.tui.preferences import DisplayOptions
 
     options = DisplayOptions(
         ascii=wants_ascii(arguments),

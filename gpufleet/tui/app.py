@@ -1,17 +1,19 @@
-"""The dashboard as a Textual app: it joins the fleet to the main screen."""
+"""The dashboard as a Textual app, and running it on the user's terminal."""
+
+import sys
 
 import msgspec
 from textual.message import Message
 
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.fleet.notices import Notice
 from gpufleet.model import Snapshot
+from gpufleet.text import plain
 from gpufleet.tui.dashboard import Dashboard
 from gpufleet.tui.feed import Feed
 from gpufleet.tui.keys import Keymap
 from gpufleet.tui.navigation import Navigator
-from gpufleet.tui.options import DisplayOptions
-from gpufleet.tui.preferences import Preferences, load_preferences, save_preferences
+from gpufleet.tui.preferences import DisplayOptions, Preferences, load_preferences, save_preferences
+from gpufleet.tui.terminal import guard_terminal
 from gpufleet.tui.themed_app import ThemedApp
 from gpufleet.views import grouped_tab
 
@@ -45,7 +47,9 @@ class FleetApp(ThemedApp[None]):
         return self._dashboard
 
     def on_ready(self) -> None:
-        self.fleet.on_notice = self._announce
+        self.fleet.on_notice = lambda it: self.notify(
+            it.message, severity=it.severity, timeout=NOTICE_SECONDS
+        )
         self._feed.start()
 
     def on_fresh(self, message: Fresh) -> None:
@@ -65,9 +69,6 @@ class FleetApp(ThemedApp[None]):
     def remember(self) -> None:
         save_preferences(self.fleet.folders, self.navigator.preferences)
 
-    def _announce(self, notice: Notice) -> None:
-        self.notify(notice.message, severity=notice.severity, timeout=NOTICE_SECONDS)
-
     def _fail(self, error: Exception) -> None:
         def crash() -> None:
             raise error
@@ -78,3 +79,39 @@ class FleetApp(ThemedApp[None]):
 def _starting_point(remembered: Preferences, options: DisplayOptions) -> Preferences:
     view = grouped_tab(options.view) if options.group_by else options.view or remembered.view
     return msgspec.structs.replace(remembered, view=view, group_by=options.group_by or remembered.group_by)
+
+
+WANTS_DEMO = -1  # No exit code: the user has no provider and chose the demo, which the caller opens.
+
+
+def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
+    """The exit code, or WANTS_DEMO."""
+    if not fleet.provider_names:
+        from gpufleet.tui.welcome import WelcomeApp
+
+        welcome = WelcomeApp(fleet, ascii=options.ascii)
+        with guard_terminal(welcome, fleet.close):
+            wants_demo = welcome.run(mouse=options.mouse)
+        return WANTS_DEMO if wants_demo else welcome.return_code or 0
+    app = FleetApp(fleet, options)
+
+    def on_hangup() -> None:
+        app.remember()
+        fleet.close()
+
+    with guard_terminal(app, on_hangup):
+        app.run(mouse=options.mouse)
+    fleet.close()  # It stops enforcing leases.
+    if warning := _unenforced_leases(fleet):
+        print(warning, file=sys.stderr)
+    return app.return_code or 0
+
+
+def _unenforced_leases(fleet: Fleet) -> str | None:
+    names = [lease.name for lease in fleet.store.unenforced_leases() if not lease.missing_since]
+    if not names or fleet.simulated:
+        return None
+    return plain(
+        f"Nothing is now enforcing the lease of {', '.join(sorted(names))}. "
+        "Open the dashboard again, or run `gpufleet reap` from cron."
+    )

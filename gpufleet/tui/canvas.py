@@ -36,12 +36,6 @@ class Line(NamedTuple):
         link = (Link(range(column, column + width_of(spans)), command),) if command else ()
         return Line(self.spans + spans, self.highlights + highlight, self.links + link)
 
-    def after(self, spans: Cell) -> "Line":
-        """This line, which has no highlights, with more before it."""
-        by = width_of(spans)
-        links = (Link(range(it.columns.start + by, it.columns.stop + by), it.command) for it in self.links)
-        return Line(spans + self.spans, (), tuple(links))
-
 
 def _strip(line: Line, width: int, palette: Palette) -> Strip:
     styles = [palette.styles[span.tone] for span in line.spans]
@@ -78,14 +72,9 @@ class Canvas(Widget):
         if len(before) != len(lines):
             self.refresh()
             return
-        starts = {
-            y: _same_start(*pair)
-            for y, pair in enumerate(zip(before, lines, strict=True))
-            if pair[0] != pair[1]
-        }
-        if starts:
-            width = self.size.width
-            self.refresh(*(Region(x, y, width - x, 1) for y, x in starts.items()))
+        pairs = enumerate(zip(before, lines, strict=True))
+        if starts := [(_same_start(old, new), y) for y, (old, new) in pairs if old != new]:
+            self.refresh(*(Region(x, y, self.size.width - x, 1) for x, y in starts))
 
     def command_under(self, click: events.Click) -> str | None:
         x, y = click.screen_offset - self.region.offset

@@ -20,8 +20,8 @@ from gpufleet.tui.header import header_lines
 from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap, key_of
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.help import HelpPage
+from gpufleet.tui.pages.page import ProvidersPage
 from gpufleet.tui.pages.table import TablePage
-from gpufleet.tui.pages.text import ProvidersPage
 from gpufleet.tui.row_commands import RowCommands
 from gpufleet.tui.theme import PALETTES
 from gpufleet.tui.watching import OfferWatch

@@ -42,13 +42,6 @@ def inner(body: Cell, *, lead: Span = _SPACE, selected: bool = False, thumb: boo
     return Line(spans, (Highlight(range(1, len(spans) - 1)),) if selected else ())
 
 
-def around(line: Line, width: int) -> Line:
-    """A line that can be clicked, within the frame."""
-    return line.after((_SIDE, _SPACE)).then(
-        (*fit((), width - FRAME_WIDTH - width_of(line.spans)), _SPACE, _SIDE)
-    )
-
-
 def thumb_rows(first: int, shown: int, total: int) -> range:
     """The rows at which the right border shows where a long list is scrolled to."""
     if total <= shown or shown <= 0:
@@ -65,7 +58,3 @@ def filled(lines: Sequence[Cell], width: int, height: int, thumb: range = range(
 
 def pane(title: Cell, status: Cell, lines: Sequence[Cell], width: int, height: int) -> list[Line]:
     return [top(title, status, width), *filled(lines, width, height - FRAME_HEIGHT), bottom((), (), width)]
-
-
-def side_by_side(left: Sequence[Line], right: Sequence[Line]) -> list[Line]:
-    return [Line(one.spans + other.spans) for one, other in zip(left, right, strict=True)]

@@ -1,7 +1,8 @@
-"""The last view and sort, remembered between runs. Losing them is never worth an error."""
+"""How the dashboard opens: as the command line asks, or as it was left. Losing that is never an error."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import msgspec
 
@@ -10,6 +11,16 @@ from gpufleet.views.table import Sort
 
 FILE_NAME = "dashboard.json"
 MAX_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class DisplayOptions:
+    ascii: bool = False
+    mouse: bool = True
+    show_all: bool = False
+    view: str | None = None  # None: the one that was open last
+    group_by: str | None = None  # opens the Groups tab
+    filter_text: str = ""
 
 
 class Preferences(msgspec.Struct, frozen=True, kw_only=True):

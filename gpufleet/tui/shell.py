@@ -8,6 +8,7 @@ from textual.app import App, SuspendNotSupported
 from gpufleet.errors import explain
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Replica, Target
+from gpufleet.text import plain
 
 
 def open_shell(app: App[Any], fleet: Fleet, target: Target, replica: Replica | None) -> None:
@@ -22,10 +23,7 @@ def open_shell(app: App[Any], fleet: Fleet, target: Target, replica: Replica | N
 
 def _run(fleet: Fleet, target: Target, replica: Replica | None) -> str | None:
     """It must not raise: Textual would then not take the terminal back."""
-    print(
-        f"Opening a shell on {replica.name if replica else target.name}. Exit it to return to gpufleet.",
-        flush=True,
-    )
+    print(f"Opening a shell on {plain((replica or target).name)}. Exit it to return to gpufleet.", flush=True)
     # Ctrl-C while connecting is for the shell. The event loop's own handler would end the dashboard.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -1,6 +1,7 @@
 """Sold-out offers that the user waits for."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from gpufleet.model import Offer
 from gpufleet.units import dollars
@@ -37,8 +38,5 @@ class OfferWatch:
 
 def _is_met_by(watched: Offer, offer: Offer) -> bool:
     """What is sold out everywhere is listed with no region, and returns with one."""
-    same = (watched.provider, watched.key, watched.gpus, watched.tier)
-    return same == (offer.provider, offer.key, offer.gpus, offer.tier) and watched.region in (
-        None,
-        offer.region,
-    )
+    kind = attrgetter("provider", "key", "gpus", "tier")
+    return kind(watched) == kind(offer) and watched.region in (None, offer.region)

@@ -23,7 +23,7 @@ class Tab(NamedTuple):
     def load(self, group_by: str | None = None) -> "View[Any]":
         module = import_module(f"{__name__}.{self.name}")
         view: View[Any] = module.view_by(group_by or GROUP_KEYS[0]) if self.grouped else module.VIEW
-        return view
+        return view.named(self.name, self.title)
 
 
 # Add new views at the end: a view's position is its number key.

@@ -80,7 +80,7 @@ def _head(text: str, width: int) -> str:
     return text[:width] if text.isascii() else "".join(_leading(graphemes(text), width))
 
 
-def tail(text: str, width: int) -> str:
+def _tail(text: str, width: int) -> str:
     """As much of its end as fits."""
     if text.isascii():
         return text[max(0, len(text) - width) :]
@@ -107,7 +107,7 @@ def cut_middle(spans: Cell, width: int) -> Cell:
     if len(spans) != 1 or width_of(spans) <= width or width < 2:
         return cut(spans, width)
     text, tone = spans[0]
-    end = tail(text, (width - 1) // 2)
+    end = _tail(text, (width - 1) // 2)
     return cell(_head(text, width - 1 - text_width(end)) + ELLIPSIS + end, tone)
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar
 
 from gpufleet.model import CardHistory, Gpu, Job, Node, Offer, Problem, ProviderState, Rows, Snapshot, Target
@@ -11,6 +12,7 @@ from gpufleet.views.filter_terms import JOB_BY_NODE, NODE_BY_JOB, Term, parse_fi
 
 RowT = TypeVar("RowT", Node, Job)
 ValueT = TypeVar("ValueT")
+Test = Callable[[Term], Callable[[ValueT], bool]]  # whether a term finds a record, or one related to it
 
 FEW_CHANGES = 16  # Beyond these and an eighth of the fleet, starting again is quicker than updating.
 
@@ -54,13 +56,13 @@ class ViewContext:
         if earlier is None or earlier._settings != self._settings:
             return None
         nodes = self.snapshot.nodes.changes_since(earlier.snapshot.nodes)
-        jobs = self._visible_jobs.changes_since(earlier._visible_jobs)
-        if len(nodes) + len(jobs) > FEW_CHANGES + (len(self.snapshot.nodes) + len(self._visible_jobs)) // 8:
+        jobs = self.visible_jobs.changes_since(earlier.visible_jobs)
+        if len(nodes) + len(jobs) > FEW_CHANGES + (len(self.snapshot.nodes) + len(self.visible_jobs)) // 8:
             return None
         ids = {node.id for change in nodes for node in change if node}
         for before, after in zip(earlier._with_problem.values(), self._with_problem.values(), strict=True):
             ids |= before ^ after
-        changed = [*(job for change in jobs for job in change if job), *among(self._visible_jobs, ids)]
+        changed = [*(job for change in jobs for job in change if job), *among(self.visible_jobs, ids)]
         ids.update(it for job in changed for it in (job.id, *job.nodes))
         ids.update([job.id for it in ids for job in self._jobs_by_node.get(it, ())])
         return Difference(earlier, ids)
@@ -80,37 +82,48 @@ class ViewContext:
         return self.snapshot.nodes if self.show_all else self.snapshot.nodes.where(shown_by_default)
 
     @cached_property
-    def _visible_jobs(self) -> Rows[Job]:
+    def visible_jobs(self) -> Rows[Job]:
         return self.snapshot.jobs if self.show_all else self.snapshot.shown_jobs
 
     @cached_property
     def _jobs_by_node(self) -> Mapping[str, Sequence[Job]]:
-        return self._visible_jobs.grouped(node_ids_of)
+        return self.visible_jobs.grouped(node_ids_of)
 
     @cached_property
     def nodes(self) -> Rows[Node]:
-        return self._filtered("nodes", self.visible_nodes, self._finds_node)
+        return self._filtered("nodes", self.visible_nodes, self._node_test)
 
     @cached_property
     def jobs(self) -> Rows[Job]:
-        return self._filtered("jobs", self._visible_jobs, self._finds_job)
+        return self._filtered("jobs", self.visible_jobs, self._job_test)
 
     @cached_property
     def offers(self) -> list[Offer]:
-        return self._passing(self.snapshot.offers, lambda term, offer: term.in_offer(offer))
+        return self._passing(self.snapshot.offers, lambda term: term.in_offer)
 
     @cached_property
     def problems(self) -> list[Problem]:
-        return self._passing(self.snapshot.problems, self._finds_problem)
+        return self._passing(self.snapshot.problems, self._problem_test)
 
     def cards_in(self, node: Node) -> Sequence[Gpu]:
         cards: Sequence[Gpu] = node.cards or ()
         for term in self._terms:
-            subjects, jobs = self._with_problem[term], self._jobs_by_node.get(node.id, ())
-            whole = term.in_node(node) or node.id in subjects
-            holders = {job.id for job in jobs if job.id in subjects or _finds_via_job(term, job)}
-            cards = [card for card in cards if _finds_card(term, node, card, whole, holders) != term.negated]
+            found = self._found_cards(term, node, cards)
+            cards = [card for card in cards if card not in found] if term.negated else found
         return cards
+
+    def _found_cards(self, term: Term, node: Node, cards: Sequence[Gpu]) -> Sequence[Gpu]:
+        key, subjects = term.key, self._with_problem[term]
+        if key in ("gpu", "card"):
+            return [it for it in cards if term.accepts(node.model_of(it) if key == "gpu" else it.state)]
+        if term.in_node(node) or node.id in subjects:
+            return cards
+        holders = {job.id for job in self._jobs_by_node.get(node.id, ()) if job.id in subjects}
+        holders.update(self._holders_found(term, node))
+        by_state = key in (None, "status")
+        return [
+            it for it in cards if (by_state and term.accepts(it.state)) or not holders.isdisjoint(it.jobs)
+        ]
 
     def passes(self, fields: Mapping[str, str | None]) -> bool:
         """For a row that is none of the snapshot's own records. `fields` are by filter key."""
@@ -120,19 +133,17 @@ class ViewContext:
             for term in self._terms
         )
 
-    def _passing(self, records: Iterable[ValueT], finds: Callable[[Term, ValueT], bool]) -> list[ValueT]:
+    def _passing(self, records: Iterable[ValueT], test: Test[ValueT]) -> list[ValueT]:
         for term in self._terms:
-            records = [record for record in records if finds(term, record) != term.negated]
+            records = (filterfalse if term.negated else filter)(test(term), records)
         return list(records)
 
-    def _filtered(self, key: str, rows: Rows[RowT], finds: Callable[[Term, RowT], bool]) -> Rows[RowT]:
+    def _filtered(self, key: str, rows: Rows[RowT], test: Test[RowT]) -> Rows[RowT]:
         def update(kept: Rows[RowT], difference: Difference) -> Rows[RowT]:
             gone: dict[str, RowT | None] = {row.id: None for row in among(kept, difference.ids)}
-            return kept.updated(
-                gone | {it.id: it for it in self._passing(among(rows, difference.ids), finds)}
-            )
+            return kept.updated(gone | {it.id: it for it in self._passing(among(rows, difference.ids), test)})
 
-        return self.follow(key, lambda: Rows(self._passing(rows, finds)), update) if self._terms else rows
+        return self.follow(key, lambda: Rows(self._passing(rows, test)), update) if self._terms else rows
 
     @cached_property
     def _with_problem(self) -> Mapping[Term, set[str]]:
@@ -143,28 +154,33 @@ class ViewContext:
             for term in self._terms
         }
 
-    def _finds_node(self, term: Term, node: Node) -> bool:
-        if term.in_node(node) or node.id in self._with_problem[term]:
-            return True
-        return any(_finds_via_job(term, job) for job in self._jobs_by_node.get(node.id, ()))
+    def _node_test(self, term: Term) -> Callable[[Node], bool]:
+        in_node, subjects = term.in_node, self._with_problem[term]
+        return lambda node: in_node(node) or node.id in subjects or bool(self._holders_found(term, node))
 
-    def _finds_job(self, term: Term, job: Job) -> bool:
-        if term.in_job(job) or job.id in self._with_problem[term]:
-            return True
-        for node_id in job.nodes if term.key in JOB_BY_NODE else ():
-            if (node := self.snapshot.nodes.get(node_id)) and term.in_node(node):
-                return True
-        return False
+    def _holders_found(self, term: Term, node: Node) -> list[str]:
+        """The ids of the jobs through which the term finds this node."""
+        jobs = self._jobs_by_node.get(node.id, ()) if term.key in NODE_BY_JOB else ()
+        return [job.id for job in jobs if job.gpus != 0 and term.in_job(job) and not job.finished]
 
-    def _finds_problem(self, term: Term, problem: Problem) -> bool:
-        if (found := term.in_problem(problem)) or term.key == "problem":
-            return found
-        match self.snapshot.find(problem.subject):
-            case Node() as node:
-                return self._finds_node(term, node)
-            case Job() as job:
-                return self._finds_job(term, job)
-        return problem.subject in self._with_problem[term]
+    def _job_test(self, term: Term) -> Callable[[Job], bool]:
+        in_job, subjects, by_node = term.in_job, self._with_problem[term], term.key in JOB_BY_NODE
+
+        @cache  # Many jobs share a node.
+        def in_nodes(ids: tuple[str, ...]) -> bool:
+            return by_node and any(map(term.in_node, filter(None, map(self.snapshot.nodes.get, ids))))
+
+        return lambda job: in_job(job) or in_nodes(job.nodes) or job.id in subjects
+
+    def _problem_test(self, term: Term) -> Callable[[Problem], bool]:
+        finds_node, finds_job = self._node_test(term), self._job_test(term)
+
+        def finds_subject(subject: str) -> bool:
+            if target := self.snapshot.find(subject):
+                return finds_node(target) if isinstance(target, Node) else finds_job(target)
+            return subject in self._with_problem[term]
+
+        return lambda it: term.in_problem(it) or (term.key != "problem" and finds_subject(it.subject))
 
     @cached_property
     def totals(self) -> Totals:
@@ -225,16 +241,3 @@ class ViewContext:
     def histories(self, cards: Iterable[tuple[Node, Gpu]]) -> list[CardHistory]:
         found = (self.snapshot.history.get((node.id, card.index)) for node, card in cards)
         return [history for history in found if history]
-
-
-def _finds_via_job(term: Term, job: Job) -> bool:
-    """Whether the term finds this job's nodes through it."""
-    return term.key in NODE_BY_JOB and job.gpus != 0 and term.in_job(job) and not job.finished
-
-
-def _finds_card(term: Term, node: Node, card: Gpu, finds_node: bool, finds_jobs: set[str]) -> bool:
-    if term.key == "gpu":
-        return term.accepts(node.model_of(card))
-    if term.key in (None, "status", "card") and term.accepts(card.state):
-        return True
-    return term.key != "card" and (finds_node or not finds_jobs.isdisjoint(card.jobs))

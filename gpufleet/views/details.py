@@ -128,11 +128,7 @@ def target_details(
     problems = [problem for problem in snapshot.problems if problem.subject in subjects]
     since = None if isinstance(target, Node) else target.started_at  # Before that, its cards were others'.
     extra = fetched if isinstance(fetched, Details) else Details()
-    events = (
-        wrap(fetched, width, "muted")
-        if isinstance(fetched, str)
-        else _event_lines(extra.events, context, width)
-    )
+    events = wrap(fetched, width, "muted") if isinstance(fetched, str) else []
     return _spaced(
         [
             [stale] if stale else [],
@@ -140,7 +136,7 @@ def target_details(
             fact_lines(_without_repeats(own, problems), width),
             history_charts(context.histories(cards), context, width, 6 if height >= 32 else 3, since=since),
             *tables,
-            _section("Events", events),
+            _section("Events", events + _event_lines(extra.events, context, width)),
             _section("More", fact_lines(((fact.label, cell(fact.value)) for fact in extra.facts), width)),
             _section("Labels", _label_lines(target.labels, width)),
         ]

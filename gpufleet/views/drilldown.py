@@ -3,6 +3,7 @@
 A new view's records need no case here: they may have a `name`, a `subject` (an id) and an `inside()` method.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +52,11 @@ def target_of(record: object, context: ViewContext) -> Target | None:
             holders = context.holders(card)
             return holders[0] if len(holders) == 1 else node
     return context.snapshot.find(getattr(record, "subject", ""))
+
+
+def node_ids_in(record: object) -> Sequence[str]:
+    subject = record.node if isinstance(record, Card) else record.job if isinstance(record, Rank) else record
+    return (subject.id,) if isinstance(subject, Node) else subject.nodes if isinstance(subject, Job) else ()
 
 
 def problem_of(record: object, context: ViewContext) -> Problem | None:

@@ -44,15 +44,14 @@ class FleetMap(NamedTuple):
     cards_per_cell: int = 1
 
 
+def _marks(node: Node, idle_below: float) -> Cell:
+    return tuple([figures.card_mark(card, idle_below) for card in node.cards or ()])
+
+
 @lru_cache(maxsize=2)
-def _markers(idle_below: float) -> tuple[Callable[[Node], Cell], Callable[[Node], tuple[int, ...]]]:
-    """A node's marks, and its number of each. They are cached because `Rows.tally` remembers by function."""
-
-    @per_record
-    def marks_of(node: Node) -> Cell:
-        return tuple([figures.card_mark(card, idle_below) for card in node.cards or ()])
-
-    return marks_of, lambda node: tuple(map(marks_of(node).count, _MEANINGS))
+def _mark_counter(idle_below: float) -> Callable[[Node], tuple[int, ...]]:
+    """Cached, because `Rows.tally` remembers its result by the function that it is given."""
+    return per_record(lambda node: tuple(map(_marks(node, idle_below).count, _MEANINGS)))
 
 
 def _rows_of_cards(nodes: Iterable[_Marked]) -> Iterator[tuple[str, Cell]]:
@@ -122,8 +121,8 @@ def legend(marks: Container[Span] = _MEANINGS) -> Cell:
 
 
 def fleet_map(context: ViewContext, width: int, height: int) -> FleetMap:
-    marks_of, counts_of = _markers(context.snapshot.idle_below)
-    kinds = context.nodes.tally(counts_of).items()
+    idle_below = context.snapshot.idle_below
+    kinds = context.nodes.tally(_mark_counter(idle_below)).items()
     counts = [sum(kind[place] * nodes for kind, nodes in kinds) for place in range(len(_MEANINGS))]
     if not (total := sum(counts)) or width < 1 or height < 1:
         return FleetMap([], ())
@@ -135,7 +134,7 @@ def fleet_map(context: ViewContext, width: int, height: int) -> FleetMap:
             _packed([mark for mark, length in lengths for _ in range(length)], width), key, per_cell
         )
     in_order = sorted((node for node in context.nodes if node.cards), key=lambda it: order_of(it, context))
-    nodes = [_Marked(node.provider, node.name, marks_of(node)) for node in in_order]
+    nodes = [_Marked(node.provider, node.name, _marks(node, idle_below)) for node in in_order]
     sites = _sites(nodes, context)
     for draw in _DRAWINGS if total + len(nodes) <= (width + 1) * height else ():
         lines = list(islice(draw(sites, width), height + 1))

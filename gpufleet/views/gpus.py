@@ -1,7 +1,8 @@
 """The GPUs view: one row per physical card."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+
+import msgspec
 
 from gpufleet.model import Gpu, Node
 from gpufleet.views import figures, glyphs, table
@@ -14,7 +15,7 @@ HOT_CELSIUS = 85
 METER_WIDTH = 8
 
 
-class Card(NamedTuple):
+class Card(msgspec.Struct, frozen=True, gc=False):
     node: Node
     gpu: Gpu
 
@@ -28,20 +29,20 @@ def card_rows(nodes: Iterable[Node], context: ViewContext) -> list[Row]:
     ]
 
 
-def _state(pair: Card, context: ViewContext) -> Cell:
-    card = pair.gpu
+def _state(row: Card, context: ViewContext) -> Cell:
+    card = row.gpu
     mark = figures.card_mark(card, context.snapshot.idle_below)
     return (mark, Span(f" {card.state}", "text" if card.state == "used" else mark.tone))
 
 
-def _memory(pair: Card, context: ViewContext) -> Cell:
-    used, size = pair.gpu.memory_used_gib, pair.gpu.memory_gib
+def _memory(row: Card, context: ViewContext) -> Cell:
+    used, size = row.gpu.memory_used_gib, row.gpu.memory_gib
     amount = figures.measured(used, "") + cell("/", "muted") + figures.measured(size, "G", "muted")
     return fit(amount, len("100/100G"), "right")
 
 
-def _memory_meter(pair: Card, context: ViewContext) -> Cell:
-    used, size = pair.gpu.memory_used_gib, pair.gpu.memory_gib
+def _memory_meter(row: Card, context: ViewContext) -> Cell:
+    used, size = row.gpu.memory_used_gib, row.gpu.memory_gib
     return figures.meter(used / size, METER_WIDTH, "working") if used is not None and size else ()
 
 
@@ -49,29 +50,29 @@ def _temperature(celsius: float | None) -> Cell:
     return figures.measured(celsius, "°C", "bad" if celsius and celsius >= HOT_CELSIUS else "text")
 
 
-def _owner(pair: Card, context: ViewContext) -> str | None:
-    owners = (job.owner for job in context.holders(pair.gpu) if pair.node.id in job.nodes)
-    return next(filter(None, owners), pair.node.owner)
+def _owner(row: Card, context: ViewContext) -> str | None:
+    owners = (job.owner for job in context.holders(row.gpu) if row.node.id in job.nodes)
+    return next(filter(None, owners), row.node.owner)
 
 
-def _note(pair: Card, context: ViewContext) -> Cell:
-    node, card = pair
+def _note(row: Card, context: ViewContext) -> Cell:
+    node, card = row.node, row.gpu
     fault = cell(f"{glyphs.FAILED} {card.fault}", "bad") if card.fault else ()
     names = cell(", ".join(job.name for job in context.holders(card)))
     reason = cell(node.reason, "muted") if card.state in ("unavailable", "unknown") and not fault else ()
     return joined((figures.alert(context, node.provider), fault, names, reason), " · ")
 
 
-def _model(pair: Card, context: ViewContext) -> str | None:
-    return pair.node.model_of(pair.gpu)
+def _model(row: Card, context: ViewContext) -> str | None:
+    return row.node.model_of(row.gpu)
 
 
-def _load(pair: Card, context: ViewContext) -> Cell:
-    return figures.load(pair.gpu.load, context, held=pair.gpu.state == "used")
+def _load(row: Card, context: ViewContext) -> Cell:
+    return figures.load(row.gpu.load, context, held=row.gpu.state == "used")
 
 
-def _trend(pair: Card, context: ViewContext) -> Cell:
-    return figures.trend(context.histories([pair]), context, held=pair.gpu.state == "used")
+def _trend(row: Card, context: ViewContext) -> Cell:
+    return figures.trend(context.histories([(row.node, row.gpu)]), context, held=row.gpu.state == "used")
 
 
 _COLUMNS: list[Column[Card]] = [
@@ -95,12 +96,10 @@ _DERIVED = {key: attribute(f"gpu.{key}") for key in _KEYS.split()} | {
     "model": _model,
 }
 VIEW = View(
-    name="gpus",
-    title="GPUs",
     columns=_COLUMNS,
     rows=TargetRows(lambda context: context.visible_nodes, card_rows),
     empty="No GPUs.",
-    provider_of=lambda pair: pair.node.provider,
+    provider_of=lambda row: row.node.provider,
     export=Export("gpus", _KEYS, _DERIVED),
     needs_nodes=True,
 )

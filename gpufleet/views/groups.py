@@ -1,9 +1,9 @@
 """The Groups view: GPUs, load and cost by owner, namespace, provider or model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
-from operator import neg
 from typing import Any, NamedTuple
 
 from gpufleet.model import Job, Node
@@ -19,21 +19,37 @@ BY_HARDWARE = ("provider", "model")  # The other keys go by who holds the cards.
 DECIMALS = 6  # Sums are added to and taken from for hours, which leaves tiny errors.
 
 
-class _Amounts(NamedTuple):
-    """What a node or job adds to a group."""
-
+@dataclass
+class _Sums:
     gpus: float = 0
     used: float = 0
     unpriced: float = 0
+    queued: float = 0
+    jobs: float = 0
     prices: float = 0  # how many known prices are in `cost`
     cost: float = 0
     measured: float = 0  # cards
     total_load: float = 0
-    jobs: float = 0
-    queued: float = 0
+
+    def add_cards(self, count: float, price: float | None, *, used: bool) -> None:
+        self.gpus += count
+        self.used += count * used
+        if price is None:
+            self.unpriced += count
+        else:
+            self.add_cost(count * price)
+
+    def add_cost(self, per_hour: float) -> None:
+        self.prices += 1
+        self.cost += per_hour
+
+    def add_load(self, load: float | None, cards: float) -> None:
+        if load is not None:
+            self.measured += cards
+            self.total_load += load * cards
 
 
-Part = tuple[str, _Amounts]  # with the group's name
+_ByName = defaultdict[str, _Sums]
 
 
 class Group(NamedTuple):
@@ -74,12 +90,6 @@ def _hardware_group(node: Node, key: str, model: str | None) -> str:
     return node.provider if key == "provider" else model or UNREADABLE
 
 
-def _cards(count: float, price: float | None, *, used: bool) -> _Amounts:
-    if price is None:
-        return _Amounts(count, count * used, unpriced=count)
-    return _Amounts(count, count * used, prices=1, cost=count * price)
-
-
 def _held_after(held: dict[str, float], changes: list[tuple[Job | None, Job | None]]) -> dict[str, float]:
     """Cards held on each node. Filtered out or not, a job holds its cards."""
     held = held.copy()
@@ -91,86 +101,82 @@ def _held_after(held: dict[str, float], changes: list[tuple[Job | None, Job | No
     return held
 
 
-def _hardware_parts(node: Node, key: str) -> Iterator[Part]:
-    for (model, state), count in nodes.kinds_of_card(node):
-        yield _hardware_group(node, key, model), _cards(count, node.cost_per_gpu_hour, used=state == "used")
+def _add_hardware(sums: _ByName, key: str, node: Node) -> None:
+    for model, state, count in nodes.kinds_of_card(node):
+        sums[_hardware_group(node, key, model)].add_cards(count, node.cost_per_gpu_hour, used=state == "used")
     for card in (node.cards or ()) if node.load is not None else ():
-        if card.load is not None:
-            yield _hardware_group(node, key, node.model_of(card)), _Amounts(measured=1, total_load=card.load)
+        sums[_hardware_group(node, key, card.model or node.gpu_model)].add_load(card.load, 1)
     if not node.cards and node.cost_per_hour:
-        yield _hardware_group(node, key, node.gpu_model), _Amounts(prices=1, cost=node.cost_per_hour)
+        sums[_hardware_group(node, key, node.gpu_model)].add_cost(node.cost_per_hour)
 
 
-def _unheld_parts(node: Node, key: str, held: float) -> Iterator[Part]:
+def _add_unheld(sums: _ByName, key: str, node: Node, held: float) -> None:
     """What no job holds of a node, so that the groups add up to the fleet."""
     if node.rented:
-        name = (key == "owner" and node.owner) or UNNAMED
+        group = sums[(key == "owner" and node.owner) or UNNAMED]
     else:
-        name = UNREADABLE if node.counts.unknown else NOT_HELD
+        group = sums[UNREADABLE if node.counts.unknown else NOT_HELD]
     if (left := round(node.counts.total - held, DECIMALS)) > 0:
-        yield name, _cards(left, node.cost_per_gpu_hour, used=node.rented and node.counts.used > 0)
-        if node.rented and node.load is not None:
-            yield name, _Amounts(measured=left, total_load=node.load * left)
+        group.add_cards(left, node.cost_per_gpu_hour, used=node.rented and node.counts.used > 0)
+        group.add_load(node.load if node.rented else None, left)
     elif not node.cards and node.cost_per_hour:
-        yield name, _Amounts(prices=1, cost=node.cost_per_hour)
+        group.add_cost(node.cost_per_hour)
 
 
-def _held_parts(job: Job, name: str, context: ViewContext, held: Mapping[str, float]) -> Iterator[Part]:
-    if (load := context.load_of(job)) is not None:
-        yield name, _Amounts(measured=job.gpus_held, total_load=load * job.gpus_held)
+def _add_held(group: _Sums, job: Job, context: ViewContext, held: Mapping[str, float]) -> None:
+    group.add_load(context.load_of(job), job.gpus_held)
     if job.cost_per_hour is not None:
-        yield name, _Amounts(job.gpus_held, job.gpus_held, prices=1, cost=job.cost_per_hour)
+        group.add_cards(job.gpus_held, 0, used=True)
+        group.add_cost(job.cost_per_hour)
         return
     for replica in job.replicas:
         node = context.snapshot.nodes.get(replica.node or "")
         if replica.gpus and node and node.cards:
             # Processes can share a card, and each then claims all of it.
-            claims = held.get(node.id, 0)
-            cards = replica.gpus * (1 if claims <= len(node.cards) else len(node.cards) / claims)
-            yield name, _cards(cards, node.cost_per_gpu_hour, used=True)
+            claims, cards = held.get(node.id, 0), len(node.cards)
+            share = replica.gpus * (1 if claims <= cards else cards / claims)
+            group.add_cards(share, node.cost_per_gpu_hour, used=True)
         elif replica.gpus:
-            yield name, _cards(replica.gpus, None, used=True)
+            group.add_cards(replica.gpus, None, used=True)
 
 
-def _parts(key: str, context: ViewContext, ids: set[str] | None = None) -> Iterator[Part]:
-    """Of the nodes and jobs with these ids, or of all."""
-    by_holder = key not in BY_HARDWARE
+def _sums(key: str, context: ViewContext, ids: set[str] | None = None) -> _ByName:
+    """Over the nodes and jobs with these ids, or over all."""
+    sums, by_holder = _ByName(_Sums), key not in BY_HARDWARE
     held = context.snapshot.shown_jobs.derive(_held_after, dict, _held_after) if by_holder else {}
     for node in context.nodes if ids is None else among(context.nodes, ids):
-        yield from _unheld_parts(node, key, held.get(node.id, 0)) if by_holder else _hardware_parts(node, key)
+        _add_unheld(sums, key, node, held.get(node.id, 0)) if by_holder else _add_hardware(sums, key, node)
     for job in context.jobs if ids is None else among(context.jobs, ids):
-        name = _job_group(job, key, context)
+        group = sums[_job_group(job, key, context)]
         if by_holder and (job.gpus_held or job.cost_per_hour):
-            yield from _held_parts(job, name, context, held)
+            _add_held(group, job, context, held)
         if not job.finished:
-            yield name, _Amounts(jobs=1, queued=(job.gpus or 0) if job.status == "queued" else 0)
-
-
-def _summed(parts: Iterable[Part]) -> dict[str, _Amounts]:
-    by_name = defaultdict(list)
-    for name, amounts in parts:
-        by_name[name].append(amounts)
-    return {name: _Amounts(*map(sum, zip(*rows, strict=True))) for name, rows in by_name.items()}
+            group.jobs += 1
+            group.queued += (job.gpus or 0) if job.status == "queued" else 0
+    return sums
 
 
 def groups_of(context: ViewContext, key: str) -> list[Group]:
     """The costliest first."""
 
-    def update(sums: dict[str, _Amounts], difference: Difference) -> dict[str, _Amounts]:
-        gone = ((name, _Amounts(*map(neg, amounts))) for name, amounts in _parts(key, *difference))
-        sums = _summed([*sums.items(), *gone, *_parts(key, context, difference.ids)])
-        return {name: amounts for name, amounts in sums.items() if max(map(abs, amounts)) > 10**-DECIMALS}
+    def update(sums: _ByName, difference: Difference) -> _ByName:
+        for sign, parts in ((-1, _sums(key, *difference)), (1, _sums(key, context, difference.ids))):
+            for name, part in parts.items():
+                pairs = zip(vars(sums.pop(name, _Sums())).values(), vars(part).values(), strict=True)
+                amounts = [before + sign * change for before, change in pairs]
+                if any(round(amount, DECIMALS) for amount in amounts):
+                    sums[name] = _Sums(*amounts)
+        return sums
 
-    sums = context.follow(("groups", key), lambda: _summed(_parts(key, context)), update)
-    total = sum(amounts.cost for amounts in sums.values())
+    sums = context.follow(("groups", key), lambda: _sums(key, context), update)
+    total = round(sum(group.cost for group in sums.values()), DECIMALS)
     groups = []
-    for name, amounts in sums.items():
-        it = _Amounts(*(abs(round(amount, DECIMALS)) for amount in amounts))  # never -0.0
+    for name, exact in sums.items():
+        it = _Sums(*(abs(round(amount, DECIMALS)) for amount in vars(exact).values()))  # never -0.0
         if it.gpus or it.jobs or it.cost:
-            counts = (it.gpus, it.used, it.unpriced, it.queued, it.jobs)
-            load = round(amounts.total_load / amounts.measured, DECIMALS) + 0 if it.measured else None
-            share = round(it.cost / total, DECIMALS) if it.cost and total else 0
-            groups.append(Group(key, name, *counts, it.cost if it.prices else None, load, share))
+            counts, cost = (it.gpus, it.used, it.unpriced, it.queued, it.jobs), it.cost if it.prices else None
+            load = abs(round(exact.total_load / exact.measured, DECIMALS)) if it.measured else None
+            groups.append(Group(key, name, *counts, cost, load, it.cost / total if total else 0))
     return sorted(groups, key=lambda it: (-(it.cost_per_hour or 0), -it.gpus, natural(it.name), it.name))
 
 

@@ -145,8 +145,6 @@ _EXPORT: Export[Job] = Export(
     },
 )
 VIEW = View(
-    name="jobs",
-    title="Jobs",
     columns=_COLUMNS,
     rows=TargetRows(lambda context: context.jobs, _rows),
     empty="No jobs that use GPUs.",

@@ -1,6 +1,5 @@
 """The Nodes view: one row per machine."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from gpufleet.model import CardState, Node
@@ -16,9 +15,10 @@ _ANY_LEASE = table.any_has("nodes", "lease_expires_at", "down_on_success")
 
 
 @per_record
-def kinds_of_card(node: Node) -> tuple[tuple[tuple[str | None, CardState], int], ...]:
+def kinds_of_card(node: Node) -> tuple[tuple[str | None, CardState, int], ...]:
     """How many cards it has of each model and state."""
-    return tuple(Counter([(card.model or node.gpu_model, card.state) for card in node.cards or ()]).items())
+    kinds = [(card.model or node.gpu_model, card.state) for card in node.cards or ()]
+    return tuple([(*kind, kinds.count(kind)) for kind in dict.fromkeys(kinds)])
 
 
 def order_of(node: Node, context: ViewContext) -> str:
@@ -62,12 +62,8 @@ def _note(node: Node, context: ViewContext) -> Cell:
     slices = (f"{'?' if it.used is None else it.used}/{it.total} {it.name}" for it in node.slices)
     remark = None if node.id in context.worst_problems else node.fault or node.reason
     alert = figures.alert(context, node.provider, context.problem_of(node))
-    notes = (
-        joined((cell(names), cell(more, "muted"))),
-        cell(", ".join(slices), "muted"),
-        cell(remark, "muted"),
-    )
-    return joined((alert, *notes), " · ")
+    jobs = joined((cell(names), cell(more, "muted")))
+    return joined((alert, jobs, cell(", ".join(slices), "muted"), cell(remark, "muted")), " · ")
 
 
 def lease_of(node: Node, context: ViewContext) -> Cell:
@@ -113,8 +109,6 @@ _EXPORT: Export[Node] = Export(
     },
 )
 VIEW = View(
-    name="nodes",
-    title="Nodes",
     columns=_COLUMNS,
     rows=TargetRows(lambda context: context.nodes, _rows),
     empty="No nodes with GPUs.",

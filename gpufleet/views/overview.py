@@ -7,6 +7,7 @@ from typing import Any
 
 from gpufleet.fleet.problems import KINDS
 from gpufleet.model import CardState, Node
+from gpufleet.model.record import per_record
 from gpufleet.tasks.fit import largest_fit
 from gpufleet.text import counted
 from gpufleet.units import HOURS_PER_MONTH, dollars
@@ -35,6 +36,7 @@ class Capacity:
         return sum(self.cards.values())
 
 
+@per_record
 def _capacity_kind(node: Node) -> tuple[Any, Any]:
     return kinds_of_card(node), tuple(largest_fit([node]).items())
 
@@ -45,7 +47,7 @@ def capacities(context: ViewContext) -> list[Capacity]:
     kinds = context.nodes.tally(_capacity_kind)
     largest = dict(sorted((fit for _, fits in kinds for fit in fits), key=lambda fit: fit[1]))
     for (cards, _), nodes in kinds.items():
-        for (model, state), count in cards:
+        for model, state, count in cards:
             if model not in found:
                 found[model] = Capacity(model, fits=largest.get(model))
             found[model].cards[state] += count * nodes
@@ -177,5 +179,5 @@ def _headlines(context: ViewContext) -> list[Row]:
 *_FIGURES, _MESSAGE = problems.VIEW.columns
 _COLUMNS = [*_FIGURES, replace(_MESSAGE, least=44)]
 VIEW = replace(
-    problems.VIEW, name="overview", rows=_headlines, columns=_COLUMNS, export=None, needs_nodes=True
+    problems.VIEW, title="Problems", rows=_headlines, columns=_COLUMNS, export=None, needs_nodes=True
 )

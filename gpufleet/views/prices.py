@@ -92,8 +92,6 @@ EXPORT: Export[Offer] = Export(
     "gpu_memory_gib stock",
 )
 VIEW = View(
-    name="prices",
-    title="Prices",
     columns=_COLUMNS,
     rows=lambda context: [Row(offer.id, offer) for offer in sorted(context.offers, key=_order)],
     empty="No prices.",

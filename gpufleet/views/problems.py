@@ -59,8 +59,6 @@ _COLUMNS: list[Column[Problem]] = [
 ]
 _KEYS = "kind subject message cost_per_hour name provider owner cost_so_far since snoozed_until details"
 VIEW = View(
-    name="problems",
-    title="Problems",
     columns=_COLUMNS,
     rows=lambda context: [Row(f"problem/{problem.key}", problem) for problem in context.problems],
     empty="No problems.",

@@ -91,7 +91,6 @@ def replicas_view(job: Job) -> View[Rank]:
         return [Row(f"{job.id}/{it.replica.rank}/{it.replica.name}", it) for it in ranks]
 
     return View(
-        name="replicas",
         title=job.name,
         columns=_COLUMNS,
         rows=rows,

@@ -13,6 +13,7 @@ class SortedRows:
 
     def __init__(self, view: View[Any], sort: Sort | None = None) -> None:
         self.rows: list[Row] = []  # `update` changes it in place
+        self._unsorted: list[Row] | None = None  # in the view's own order, until a row changes
         self._view = view
         self._context: ViewContext | None = None
         self._choose(sort)
@@ -22,15 +23,15 @@ class SortedRows:
         difference = context.since(self._context) if isinstance(source, TargetRows) else None
         self._context = context
         if not (isinstance(source, TargetRows) and difference and self._apply(source, difference, context)):
-            self.rows = self._sorted(source(context), context)
+            self._unsorted = source(context)
+            self.rows = self._sorted(self._unsorted, context) if self._key else self._unsorted
+        elif difference.ids:
+            self._unsorted = None
 
     def sort_by(self, sort: Sort | None, context: ViewContext) -> None:
         self._choose(sort)
-        source = self._view.rows
-        listed = (
-            sorted(self.rows, key=attrgetter("order")) if isinstance(source, TargetRows) else source(context)
-        )
-        self.rows = self._sorted(listed, context)
+        self._unsorted = self._unsorted or sorted(self.rows, key=attrgetter("order"))
+        self.rows = self._sorted(self._unsorted, context)
 
     def position_of(self, row: Row) -> int | None:
         """Where the row with this one's id is now."""
@@ -56,7 +57,7 @@ class SortedRows:
     def _sorted(self, rows: list[Row], context: ViewContext) -> list[Row]:
         known = [row for row in self._valued(rows, context) if row.value is not None]
         known.sort(key=attrgetter("value"), reverse=self._descending)
-        return known + [row for row in rows if row.value is None]
+        return known if len(known) == len(rows) else known + [row for row in rows if row.value is None]
 
     def _place(self, row: Row) -> int:
         def is_not_before(other: Row) -> bool:

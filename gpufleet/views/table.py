@@ -86,8 +86,8 @@ class Gauge(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class View(Generic[RecordT]):
-    name: str  # its sort is remembered under this
-    title: str
+    name: str = ""  # its sort is remembered under this; by default, the name that it is registered with
+    title: str = ""  # likewise
     columns: Sequence[Column[RecordT]]
     rows: Callable[[ViewContext], list[Row]]  # in the view's own order
     empty: str  # shown in the place of no rows
@@ -100,6 +100,9 @@ class View(Generic[RecordT]):
 
     def columns_for(self, context: ViewContext) -> list[Column[RecordT]]:
         return [column for column in self.columns if column.wanted is None or column.wanted(context)]
+
+    def named(self, name: str, title: str) -> "View[RecordT]":
+        return replace(self, name=self.name or name, title=self.title or title)
 
     def only(self, title: str, keep: Getter[RecordT]) -> "View[RecordT]":
         """A part of a view whose rows are `TargetRows`."""
@@ -176,7 +179,13 @@ def status_column(least: int) -> Column[Any]:
 def any_has(targets: str, *names: str) -> Callable[[ViewContext], bool]:
     """A column's `wanted`: whether any of the context's "nodes" or "jobs" has one of these attributes set."""
     getters = [attrgetter(name) for name in names]
-    return lambda context: any(any(getattr(context, targets).tally(get)) for get in getters)
+
+    def wanted(context: ViewContext) -> bool:
+        # The unfiltered tally outlasts a change of filter, and usually settles it.
+        tallies = ((get, getattr(context, f"visible_{targets}").tally(get)) for get in getters)
+        return any(any(it) and (all(it) or any(getattr(context, targets).tally(get))) for get, it in tallies)
+
+    return wanted
 
 
 def age_key(moment: datetime | None) -> float | None:

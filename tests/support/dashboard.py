@@ -14,7 +14,7 @@ from gpufleet.plugins import Chosen
 from gpufleet.sdk.plugin import Plugin, Settings
 from gpufleet.sdk.protocols import Provider
 from gpufleet.tui.app import FleetApp
-from gpufleet.tui.options import DisplayOptions
+from gpufleet.tui.preferences import DisplayOptions
 
 
 class Scripted(Provider):

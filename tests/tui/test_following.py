@@ -106,6 +106,9 @@ def test_updated_views_equal_those_built_from_scratch(seed, filter_text, show_al
         for view, sort, table in chance.sample(tables, len(tables) // 2):  # The rest are out of sight.
             scratch = SortedRows(view, sort)
             table.update(context)
+            if chance.random() < 0.1:
+                table.sort_by(Sort(chance.choice(view.columns).title), context)
+                table.sort_by(sort, context)
             scratch.update(fresh)
             assert [(row.id, row.record) for row in table.rows] == comparable(scratch.rows), view.name
             assert [table.position_of(row) for row in scratch.rows] == list(range(len(scratch.rows)))

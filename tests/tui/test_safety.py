@@ -6,7 +6,7 @@ from gpufleet.model import Details, Event, Fact, Replica
 from gpufleet.secret import Secret
 from gpufleet.tui.app import FleetApp
 from gpufleet.tui.dashboard import Dashboard
-from gpufleet.tui.options import DisplayOptions
+from gpufleet.tui.preferences import DisplayOptions
 from tests.support.dashboard import Scripted, User, dashboard, fleet_of
 from tests.support.rows import job, node, offer
 

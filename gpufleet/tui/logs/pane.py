@@ -1,15 +1,97 @@
-"""The part of a log that is in sight. Its work depends on its height, never on the log's length."""
+"""Draws the part of a log that is on screen. The work depends on its height, never on the log's length."""
 
+import re
 from bisect import bisect_left, bisect_right
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
+from rich.cells import chop_cells
+from rich.color import Color
+from rich.console import Console
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gpufleet.tui.logs.buffer import LogBuffer
-from gpufleet.tui.logs.painting import Look, paint, pattern_for
-from gpufleet.tui.theme import palette_of
+from gpufleet.tui.logs.reader import LogBuffer, LogRow
+from gpufleet.tui.theme import Palette, palette_of
+from gpufleet.views.cells import Tone
+from gpufleet.views.logs import Pen
+
+# The basic colours are drawn in the theme's own, which can be read on its background.
+_TONES: dict[int, Tone] = {0: "muted", 1: "bad", 2: "good", 3: "warning", 4: "busy", 6: "accent", 7: "text"}
+_RANK_TONES: tuple[Tone, ...] = ("accent", "good", "warning", "busy")
+_EMPHASES = {1: "bold", 2: "dim", 3: "italic", 4: "underline", 7: "reverse", 9: "strike"}
+_CONSOLE = Console()
+
+
+class Look(NamedTuple):
+    palette: Palette
+    width: int
+    wrap: bool = False
+    left: int = 0  # columns scrolled out of sight
+    rank_digits: int = 0  # none: ranks are not shown
+    needle: str = ""
+
+
+def pattern_for(needle: str) -> re.Pattern[str]:
+    """Plain text. Case matters only if it has a capital."""
+    return re.compile(re.escape(needle), re.IGNORECASE if needle == needle.lower() else 0)
+
+
+@lru_cache(maxsize=256)
+def paint(row: LogRow, look: Look, is_match: bool = False) -> tuple[Strip, ...]:
+    styles = look.palette.styles
+    gutter = [Segment("▌" if is_match else " ", styles["warning"])]
+    if look.rank_digits:
+        tone = _RANK_TONES[row.rank % len(_RANK_TONES)]
+        gutter += [Segment(f"{row.rank:>{look.rank_digits}}", styles[tone]), Segment(" │ ", styles["faint"])]
+    room = max(2, look.width - Strip(gutter).cell_length)
+    text = _styled(row, look)
+    if look.wrap:
+        pieces = list(text.divide(list(accumulate(map(len, chop_cells(text.plain, room))))[:-1]))
+    else:
+        pieces = [text]
+    left = 0 if look.wrap else look.left
+    strips = (Strip(piece.render(_CONSOLE)).crop(left, left + room) for piece in pieces)
+    return tuple(
+        Strip([*gutter, *strip]).adjust_cell_length(look.width, styles["text"]).simplify() for strip in strips
+    )
+
+
+def _styled(row: LogRow, look: Look) -> Text:
+    text = Text.assemble(*((piece, _style(pen, look.palette)) for piece, pen in row.line.pieces()), end="")
+    if look.needle:
+        for match in pattern_for(look.needle).finditer(row.line.text):
+            text.stylize(look.palette.inverse_styles["warning"], *match.span())
+    text.expand_tabs(8)
+    return text
+
+
+@lru_cache(maxsize=1024)
+def _style(pen: Pen, palette: Palette) -> Style:
+    emphases = pen.emphases
+    if len(pen.foreground) == 1 and not pen.background and (tone := _TONES.get(pen.foreground[0] % 10)):
+        style = palette.styles[tone]
+    elif not pen.foreground and 2 in emphases:
+        style, emphases = palette.styles["muted"], emphases - {2}
+    else:
+        style = palette.styles["text"] + Style(color=_colour(pen.foreground), bgcolor=_colour(pen.background))
+    return style + Style.parse(" ".join(_EMPHASES[code] for code in emphases))
+
+
+def _colour(codes: tuple[int, ...]) -> Color | None:
+    match codes:
+        case (code,):
+            return Color.from_ansi(code % 10 + (8 if code >= 90 else 0))
+        case (_, 5, index):
+            return Color.from_ansi(index)
+        case (_, 2, red, green, blue):
+            return Color.from_rgb(red, green, blue)
+    return None
 
 
 class Position(NamedTuple):
@@ -26,7 +108,7 @@ class LogPane(Widget):
         self.wrap = False
         self.left = 0
         self.rank_digits = 0
-        self.sought = ""
+        self.needle = ""
         self._strips: list[Strip] = []
         self.read_from(LogBuffer())
 
@@ -58,7 +140,7 @@ class LogPane(Widget):
     def find(self, step: int) -> tuple[int, int]:
         """Go to the next match in that direction, around the ends. Returns which it is, and of how many."""
         first, rows = self.buffer.rows()
-        search = pattern_for(self.sought).search
+        search = pattern_for(self.needle).search
         matches = [number for number, row in enumerate(rows, first) if search(row.line.text)]
         if not matches:
             self._match = None
@@ -93,9 +175,8 @@ class LogPane(Widget):
 
     def _parts(self, number: int) -> tuple[Strip, ...]:
         row = self.buffer.row(number)
-        look = Look(
-            palette_of(self.app), self.size.width, self.wrap, self.left, self.rank_digits, self.sought
-        )
+        palette = palette_of(self.app)
+        look = Look(palette, self.size.width, self.wrap, self.left, self.rank_digits, self.needle)
         return paint(row, look, number == self._match) if row else ()
 
     def _height_of(self, number: int) -> int:

@@ -11,7 +11,7 @@ from textual.screen import Screen
 
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Job, Replica, Target
-from gpufleet.text import counted, plain, plain_lines
+from gpufleet.text import counted, plain, plain_lines, plain_name
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.keys import WHEEL_ROWS, hint, hinted_key, key_of
@@ -74,7 +74,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
     def _commands(self) -> dict[str, Callable[[], object]]:
         pane, scope, page = self.pane, self._reader.scope, max(1, self.pane.size.height - 1)
         commands: dict[str, Callable[[], object]] = {
-            "escape": partial(self._seek, "") if pane.sought else self.dismiss,
+            "escape": partial(self._search, "") if pane.needle else self.dismiss,
             "q": self.dismiss,
             "j down": partial(pane.move, 1),
             "k up": partial(pane.move, -1),
@@ -131,26 +131,26 @@ class LogScreen(Screen[None], inherit_bindings=False):
         from gpufleet.tui.prompt import Prompt
 
         def changed(text: str) -> None:
-            self.pane.sought = text
+            self.pane.needle = text
             self._draw()
 
         def closed(text: str) -> None:
             self._searching = False
-            self._seek(text)
+            self._search(text)
             self._draw()
 
         if not self._searching:
             self._searching = True
             self.mount(Prompt("/", changed, closed))
 
-    def _seek(self, text: str) -> None:
+    def _search(self, text: str) -> None:
         """While following, the newest match is the one that is wanted."""
-        self.pane.sought = text
+        self.pane.needle = text
         self.pane.follow(self.pane.following)
         self._find(-1 if self.pane.following else 1)
 
     def _find(self, step: int) -> None:
-        self._found = self.pane.find(step) if self.pane.sought else (0, 0)
+        self._found = self.pane.find(step) if self.pane.needle else (0, 0)
 
     def _save(self) -> None:
         from gpufleet.tui.dialogs.saving import save_as
@@ -160,7 +160,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
         def content() -> str:
             return "".join(f"{f'[{rank}] ' * prefixed}{line.text}\n" for rank, line in buffer.rows()[1])
 
-        save_as(self.app, "the lines held", f"{self._target.name}.log", content)
+        save_as(self.app, "the lines held", f"{plain_name(self._target.name)}.log", content)
 
     def _keep_up(self) -> None:
         reader = self._reader
@@ -207,11 +207,11 @@ class LogScreen(Screen[None], inherit_bindings=False):
         return cell(f"{glyphs.HALF} paused", "warning")
 
     def _search_result(self) -> Cell:
-        if not self.pane.sought or self._searching:
+        if not self.pane.needle or self._searching:
             return ()
         which, of = self._found
         result = cell(f" {which} of {of}") if of else cell(" no match", "bad")
-        return cell(f"/{self.pane.sought}", "warning") + result
+        return cell(f"/{self.pane.needle}", "warning") + result
 
     def _extent(self) -> Cell:
         numbers = self._reader.buffer.numbers()
@@ -222,9 +222,9 @@ class LogScreen(Screen[None], inherit_bindings=False):
     def _hints(self, width: int) -> Line:
         scope, restarted = self._reader.scope, any(replica.restarts for replica in self._replicas())
         keys = {
-            "esc": "clear" if self.pane.sought else "back",
+            "esc": "clear" if self.pane.needle else "back",
             "/": "search",
-            "n N": "match" * bool(self.pane.sought),
+            "n N": "match" * bool(self.pane.needle),
             "f": "pause" if self.pane.following else "follow",
             "w": "unwrap" if self.pane.wrap else "wrap",
             "r": "rank" * bool(self._ranks()),

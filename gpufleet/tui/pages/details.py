@@ -7,11 +7,11 @@ from gpufleet.errors import explain
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Details, Job, Node, Offer, Problem, Target
 from gpufleet.threads import spawn
-from gpufleet.tui.pages.text import TextPage
+from gpufleet.tui.pages.page import TextPage
 from gpufleet.views.cells import Cell, cell
 from gpufleet.views.context import ViewContext
 from gpufleet.views.details import offer_details, problem_details, target_details
-from gpufleet.views.drilldown import name_of
+from gpufleet.views.drilldown import name_of, node_ids_in
 
 DESCRIBE_SECONDS = 30
 REFETCH_SECONDS = 15
@@ -36,14 +36,7 @@ class DetailsPage(TextPage):
 
     @property
     def node_ids(self) -> list[str]:
-        subject = self._subject
-        return (
-            [subject.id]
-            if isinstance(subject, Node)
-            else [*subject.nodes]
-            if isinstance(subject, Job)
-            else []
-        )
+        return list(node_ids_in(self._subject))
 
     def update(self, context: ViewContext) -> None:
         super().update(context)

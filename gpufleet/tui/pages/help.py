@@ -1,7 +1,7 @@
 """The keys as they are bound now, the filter language and the symbols."""
 
 from gpufleet.tui.keys import Command, Keymap
-from gpufleet.tui.pages.text import TextPage
+from gpufleet.tui.pages.page import TextPage
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell, fit, flow, wrap
 from gpufleet.views.context import ViewContext

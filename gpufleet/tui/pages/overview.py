@@ -65,12 +65,12 @@ class OverviewPage(TablePage):
         height = max(len(capacity), len(spend), 1) + frames.FRAME_HEIGHT
         fits = cell(f"fits: largest job{' on one node' if left >= 60 else ''} now", "muted")
         panel = frames.pane(cell("Capacity", "accent"), fits, capacity, left, height)
-        if not spend:
-            return panel
-        return frames.side_by_side(
-            panel,
-            frames.pane(cell("Spend", "accent"), unpriced_note(self.context), spend, width - left, height),
-        )
+        if spend:
+            beside = frames.pane(
+                cell("Spend", "accent"), unpriced_note(self.context), spend, width - left, height
+            )
+            return [Line(one.spans + other.spans) for one, other in zip(panel, beside, strict=True)]
+        return panel
 
     def _why_no_capacity(self) -> str:
         if self._still_loading():
@@ -92,11 +92,9 @@ class OverviewPage(TablePage):
         return frames.pane((), (), charts, width, plot + CHART_FRAME_HEIGHT) if charts else []
 
     def _map(self, width: int, most: int) -> list[Line]:
-        picture = fleet_map(self.context, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT)
-        if not picture.lines:
-            return []
-        scale = counted(picture.cards_per_cell, "GPU") + " a cell" if picture.cards_per_cell > 1 else None
-        title = joined((cell("Fleet", "accent"), cell(scale, "muted")))
-        return frames.pane(
-            title, picture.legend, picture.lines, width, len(picture.lines) + frames.FRAME_HEIGHT
+        lines, legend, per_cell = fleet_map(
+            self.context, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT
         )
+        scale = counted(per_cell, "GPU") + " a cell" if per_cell > 1 else None
+        title = joined((cell("Fleet", "accent"), cell(scale, "muted")))
+        return frames.pane(title, legend, lines, width, len(lines) + frames.FRAME_HEIGHT) if lines else []

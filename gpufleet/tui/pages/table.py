@@ -1,18 +1,17 @@
-"""The one table that shows every view. Only the rows on screen are worked out."""
+"""The one table that shows every view. Only the rows on screen are drawn."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from gpufleet.model import Job, Node, Problem
+from gpufleet.model import Problem
 from gpufleet.tui import frames
 from gpufleet.tui.canvas import Line
-from gpufleet.tui.pages.cursor import Cursor
 from gpufleet.tui.pages.page import Page
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, cell, cut, fit, joined, wrap
 from gpufleet.views.context import ViewContext
 from gpufleet.views.details import problem_lines
-from gpufleet.views.drilldown import problem_of
+from gpufleet.views.drilldown import node_ids_in, problem_of
 from gpufleet.views.layout import Layout, RowCells, arrange, measure, row_cells
 from gpufleet.views.sorting import SortedRows
 from gpufleet.views.table import Column, Row, Sort, View, why_empty
@@ -21,6 +20,54 @@ HEADING_ROWS = 2  # the top border and the columns' titles
 MEASURED_ROWS = 64  # a table this short is measured whole, so that scrolling never moves its columns
 EXPLAIN_FROM_HEIGHT = 12
 SELF_EXPLAINING_WIDTH = 140  # a row this wide has room for a simple problem
+
+
+class Cursor:
+    """The selected row and the marked ones. They are held by id, so a refresh never moves them."""
+
+    def __init__(self, table: SortedRows) -> None:
+        self.position = 0
+        self.marks: dict[str, Row] = {}  # by id
+        self.moved = False  # by the user
+        self._table = table
+        self._selected: Row | None = None
+
+    @property
+    def rows(self) -> list[Row]:
+        return self._table.rows
+
+    @property
+    def row(self) -> Row | None:
+        """None once the selected row is gone, until the user picks another."""
+        row = self.rows[self.position] if self.rows else None
+        return row if row and self._selected and row.id == self._selected.id else None
+
+    @property
+    def marked(self) -> list[Row]:
+        positions = map(self._table.position_of, self.marks.values())
+        return [self.rows[at] for at in sorted(at for at in positions if at is not None)]
+
+    def follow(self) -> None:
+        """Call it when the rows change. A row that has left the table loses its mark."""
+        self.position = max(0, min(self.position, len(self.rows) - 1))
+        self.marks = {row.id: row for row in self.marked}
+        if self._selected is None or not self.rows:
+            self.select(0)
+        elif not self.row and (position := self._table.position_of(self._selected)) is not None:
+            self.position = position
+
+    def select(self, position: int) -> None:
+        self.position = max(0, min(position, len(self.rows) - 1))
+        self._selected = self.rows[self.position] if self.rows else None
+
+    def move(self, rows: int) -> None:
+        # The row after a vanished one has already moved up into its place.
+        self.select(self.position + rows - (rows > 0 and not self.row))
+        self.moved = True
+
+    def toggle_mark(self) -> None:
+        if (row := self.row) and not self.marks.pop(row.id, None):
+            self.marks[row.id] = row
 
 
 class TablePage(Page):
@@ -43,12 +90,8 @@ class TablePage(Page):
 
     @property
     def node_ids(self) -> list[str]:
-        found: list[str] = []
-        for row in self.cursor.rows[self._first : self._first + self.page_rows]:
-            subject = row.record[0] if isinstance(row.record, tuple) else row.record
-            found += (subject.id,) if isinstance(subject, Node) else ()
-            found += subject.nodes if isinstance(subject, Job) else ()
-        return list(dict.fromkeys(found))
+        records = (row.record for row in self.cursor.rows[self._first : self._first + self.page_rows])
+        return list(dict.fromkeys(it for record in records for it in node_ids_in(record)))
 
     def update(self, context: ViewContext) -> None:
         was_loading = self._still_loading()  # The last provider's rows come as the loading ends.
@@ -91,9 +134,8 @@ class TablePage(Page):
     def step_sort(self, step: int) -> None:
         """Past either end is the view's own order."""
         sorts = [None, *(Sort(it.title, it.largest_first) for it in self._columns if it.key)]
-        at = next(
-            (at for at, it in enumerate(sorts) if it and self.sort and it.column == self.sort.column), 0
-        )
+        titles = [sort and sort.column for sort in sorts]
+        at = titles.index(self.sort.column) if self.sort and self.sort.column in titles else 0
         self._sort_by(sorts[(at + step) % len(sorts)])
 
     def reverse_sort(self) -> None:
@@ -126,11 +168,8 @@ class TablePage(Page):
         return [head, *body, *explanation, frames.bottom((), place, width)]
 
     def _fit_columns(self, rows: Sequence[Row], width: int) -> None:
-        new = {
-            it.id: row_cells(self.view, self._columns, it, self.context)
-            for it in rows
-            if it.id not in self._cells
-        }
+        undrawn = (row for row in rows if row.id not in self._cells)
+        new = {row.id: row_cells(self.view, self._columns, row, self.context) for row in undrawn}
         self._cells |= new
         needs = measure(self._columns, list(new.values()), self.sort)
         needs = {title: max(need, self._needs.get(title, 0)) for title, need in needs.items()}
@@ -174,8 +213,5 @@ class TablePage(Page):
             return []
         room = max(spare, height // (4 if isinstance(self.record, Problem) else 7), 2)
         if len(lines) > room:
-            lines = [
-                *lines[: room - 1],
-                cut(lines[room - 1] + cell(" …", "muted"), width - frames.FRAME_WIDTH),
-            ]
+            lines[room - 1 :] = [cut(lines[room - 1] + cell(" …", "muted"), width - frames.FRAME_WIDTH)]
         return [frames.divider(cell(problem.name, "strong"), width), *frames.filled(lines, width, len(lines))]

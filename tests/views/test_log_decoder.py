@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpufleet.secret import MASK, Secret
-from gpufleet.views.logs import LogDecoder
-from gpufleet.views.logs.decoder import CUT_MARK, LONGEST_LINE
+from gpufleet.views.logs import CUT_MARK, LONGEST_LINE, LogDecoder
 
 SECRET = Secret("hf_decoder0123456789").reveal()
 FRAGMENTS = [

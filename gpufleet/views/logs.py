@@ -1,12 +1,71 @@
-"""Bytes in, lines out. How the bytes were cut into chunks never changes the lines."""
+"""A job's raw output as lines that are safe to show. How the bytes were chunked never changes the lines."""
 
 import codecs
 import re
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from gpufleet.secret import redact, redact_unfinished
-from gpufleet.views.logs.pen import PLAIN, Pen, changed, painted_with
+
+# Bold, dim, italic, underline, reverse, strike. Blinking and concealed text are shown plainly.
+_EMPHASES = frozenset({1, 2, 3, 4, 7, 9})
+_ENDS_EMPHASES = {22: {1, 2}, 23: {3}, 24: {4}, 27: {7}, 29: {9}}
+_FOREGROUNDS = frozenset({*range(30, 39), *range(90, 98)})
+_BACKGROUNDS = frozenset({*range(40, 49), *range(100, 108)})
+_EXTENDED = (38, 48, 58)
+_EXTENDED_VALUES = {5: 1, 2: 3}  # a palette index, or red, green and blue
+
+
+class Pen(NamedTuple):
+    """A colour is held as its SGR codes: `(31,)`, `(38, 5, 208)`, or nothing for the default."""
+
+    foreground: tuple[int, ...] = ()
+    background: tuple[int, ...] = ()
+    emphases: frozenset[int] = frozenset()
+
+
+PLAIN = Pen()
+
+
+@lru_cache(maxsize=1024)
+def _pen_after(pen: Pen, parameters: str) -> Pen:
+    """The pen after `ESC [ parameters m`."""
+    for codes in _commands(parameters):
+        code = codes[0]
+        if code == 0:
+            pen = PLAIN
+        elif code in _FOREGROUNDS or code == 39:
+            pen = pen._replace(foreground=() if code == 39 else codes)
+        elif code in _BACKGROUNDS or code == 49:
+            pen = pen._replace(background=() if code == 49 else codes)
+        elif code in _EMPHASES:
+            pen = pen._replace(emphases=pen.emphases | {code})
+        elif code in _ENDS_EMPHASES:
+            pen = pen._replace(emphases=pen.emphases - _ENDS_EMPHASES[code])
+    return PLAIN if pen == PLAIN else pen
+
+
+@lru_cache(maxsize=1024)
+def _sgr_sequence(pen: Pen) -> str:
+    """The sequence that selects this pen after a reset."""
+    return f"\x1b[{';'.join(map(str, (*sorted(pen.emphases), *pen.foreground, *pen.background)))}m"
+
+
+def _commands(parameters: str) -> Iterator[tuple[int, ...]]:
+    fields = ([int(number or 0) for number in field.split(":")] for field in parameters.split(";"))
+    for code, *details in fields:
+        if code not in _EXTENDED:
+            yield (24,) if code == 4 and details == [0] else (code,)
+            continue
+        mode, *values = details or next(fields, [0])
+        count = _EXTENDED_VALUES.get(mode, 0)
+        # With colons, a colour space may come before the values.
+        values = values[-count:] if details else [field[0] for field in islice(fields, count)]
+        if count and len(values) == count and max(values) <= 255:
+            yield (code, mode, *values)
+
 
 LONGEST_LINE = 65_536  # characters
 CUT_MARK = " [line cut]"
@@ -41,7 +100,7 @@ class LogLine(NamedTuple):
     def ansi(self) -> str:
         """The text with its colours and nothing else. They end with the line."""
         return "".join(
-            piece if pen == PLAIN else f"{painted_with(pen)}{piece}\x1b[0m" for piece, pen in self.pieces()
+            piece if pen == PLAIN else f"{_sgr_sequence(pen)}{piece}\x1b[0m" for piece, pen in self.pieces()
         )
 
 
@@ -96,7 +155,7 @@ class LogDecoder:
             self._append(parts[0])
             for parameters, text in zip(parts[1::2], parts[2::2], strict=True):
                 if parameters is not None:
-                    self._pen = changed(self._pen, parameters)
+                    self._pen = _pen_after(self._pen, parameters)
                 self._append(text)
 
     def _append(self, text: str) -> None:

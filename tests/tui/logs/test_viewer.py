@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager, suppress
 
 from gpufleet.errors import ProviderError
 from gpufleet.model import Job, Replica
-from gpufleet.tui.logs import buffer
+from gpufleet.tui.logs import reader
 from gpufleet.tui.logs.screen import LogScreen
 from gpufleet.tui.theme import palette_of
 from tests.support.dashboard import Scripted, dashboard, fleet_of
@@ -111,7 +111,7 @@ async def test_ranks_containers_and_the_previous_run_are_chosen_by_key(folders):
 
 
 async def test_a_flood_keeps_only_the_newest_lines_and_those_are_saved(folders, monkeypatch, tmp_path):
-    monkeypatch.setattr(buffer, "KEPT_LINES", 1000)
+    monkeypatch.setattr(reader, "KEPT_LINES", 1000)
     monkeypatch.chdir(tmp_path)
     async with viewer(folders) as (user, provider):
         await user.press("f")
@@ -125,7 +125,7 @@ async def test_a_flood_keeps_only_the_newest_lines_and_those_are_saved(folders, 
 
 
 async def test_long_lines_are_bounded_by_their_size_too(folders, monkeypatch):
-    monkeypatch.setattr(buffer, "KEPT_WEIGHT", 10_000)
+    monkeypatch.setattr(reader, "KEPT_WEIGHT", 10_000)
     async with viewer(folders) as (user, provider):
         provider.output.put((b"x" * 1000 + b"\n") * 50)
         await user.sees("10 lines, 41 older dropped")

@@ -12,7 +12,7 @@ SHORTEST_MASKED = 6
 _PLAIN_WORD = re.compile(r"[a-z]{0,12}[0-9]{0,4}[a-z]?|[A-Z]{0,12}[0-9]{0,4}[A-Z]?")
 _SHORTEST_BEGINNING = 3
 
-_remembering = threading.Lock()
+_lock = threading.Lock()
 _known: frozenset[str] = frozenset()
 _longest_first: tuple[str, ...] = ()
 
@@ -89,6 +89,6 @@ def _remember(value: str) -> None:
     global _known, _longest_first
     # Logs are masked line by line, so each line of a secret counts too.
     parts = {part.strip() for part in (value, *value.splitlines())}
-    with _remembering:
+    with _lock:
         _known |= {part for part in parts if len(part) >= SHORTEST_MASKED}
         _longest_first = tuple(sorted(_known, key=len, reverse=True))

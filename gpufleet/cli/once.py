@@ -50,9 +50,8 @@ def print_once(fleet: Fleet, arguments: Namespace) -> int:
     # The bundled price list is worth printing to someone who has no key yet.
     nothing_to_ask = not fleet.provider_names and (names != ["prices"] or arguments.check)
     # A script gets a well-formed document even then, as it does when every provider fails.
-    if not (nothing_to_ask and arguments.format in (None, "table")) and (
-        text := _output(views, context, arguments)
-    ):
+    prints = not nothing_to_ask or arguments.format not in (None, "table")
+    if prints and (text := _output(views, context, arguments)):
         write_output(f"{text}\n")
     if nothing_to_ask:
         raise no_providers(fleet)
@@ -118,7 +117,7 @@ def _table(view: View[Any], rows: list[Row], context: ViewContext, arguments: Na
             return "\n\n".join(map(_text, filter(None, printed_sections(context, output_width()))))
     elif rows:
         return _text(table_lines(view, context, rows, output_width()))
-    # Why it is empty is a message, not data; and cron would mail an all-clear.
+    # The reason goes to stderr, but not under `--check` from cron, which would mail it.
     if sys.stderr.isatty() or not arguments.check:
         say(why_empty(context, view.empty))
     return ""

@@ -125,7 +125,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def _run(self, command: str | None) -> None:
         if command not in TABS:
-            self.navigator.await_launch(None)  # The selection must not move under someone who has gone on.
+            self.navigator.await_launch(None)  # The user has moved on, so the selection must stay put.
         if command and (choice := self._choices().get(command)):
             choice.run()
         self.draw()

@@ -70,7 +70,7 @@ class Feed:
 
 
 def _warm_up(snapshot: Snapshot) -> None:
-    """Work that is done once for all that was loaded, and would otherwise stall the first keys."""
+    """Fills the caches off the UI thread, so that the first keys do not wait for them."""
     jobs.VIEW.rows(ViewContext(snapshot, show_all=True))  # Each job caches its sort key.
     snapshot.jobs.grouped(node_ids_of)
     gc.collect(1)

@@ -28,7 +28,7 @@ from gpufleet.threads import spawn
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-LOOK_EVERY_SECONDS = 0.1
+POLL_SECONDS = 0.1
 CLEAN_UP_SECONDS = 0.6
 GRACEFUL_EXIT_SECONDS = 3
 _KEYBOARD, _DISPLAY = 0, 2  # Textual draws on standard error.
@@ -85,17 +85,17 @@ class _Watchdog:
 
     def watch(self) -> None:
         # Polled, because macOS cannot wait for a hang-up on a terminal.
-        while not self._stopped.wait(LOOK_EVERY_SECONDS):
+        while not self._stopped.wait(POLL_SECONDS):
             if self._hung_up or not os.isatty(_KEYBOARD):
                 self._end(signal.SIGHUP)
             if self._exit_signal and not self._stopped.wait(GRACEFUL_EXIT_SECONDS):
                 self._end(self._exit_signal)
 
     def _end(self, number: int) -> NoReturn:
-        # Either step could block, so each runs aside.
+        # Either step could block, so each gets a thread.
         restoring = spawn(self._restore_terminal, "restore")
         spawn(self._clean_up, "clean-up").join(CLEAN_UP_SECONDS)
-        restoring.join(LOOK_EVERY_SECONDS)
+        restoring.join(POLL_SECONDS)
         if os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGHUP)  # The group is ours alone, and may hold an open shell.
         os._exit(128 + number)
@@ -120,7 +120,7 @@ class _Driver(linux_driver.LinuxDriver):
 
 
 class _KeyDecoder(utf_8.IncrementalDecoder):
-    """Forgives keys that are not UTF-8, and keeps Escape apart from the key after it."""
+    """Replaces bytes that are not UTF-8, and keeps Escape apart from the key after it."""
 
     def __init__(self) -> None:
         super().__init__(errors="replace")

@@ -1,27 +1,146 @@
-"""Everything about one row, laid out for a width. Unlike in a table, no text is cut."""
+"""Everything about one node, job, offer, problem or provider. Unlike in a table, no text is cut."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
-from gpufleet.model import Details, Event, Node, Offer, Problem, ProviderState, Target
-from gpufleet.text import plain
-from gpufleet.units import dollars
-from gpufleet.views import facts, figures, glyphs, gpus, jobs, summary
-from gpufleet.views.cells import Cell, cell, cut, fit, flow, text_of, text_width, width_of, wrap
+from gpufleet.model import Details, Event, Job, Node, Offer, Problem, ProviderState, Target
+from gpufleet.text import counted, plain, plain_name
+from gpufleet.units import brief_duration, dollars
+from gpufleet.views import figures, glyphs, gpus, jobs, nodes, summary
+from gpufleet.views.cells import Cell, cell, cut, fit, flow, joined, text_of, text_width, width_of, wrap
 from gpufleet.views.charts import history_charts
 from gpufleet.views.context import ViewContext
 from gpufleet.views.layout import table_lines
 from gpufleet.views.replicas import replicas_view
 from gpufleet.views.table import Row, View
 
+Facts = Iterator[tuple[str, Cell]]  # A fact with an empty value is left out.
+
+_CAUSES = frozenset({"Reason", "Fault", "Held up by"})
+_COST_SOURCES = {"billed": "as billed", "rate": "at your rate", "list": "list price", None: None}
 FACT_COLUMN_WIDTH = 48
 LONGEST_LABEL = 20
 SHORT_DETAIL_WIDTH = 21  # such reasons, one for each node, go side by side
 MOST_ROWS = 64  # of a table within the details; the rest are one `enter` away in the full view
 
 _CARDS = replace(gpus.VIEW, columns=[it for it in gpus.VIEW.columns if it.title not in ("NODE", "PROVIDER")])
+
+
+def _clock(moment: datetime) -> Cell:
+    return cell(f"  {moment.astimezone():%Y-%m-%d %H:%M}", "muted")
+
+
+def _ago(moment: datetime | None, context: ViewContext) -> Cell:
+    if moment is None:
+        return ()
+    return cell(f"{brief_duration((context.now - moment).total_seconds())} ago") + _clock(moment)
+
+
+def _cost(per_hour: float | None, source: str | None = None) -> Cell:
+    if per_hour is None:
+        return figures.UNKNOWN
+    rest = (cell(f"{dollars(per_hour * 24)}/day", "muted"), cell(source, "muted"))
+    return joined((cell(f"{dollars(per_hour)}/h"), *rest), "  ")
+
+
+def _status(word: str, raw: str | None) -> Cell:
+    other = raw if raw and raw.casefold() != word else None
+    return joined((figures.status(word), cell(other, "muted")), "  ")
+
+
+def _resources(cpus: float | None, memory_gib: float | None) -> Cell:
+    memory = None if memory_gib is None else f"{memory_gib:,.0f} GiB"
+    return joined((cell(None if cpus is None else counted(round(cpus, 1), "CPU")), cell(memory)), ", ")
+
+
+def _card_counts(node: Node) -> Cell:
+    if not node.cards:
+        return figures.UNKNOWN if node.cards is None else cell("none")
+    states = zip(figures.CARD_STATES.items(), node.counts[1:], strict=True)
+    counts = joined((cell(f"{count} {state}", mark.tone) for (state, mark), count in states if count), ", ")
+    return cell(f"{node.counts.total} × {node.gpu_model or '?'}  ") + counts
+
+
+def _node_facts(node: Node, context: ViewContext) -> Facts:
+    yield "Status", _status(node.status, node.raw_status)
+    yield "Since", _ago(node.status_since, context)
+    yield "GPUs", _card_counts(node)
+    for kind in node.slices:
+        yield "Slices", cell(f"{'?' if kind.used is None else kind.used} of {kind.total} {kind.name} used")
+    yield "Load", figures.load(node.load, context, node.counts.used > 0)
+    yield "Cost", _cost(node.cost_per_hour, _COST_SOURCES[node.cost_source])
+    yield "Lease", nodes.lease_of(node, context)
+    yield "Owner", cell(node.owner)
+    tenure = "spot" if node.spot else "rented" if node.rented else "owned"
+    yield "Provider", cell(node.provider) + cell(f"  {tenure}", "muted")
+    yield "Region", cell(node.region)
+    yield "Type", cell(node.instance_type)
+    yield "Address", cell(node.address)
+    yield "Room left", _resources(node.room.cpus, node.room.memory_gib) if node.room else ()
+    yield "Created", _ago(node.created_at, context)
+    yield "Id", cell(plain_name(node.id), "muted")
+    yield "Reason", cell(node.reason)
+    yield "Fault", cell(node.fault, "bad")
+
+
+def _job_facts(job: Job, context: ViewContext) -> Facts:
+    yield "Status", _status(job.status, job.raw_status)
+    yield "Exit code", cell(None if job.exit_code is None else str(job.exit_code))
+    model = jobs.model_of(job, context)
+    yield "GPUs", figures.number(job.gpus) + cell(f" × {model}" if model else None)
+    yield "Load", figures.load(context.snapshot.load_of(job), context) if job.gpus_held else ()
+    cost = context.snapshot.cost_of(job)
+    yield "Cost", () if cost == 0 else _cost(cost)
+    yield "Lease", jobs.lease_of(job, context)
+    yield "Owner", cell(job.owner)
+    yield "Provider", cell(job.provider)
+    yield "Namespace", cell(job.namespace)
+    yield "Queue", cell(job.queue)
+    yield "Kind", cell(job.kind)
+    yield "Created", _ago(job.created_at, context)
+    if job.starts_at and (start := figures.expected_start(job, context)):
+        yield "Estimate", start + _clock(job.starts_at)
+    yield "Started", _ago(job.started_at, context)
+    yield "Finished", _ago(job.finished_at, context)
+    yield "Id", cell(plain_name(job.id), "muted")
+    yield "Image", cell(job.image)
+    yield "Reason", cell(job.reason)
+    if job.hindrance and job.hindrance.message != job.reason:
+        yield "Held up by", cell(job.hindrance.message, "warning")
+
+
+def _offer_facts(offer: Offer, context: ViewContext) -> Facts:
+    yield "GPUs", cell(f"{offer.gpus} × {offer.gpu_model or '?'}")
+    yield "Price", _cost(offer.price_per_hour)
+    yield "Per GPU", cell(f"{dollars(offer.price_per_gpu_hour)}/h")
+    yield "Stock", cell(offer.stock or {True: "in stock", False: "sold out", None: "?"}[offer.available])
+    yield "Provider", cell(offer.provider)
+    yield "Region", cell(offer.region)
+    yield "Tier", cell(offer.tier)
+    yield "Machine", _resources(offer.cpus, offer.memory_gib)
+    yield "Source", cell(offer.source)
+    yield "As of", _ago(offer.as_of, context)
+
+
+def _provider_facts(provider: ProviderState, context: ViewContext) -> Facts:
+    traits = (provider.type, provider.experimental and "experimental", provider.simulated and "simulated")
+    yield "Type", cell(", ".join(trait for trait in traits if trait))
+    own = [node for node in context.nodes if node.provider == provider.name]
+    held = f"{counted(len(own), 'node')}, {counted(sum(node.counts.total for node in own), 'GPU')}"
+    yield "Has", cell(held) if provider.as_of and not provider.nodes_hidden else figures.UNKNOWN
+    yield "Last read", _ago(provider.as_of, context) if provider.name in context.stale else ()
+    if credit := provider.credit:
+        lasts = None if credit.hours_left is None else f"  lasts {brief_duration(credit.hours_left * 3600)}"
+        yield "Credit", cell(dollars(credit.balance)) + cell(lasts, "muted")
+    for quota in provider.quotas:
+        amount = figures.number(quota.used) + cell(" of ") + figures.number(quota.limit)
+        yield "Quota", amount + cell(f" {quota.resource}  {quota.namespace}/{quota.name}", "muted")
+    yield "Error", cell(provider.error, "bad" if provider.status == "error" else "warning")
+    yield "Prices", cell(provider.offers_error, "warning")
+    yield "Load", cell(provider.load_error, "warning")
 
 
 def _indented(lead: Cell, lines: Sequence[Cell]) -> list[Cell]:
@@ -37,7 +156,7 @@ def _spaced(sections: Iterable[Sequence[Cell]]) -> list[Cell]:
     return [line for section in sections if section for line in ((), *section)][1:]
 
 
-def fact_lines(labelled: Iterable[tuple[str, Cell]], width: int, columns: int | None = None) -> list[Cell]:
+def _fact_lines(labelled: Iterable[tuple[str, Cell]], width: int, columns: int | None = None) -> list[Cell]:
     """Short facts in columns, then each long one wrapped over the whole width."""
     known = [(label, value) for label, value in labelled if value]
     label_width = min(LONGEST_LABEL, max((text_width(label) for label, _ in known), default=0)) + 2
@@ -100,11 +219,11 @@ def _label_lines(labels: Mapping[str, str], width: int) -> list[Cell]:
     return flow((line for pair in pairs for line in wrap(pair, width, "muted")), width, "   ")
 
 
-def _without_repeats(labelled: facts.Facts, problems: Sequence[Problem]) -> facts.Facts:
+def _without_repeats(labelled: Facts, problems: Sequence[Problem]) -> Facts:
     """Without the causes that the problems above already give word for word."""
     said = " ".join(text for it in problems for text in (it.message, *it.details)).casefold()
     for label, value in labelled:
-        if label not in facts.CAUSES or text_of(value).casefold() not in said:
+        if label not in _CAUSES or text_of(value).casefold() not in said:
             yield label, value
 
 
@@ -114,14 +233,14 @@ def target_details(
     """`fetched` is what the provider added, or why that is not here."""
     snapshot = context.snapshot
     if isinstance(target, Node):
-        own = facts.node_facts(target, context)
+        own = _node_facts(target, context)
         cards = [(target, card) for card in target.cards or ()]
         tables = [
             _table("Jobs", jobs.VIEW, [Row(job.id, job) for job in context.tenants(target)], context, width),
             _table("Cards", _CARDS, gpus.card_rows([target], ViewContext(snapshot)), context, width),
         ]
     else:
-        own = facts.job_facts(target, context)
+        own = _job_facts(target, context)
         cards, ranks = snapshot.cards_of(target), replicas_view(target)
         tables = [_table("Replicas", ranks, ranks.rows(context), context, width)]
     subjects, stale = context.concerns(target), figures.alert(context, target.provider)
@@ -133,29 +252,29 @@ def target_details(
         [
             [stale] if stale else [],
             *(problem_lines(problem, width) for problem in problems),
-            fact_lines(_without_repeats(own, problems), width),
+            _fact_lines(_without_repeats(own, problems), width),
             history_charts(context.histories(cards), context, width, 6 if height >= 32 else 3, since=since),
             *tables,
             _section("Events", events + _event_lines(extra.events, context, width)),
-            _section("More", fact_lines(((fact.label, cell(fact.value)) for fact in extra.facts), width)),
+            _section("More", _fact_lines(((fact.label, cell(fact.value)) for fact in extra.facts), width)),
             _section("Labels", _label_lines(target.labels, width)),
         ]
     )
 
 
 def offer_details(offer: Offer, context: ViewContext, width: int) -> list[Cell]:
-    return fact_lines(facts.offer_facts(offer, context), width)
+    return _fact_lines(_offer_facts(offer, context), width)
 
 
 def problem_details(problem: Problem, width: int) -> list[Cell]:
     """For a problem whose subject is neither a node nor a job."""
     labelled = [("Provider", cell(problem.provider)), ("Owner", cell(problem.owner))]
-    return _spaced([problem_lines(problem, width), fact_lines(labelled, width)])
+    return _spaced([problem_lines(problem, width), _fact_lines(labelled, width)])
 
 
 def provider_details(context: ViewContext, width: int) -> list[Cell]:
     def section(provider: ProviderState) -> list[Cell]:
-        lines = fact_lines(facts.provider_facts(provider, context), width - 2)
+        lines = _fact_lines(_provider_facts(provider, context), width - 2)
         return [summary.health(provider, context, credit=False), *_indented(cell("  "), lines)]
 
     return _spaced(map(section, context.snapshot.providers))

@@ -184,7 +184,7 @@ def problem_tone(problem: Problem) -> Tone:
 
 
 def alert(context: ViewContext, provider: str, problem: Problem | None = None) -> Cell:
-    """What a row's last column says first: that the row is stale, and its problem."""
+    """The start of a row's note: whether it is stale, and its problem."""
     trouble = cell(f"{glyphs.WARNING} {problem.summary}", problem_tone(problem)) if problem else ()
     if state := context.stale.get(provider):
         seconds = context.seconds_since(state.as_of)

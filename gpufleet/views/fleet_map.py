@@ -27,14 +27,7 @@ _MEANINGS = {
 }
 
 
-class _Marked(NamedTuple):
-    """A node, as the map shows it."""
-
-    provider: str
-    name: str
-    marks: Cell  # one for each card
-
-
+_Marked = tuple[str, Cell]  # a node's name, and a mark for each card
 Sites = Sequence[tuple[Cell, Sequence[_Marked]]]  # each provider's label and nodes
 
 
@@ -55,7 +48,7 @@ def _mark_counter(idle_below: float) -> Callable[[Node], tuple[int, ...]]:
 
 
 def _rows_of_cards(nodes: Iterable[_Marked]) -> Iterator[tuple[str, Cell]]:
-    for _, name, marks in nodes:
+    for name, marks in nodes:
         for start in range(0, len(marks), TILE_CARDS):
             yield "" if start else name, marks[start : start + TILE_CARDS]
 
@@ -63,7 +56,7 @@ def _rows_of_cards(nodes: Iterable[_Marked]) -> Iterator[tuple[str, Cell]]:
 def _named(sites: Sites, width: int, *, spacing: str, blank_lines: bool = False) -> Iterator[Cell]:
     """Each node with its name, in columns that fill the width."""
     label_width = min(LONGEST_LABEL, max(width_of(label) for label, _ in sites))
-    name_width = min(LONGEST_LABEL, max(text_width(node.name) for _, nodes in sites for node in nodes))
+    name_width = min(LONGEST_LABEL, max(text_width(name) for _, nodes in sites for name, _ in nodes))
     least = 2 + name_width + 1 + TILE_CARDS * (1 + len(spacing)) - len(spacing)
     count = max(1, (width - label_width) // least)
     tile_width = max(least, (width - label_width) // count)
@@ -103,11 +96,15 @@ _DRAWINGS: Sequence[Callable[[Sites, int], Iterator[Cell]]] = (  # the roomiest 
 )
 
 
-def _sites(nodes: Sequence[_Marked], context: ViewContext) -> Sites:
-    def label(name: str) -> Cell:
-        return cell(f"{glyphs.HALF} {name}", "warning") if name in context.stale else cell(name, "strong")
-
-    return [(label(name), list(members)) for name, members in groupby(nodes, key=lambda node: node.provider)]
+def _sites(context: ViewContext) -> Sites:
+    nodes = sorted((node for node in context.nodes if node.cards), key=lambda it: order_of(it, context))
+    return [
+        (
+            cell(f"{glyphs.HALF} {name}", "warning") if name in context.stale else cell(name, "strong"),
+            [(node.name, _marks(node, context.snapshot.idle_below)) for node in members],
+        )
+        for name, members in groupby(nodes, key=lambda node: node.provider)
+    ]
 
 
 def _packed(marks: Sequence[Span], width: int) -> list[Cell]:
@@ -121,8 +118,7 @@ def legend(marks: Container[Span] = _MEANINGS) -> Cell:
 
 
 def fleet_map(context: ViewContext, width: int, height: int) -> FleetMap:
-    idle_below = context.snapshot.idle_below
-    kinds = context.nodes.tally(_mark_counter(idle_below)).items()
+    kinds = context.nodes.tally(_mark_counter(context.snapshot.idle_below)).items()
     counts = [sum(kind[place] * nodes for kind, nodes in kinds) for place in range(len(_MEANINGS))]
     if not (total := sum(counts)) or width < 1 or height < 1:
         return FleetMap([], ())
@@ -130,14 +126,12 @@ def fleet_map(context: ViewContext, width: int, height: int) -> FleetMap:
     if (per_cell := math.ceil(total / (width * height))) > 1:
         # Cards that share a cell are sorted by state, so that each state keeps its share of the map.
         lengths = zip(_MEANINGS, figures.shares(counts, math.ceil(total / per_cell)), strict=True)
-        return FleetMap(
-            _packed([mark for mark, length in lengths for _ in range(length)], width), key, per_cell
-        )
-    in_order = sorted((node for node in context.nodes if node.cards), key=lambda it: order_of(it, context))
-    nodes = [_Marked(node.provider, node.name, _marks(node, idle_below)) for node in in_order]
-    sites = _sites(nodes, context)
+        marks = [mark for mark, length in lengths for _ in range(length)]
+        return FleetMap(_packed(marks, width), key, per_cell)
+    sites = _sites(context)
+    nodes = [node for _, members in sites for node in members]
     for draw in _DRAWINGS if total + len(nodes) <= (width + 1) * height else ():
         lines = list(islice(draw(sites, width), height + 1))
         if len(lines) <= height and width_of(lines[0]) <= width:
             return FleetMap([merged(line) for line in lines], key)
-    return FleetMap(_packed([mark for node in nodes for mark in node.marks], width), key)
+    return FleetMap(_packed([mark for _, marks in nodes for mark in marks], width), key)

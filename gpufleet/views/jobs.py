@@ -130,7 +130,7 @@ _COLUMNS: list[Column[Job]] = [
     table.figure_column("LOAD", _load, lambda job, context: context.load_of(job), 2),
     table.figure_column("$/H", _cost, lambda job, context: context.snapshot.cost_of(job), 3),
     Column("LEASE", lease_of, attribute("lease_expires_at"), 9, "right", wanted=_ANY_LEASE),
-    table.age_column("AGE", "created_at", 10),
+    table.age_column(10),
     Column("NOTE", _note, priority=1, least=23),
 ]
 _EXPORT: Export[Job] = Export(

@@ -9,7 +9,7 @@ from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Row, Sort, View
 
 NARROWEST_COLUMN = 6
-LEAST_GROWS_FROM = 88
+LEAST_GROWS_FROM = 88  # in a wider table, each column's `least` grows in proportion
 ROOMY_WIDTH = 100  # below it, columns are one space apart unless there is room for two
 
 RowCells = Mapping[str, Cell]  # by column title

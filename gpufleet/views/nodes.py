@@ -91,7 +91,7 @@ _COLUMNS: list[Column[Node]] = [
     table.status_column(least=8),
     Column("LEASE", lease_of, attribute("lease_expires_at"), 6, "right", wanted=_ANY_LEASE),
     table.text_column("REGION", "region", 10, least=14, wanted=table.any_has("nodes", "region")),
-    table.age_column("AGE", "created_at", 9),
+    table.age_column(9),
     Column("JOBS", _note, priority=2, least=16),
 ]
 _EXPORT: Export[Node] = Export(

@@ -14,14 +14,14 @@ def _figure(value: int, label: str, tone: Tone) -> Cell:
     return (Span(f"{value:,}", tone), Span(f" {label}", "muted"))
 
 
-def _nothing_known(context: ViewContext) -> bool:
+def _nodes_unknown(context: ViewContext) -> bool:
     providers = context.snapshot.providers
     unread = any(it.status in ("loading", "error") or it.nodes_hidden for it in providers)
     return unread and not context.snapshot.nodes
 
 
 def card_totals(context: ViewContext) -> list[Cell]:
-    if _nothing_known(context):
+    if _nodes_unknown(context):
         return [(Span("?", "strong"), Span(" GPUs", "muted"))]
     totals = context.totals
     uncounted = counted(totals.nodes_uncounted, "node") + " uncounted"
@@ -40,7 +40,7 @@ def card_totals(context: ViewContext) -> list[Cell]:
 def known_cost(context: ViewContext) -> float | None:
     """Per hour. None, not zero, where there are GPUs and none has a price."""
     totals = context.totals
-    unpriced = totals.gpus_unpriced or totals.nodes_uncounted or _nothing_known(context)
+    unpriced = totals.gpus_unpriced or totals.nodes_uncounted or _nodes_unknown(context)
     return None if unpriced and not totals.cost_per_hour else totals.cost_per_hour
 
 

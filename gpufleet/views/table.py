@@ -115,7 +115,7 @@ class View(Generic[RecordT]):
 
 
 def why_empty(context: ViewContext, usual: str) -> str:
-    """Neither a filter nor a provider that could not be read means that there is nothing."""
+    """What to say in place of no rows. `usual` is for when neither a filter nor a failure is the cause."""
     unread = ", ".join(it.name for it in context.snapshot.providers if it.status != "ok")
     nothing = f"Nothing here matches the filter /{context.filter_text}" if context.filtered else None
     if unread:
@@ -159,15 +159,11 @@ def figure_column(
     return Column(title, draw, key, priority, "right", largest_first=True)
 
 
-def age_column(title: str, name: str, priority: int) -> Column[Any]:
-    get = attrgetter(name)
-    return Column(
-        title,
-        lambda it, context: figures.age(get(it), context),
-        lambda it, _: age_key(get(it)),
-        priority,
-        "right",
-    )
+def age_column(priority: int) -> Column[Any]:
+    def draw(record: Any, context: ViewContext) -> Cell:
+        return figures.age(record.created_at, context)
+
+    return Column("AGE", draw, lambda record, _: age_key(record.created_at), priority, "right")
 
 
 def status_column(least: int) -> Column[Any]:

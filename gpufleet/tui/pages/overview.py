@@ -84,17 +84,14 @@ class OverviewPage(TablePage):
         plot = min(TALLEST_PLOT, most - CHART_FRAME_HEIGHT)
         if plot < SHORTEST_PLOT or not self.context.snapshot.history:
             return []
-        context = self.context
-        histories = context.histories(
-            (it, card) for it in context.visible_nodes for card in context.cards_in(it)
-        )
+        cards = ((node, card) for node in self.context.visible_nodes for card in self.context.cards_in(node))
+        histories = self.context.histories(cards)
         charts = history_charts(histories, self.context, width - frames.FRAME_WIDTH, plot, recent=True)
         return frames.pane((), (), charts, width, plot + CHART_FRAME_HEIGHT) if charts else []
 
     def _map(self, width: int, most: int) -> list[Line]:
-        lines, legend, per_cell = fleet_map(
-            self.context, width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT
-        )
+        room = width - frames.FRAME_WIDTH, most - frames.FRAME_HEIGHT
+        lines, legend, per_cell = fleet_map(self.context, *room)
         scale = counted(per_cell, "GPU") + " a cell" if per_cell > 1 else None
         title = joined((cell("Fleet", "accent"), cell(scale, "muted")))
         return frames.pane(title, legend, lines, width, len(lines) + frames.FRAME_HEIGHT) if lines else []

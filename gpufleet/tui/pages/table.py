@@ -160,9 +160,8 @@ class TablePage(Page):
             headings = frames.filled([self._layout.headings(self.sort)], width, 1)
             body = headings + body + frames.filled([], width, shown - len(rows))
         else:
-            body = frames.filled(
-                wrap(self._why_empty(self.view.empty), self._width, "muted"), width, shown + 1
-            )
+            reason = wrap(self._why_empty(self.view.empty), self._width, "muted")
+            body = frames.filled(reason, width, shown + 1)
         place = cell(f"{position + 1}/{total}" if total > shown else None, "muted")
         head = frames.top(trail + self._heading(), self._status(), width)
         return [head, *body, *explanation, frames.bottom((), place, width)]

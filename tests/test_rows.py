@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -68,8 +69,9 @@ def test_a_change_visits_only_its_own_row():
         assert (len(rows.where(keep)), visited) == (1000, [str(n)])
 
 
-def test_an_overlay_keeps_unchanged_rows_and_lifts_what_no_longer_applies():
-    overlay, one, other = Overlay(), node("one"), node("other", provider="lab")
+@pytest.mark.parametrize("sparse", [False, True])
+def test_an_overlay_keeps_unchanged_rows_and_lifts_what_no_longer_applies(sparse):
+    overlay, one, other = Overlay(sparse=sparse), node("one"), node("other", provider="lab")
     parts = {"prod": Rows([one]), "lab": Rows([other])}
 
     def noted(*ids):

@@ -37,18 +37,23 @@ class Rows(Sequence[RowT]):
         self._derived: dict[Hashable, Any] = {}
         self._latest: dict[Hashable, tuple[Rows[RowT], Any]] = {}  # shared by all versions
 
+    @classmethod
+    def joined(cls, parts: Iterable[Rows[RowT]]) -> Rows[RowT]:
+        rows = cls()
+        for part in parts:
+            rows._base |= part._by_id
+        rows._size = len(rows._base)
+        return rows
+
     def get(self, row_id: str) -> RowT | None:
         return self._edits[row_id] if row_id in self._edits else self._base.get(row_id)
 
     def updated(self, edits: Mapping[str, RowT | None]) -> Rows[RowT]:
         """By id; None removes a row."""
-        rows: Rows[RowT] = Rows(() if self else filter(None, edits.values()))
-        if rows:  # The first rows, of which there may be very many.
-            rows._latest = self._latest
-            return rows
         changes = [(old, new) for row_id, new in edits.items() if (old := self.get(row_id)) is not new]
         if not changes:
             return self
+        rows: Rows[RowT] = Rows()
         rows._base, rows._edits, rows._latest = self._base, {**self._edits, **edits}, self._latest
         rows._size = self._size + sum((old is None) - (new is None) for old, new in changes)
         # The square root balances copying the edits at every update against copying the base now and then.
@@ -57,7 +62,8 @@ class Rows(Sequence[RowT]):
             for key, (version, _) in list(self._latest.items()):
                 if version._base is not self._base:  # Nobody follows it any more, and it holds old rows.
                     self._latest.pop(key, None)
-        rows._step = self._token, changes
+        if self:
+            rows._step = self._token, changes
         return rows
 
     def changes_since(self, earlier: Rows[RowT]) -> list[Change[RowT]]:
@@ -91,6 +97,8 @@ class Rows(Sequence[RowT]):
             gone: dict[str, RowT | None] = {old.id: None for old, _ in changes if old and kept.get(old.id)}
             return kept.updated(gone | {new.id: new for _, new in changes if new and keep(new)})
 
+        if ("where", keep) not in self._derived and ("where", keep) not in self._latest:
+            self._latest["where", keep] = self, Rows(filter(keep, self))  # Quicker than as changes.
         return self.derive(("where", keep), Rows, update)
 
     def tally(self, kind: Callable[[RowT], KindT]) -> Mapping[KindT, int]:
@@ -160,7 +168,9 @@ class Rows(Sequence[RowT]):
 class Overlay(Generic[RowT]):
     """Joins several `Rows` and replaces some of their fields. An unchanged row stays the same object."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sparse: bool = False) -> None:
+        """If `sparse`, only rows in `recheck` ever have fields to replace."""
+        self._sparse = sparse
         self._rows: Rows[RowT] = Rows()
         self._parts: Mapping[str, Rows[RowT]] = {}
         self._rechecked: list[str] = []
@@ -173,6 +183,8 @@ class Overlay(Generic[RowT]):
         recheck: Iterable[str],
     ) -> Rows[RowT]:
         """`fields_of` is asked about the rows that changed, and those in this `recheck` or the last."""
+        if self._sparse and not self._rows:
+            self._rows, self._parts = Rows.joined(parts.values()), parts
         due: dict[str, RowT | None] = {}
         for name, part in parts.items():
             for old, new in part.changes_since(self._parts.get(name) or Rows()):

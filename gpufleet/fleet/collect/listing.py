@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpufleet.errors import ProviderError
-from gpufleet.fleet.collect.validation import FIX, fault_in, validated
+from gpufleet.fleet.collect.validation import FIX, faults_in, validated
 from gpufleet.model import Changes, Inventory, Job, Node, Rows, Target, node_ids_of
 from gpufleet.text import counted, plain
 
@@ -92,8 +92,9 @@ class _Checker:
         if not isinstance(rows, Sequence):
             raise ProviderError(f"inventory() must hold a list of {kind.__name__} records", FIX)
         kept: dict[str, Target] = {}
+        faults = faults_in([row for row in rows if id(row) not in self._checked], kind)
         for row in rows:
-            fault = None if id(row) in self._checked else fault_in(row, kind)
+            fault = faults and faults.get(id(row))
             if not fault and row.provider != self._provider:
                 fault = f"{kind.__name__} {row.key} without provider={self._provider!r}"
             if fault:

@@ -21,7 +21,7 @@ class RowMerger:
         self._prices = prices
         self._load = load
         self._nodes: Overlay[Node] = Overlay()
-        self._jobs: Overlay[Job] = Overlay()
+        self._jobs: Overlay[Job] = Overlay(sparse=True)
         self._unlisted: Rows[Node] = Rows()
 
     def merge(

@@ -1,7 +1,7 @@
 """Checks a plugin's records against their annotations, so that its mistake cannot crash the screen later."""
 
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from numbers import Integral, Real
@@ -17,35 +17,52 @@ RecordT = TypeVar("RecordT")
 
 FIX = "This is a fault of its plugin."
 
+_BATCH = 50
 _WHOLE_NUMBERS = {(Gpu, "index"), (Reading, "index"), (Replica, "rank"), (Offer, "gpus")}
 _CLOSED_WORDS = (CardState, Literal["node", "job"])  # Other unknown words are only shown.
 
 
 def validated(value: object, kind: type[RecordT], method: str) -> RecordT:
     """`method` is the provider's, for the message."""
-    if fault := fault_in(value, kind):
+    if fault := _fault_in(value, kind):
         raise ProviderError(f"{method}() gave {fault}", FIX)
     assert isinstance(value, kind)
     return value
 
 
-def fault_in(value: Any, kind: type) -> str | None:
+def faults_in(values: Sequence[Any], kind: type) -> dict[int, str]:
+    """By `id`. They are tried in batches, which is twice as quick, and nearly always pass."""
+    faults: dict[int, str] = {}
+    for batch in (values[start : start + _BATCH] for start in range(0, len(values), _BATCH)):
+        if set(map(type, batch)) != {kind} or _problem(
+            batch, _schema(types.GenericAlias(list, kind), False, 0)
+        ):
+            faults |= {id(value): fault for value in batch if (fault := _fault_in(value, kind))}
+    return faults
+
+
+def _fault_in(value: Any, kind: type) -> str | None:
     """What is wrong with it, as a noun phrase."""
     if not isinstance(value, kind):
         return f"{type(value).__name__} in place of {kind.__name__}"
-    for lenient in (False, True):  # The first is twice as quick, and passes nearly every record.
-        try:
-            msgspec.convert(value, _schema(kind, lenient, 0), from_attributes=True, builtin_types=(datetime,))
-            return None
-        except msgspec.ValidationError as error:
-            problem, _, path = str(error).replace("$.", "").partition(" - at ")
+    problem, _, path = _problem(value, _schema(kind, True, 0)).replace("$.", "").partition(" - at ")
+    if not problem:
+        return None
     which = f"{kind.__name__} {getattr(value, 'key', '')}".rstrip()
     return f"a bad {path} in {which} ({'not a record' if '__struct_fields__' in problem else problem})"
 
 
+def _problem(value: object, schema: Any) -> str:
+    try:
+        msgspec.convert(value, schema, from_attributes=True, builtin_types=(datetime,))
+    except msgspec.ValidationError as error:
+        return str(error)
+    return ""
+
+
 @cache
 def _schema(hint: Any, lenient: bool, depth: int) -> Any:
-    """The type to convert to. If `lenient`, any real number passes for another, as NumPy's do."""
+    """The type to convert to. If `lenient`, any real number passes for another, but slowly."""
     origin, inner = get_origin(hint), get_args(hint)
     if origin is Literal:
         return hint if hint in _CLOSED_WORDS else str

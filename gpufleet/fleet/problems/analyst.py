@@ -48,7 +48,7 @@ class Analyst:
     def __init__(self, config: Config, policy: Policy) -> None:
         self._config = config
         self._explainers: defaultdict[str, Explainer] = defaultdict(partial(Explainer, policy))
-        self._with_reasons: Overlay[Job] = Overlay()
+        self._with_reasons: Overlay[Job] = Overlay(sparse=True)
         self._waiting: Container[str] = ()
 
     def analyse(self, rows: Snapshot, ledger: Ledger, accounts: Mapping[str, str]) -> Snapshot:

@@ -101,8 +101,8 @@ def _job_facts(job: Job, context: ViewContext) -> Facts:
     yield "Queue", cell(job.queue)
     yield "Kind", cell(job.kind)
     yield "Created", _ago(job.created_at, context)
-    if job.starts_at and (start := figures.expected_start(job, context)):
-        yield "Estimate", start + _clock(job.starts_at)
+    if job.starts_at and (start := jobs.starts_in(job, context)):
+        yield "Starts", start + cell(" (estimate)", "muted") + _clock(job.starts_at)
     yield "Started", _ago(job.started_at, context)
     yield "Finished", _ago(job.finished_at, context)
     yield "Id", cell(plain_name(job.id), "muted")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from gpufleet.fleet.problems import ENDING_SOON, KINDS
-from gpufleet.model import CardHistory, CardState, Gpu, Job, Problem
+from gpufleet.model import CardHistory, CardState, Gpu, Problem
 from gpufleet.units import brief_duration
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, Span, Tone, cell, merged
@@ -80,14 +80,6 @@ def lease(expires_at: datetime | None, context: ViewContext) -> Cell:
     if left <= 0:
         return cell("expired", "bad")
     return cell(f"{countdown(left)} left", "warning" if left < ENDING_SOON.total_seconds() else "text")
-
-
-def expected_start(job: Job, context: ViewContext) -> Cell:
-    """The scheduler's estimate, for a job that still waits."""
-    if job.starts_at is None or job.status != "queued":
-        return ()
-    left = (job.starts_at - context.now).total_seconds()
-    return cell(f"starts in ~{brief_duration(left)}" if left > 0 else "due to start", "accent")
 
 
 def load_tone(load: float, context: ViewContext, held: bool = True) -> Tone:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from gpufleet.model import Job, JobStatus
 from gpufleet.model.record import per_record
 from gpufleet.text import counted
+from gpufleet.units import brief_duration
 from gpufleet.views import figures, table
 from gpufleet.views.cells import Cell, cell, joined
 from gpufleet.views.context import ViewContext
@@ -79,19 +80,26 @@ def _places(job: Job, context: ViewContext) -> Cell:
 
 def _note(job: Job, context: ViewContext) -> Cell:
     alert = figures.alert(context, job.provider, context.problem_of(job))
-    start = figures.expected_start(job, context)
     queue = cell(f"queue {job.queue}" if job.queue and job.status == "queued" else None, "muted")
     if job.id in context.worst_problems:
-        return joined((alert, start, queue), " · ")
+        return joined((alert, queue), " · ")
     exit_code = cell(f"exit {job.exit_code}", "bad") if job.exit_code else ()
     reason = job.hindrance.message if job.hindrance else job.reason
     if reason == f"exit code {job.exit_code}":
         reason = None
-    return joined((alert, start, exit_code, cell(reason), queue, _places(job, context)), " · ")
+    return joined((alert, exit_code, cell(reason), queue, _places(job, context)), " · ")
 
 
 def _trend(job: Job, context: ViewContext) -> Cell:
     return figures.trend(context.histories(context.snapshot.cards_of(job)), context, since=job.started_at)
+
+
+def starts_in(job: Job, context: ViewContext) -> Cell:
+    """The scheduler's estimate, for a job that still waits."""
+    if job.starts_at is None or job.status != "queued":
+        return ()
+    left = (job.starts_at - context.now).total_seconds()
+    return cell(f"in {brief_duration(left)}" if left > 0 else "due", "accent")
 
 
 def lease_of(job: Job, context: ViewContext) -> Cell:
@@ -116,7 +124,7 @@ def _metrics(context: ViewContext) -> Iterator[Gauge]:
     yield Gauge("jobs", "Jobs by status.", jobs)
 
 
-_ANY_LEASE = table.any_has("jobs", "lease_expires_at")
+_ANY_LEASE, _ANY_ESTIMATE = table.any_has("jobs", "lease_expires_at"), table.any_has("jobs", "starts_at")
 _COLUMNS: list[Column[Job]] = [
     table.name_column("NAME", key=lambda job, _: name_key(job)),
     table.text_column("OWNER", "owner", 5, least=11, tone="text", missing=figures.NOTHING),
@@ -130,6 +138,7 @@ _COLUMNS: list[Column[Job]] = [
     table.figure_column("LOAD", _load, lambda job, context: context.load_of(job), 2),
     table.figure_column("$/H", _cost, lambda job, context: context.snapshot.cost_of(job), 3),
     Column("LEASE", lease_of, attribute("lease_expires_at"), 9, "right", wanted=_ANY_LEASE),
+    Column("STARTS", starts_in, attribute("starts_at"), 9, "right", wanted=_ANY_ESTIMATE),
     table.age_column(10),
     Column("NOTE", _note, priority=1, least=23),
 ]

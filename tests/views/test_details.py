@@ -69,4 +69,4 @@ def test_a_waiting_job_has_its_queue_and_the_schedulers_estimate():
     waiting = job("sft", status="queued", queue="research", starts_at=NOW + timedelta(hours=3))
     text = " ".join(details(waiting, snapshot(jobs=[waiting])).split())
     assert "Queue research" in text
-    assert "Estimate starts in ~3h" in text
+    assert "Starts in 3h (estimate)" in text

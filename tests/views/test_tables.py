@@ -176,13 +176,16 @@ def test_columns_line_up_after_emoji(width, ascii):
 
 
 @pytest.mark.parametrize(
-    ("status", "minutes", "note"),
+    ("status", "minutes", "starts", "note"),
     [
-        ("queued", 9, "starts in ~9m · queue gpu"),
-        ("queued", -1, "due to start · queue gpu"),
-        ("running", 9, ""),
+        ("queued", 9, "in 9m", "queue gpu"),
+        ("queued", -1, "due", "queue gpu"),
+        ("running", 9, "", ""),
     ],
 )
-def test_a_waiting_job_shows_its_queue_and_estimated_start(status, minutes, note):
+def test_a_waiting_job_shows_its_queue_and_estimated_start(status, minutes, starts, note):
     one = job("sft", status=status, queue="gpu", starts_at=NOW + timedelta(minutes=minutes))
-    assert cells("jobs", snapshot(jobs=[one]))[0]["NOTE"] == note
+    (row,) = cells("jobs", snapshot(jobs=[one]))
+    assert (row["STARTS"], row["NOTE"]) == (starts, note)
+    assert "STARTS" in table("jobs", snapshot(jobs=[one]))
+    assert "STARTS" not in table("jobs", snapshot(jobs=[job("other")]))

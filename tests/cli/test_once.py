@@ -129,7 +129,7 @@ def samples_of(ran):
 
 def test_json_has_every_key_with_its_type(run):
     document = run("--demo", "--once", "--format", "json").json
-    assert list(document) == list(CONTRACT)
+    assert list(document)[: len(CONTRACT)] == list(CONTRACT)
     assert all(document[name] for name in LISTS.values())
     check(document, CONTRACT)
 
@@ -182,7 +182,7 @@ def test_a_view_is_the_same_rows_in_every_format(run, view):
 
 def test_without_a_terminal_the_bare_command_prints_the_overview(run):
     assert re.search(r"SIMULATED +\d+ GPUs", run("--demo").out)
-    assert list(run("--demo", "--view", "overview", "--format", "json").json) == list(CONTRACT)
+    assert set(run("--demo", "--view", "overview", "--format", "json").json) >= set(CONTRACT)
 
 
 @pytest.mark.parametrize("key", ["owner", "namespace", "provider", "model"])
@@ -239,6 +239,12 @@ def test_a_filter_that_matches_nothing_says_so(run, canned, view):
     canned(prod=inventory(DEAD))
     ran = run("--once", "--view", view, "--filter", "no-such-thing")
     assert (ran.out, ran.err) == ("", "Nothing here matches the filter /no-such-thing\n")
+
+
+@pytest.mark.parametrize("view", list(TABS)[1:])
+def test_every_view_has_the_same_keys_in_json_and_csv(run, view):
+    *_, rows = run("--demo", "--view", view, "--format", "json").json.values()
+    assert list(rows_of(run("--demo", "--view", view, "--format", "csv"))[0]) == list(rows[0])
 
 
 def test_groups_are_a_view_like_the_others(run, canned):

@@ -19,7 +19,7 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def as_json(data: Any) -> str:
-    text = msgspec.json.format(_encoded(data), indent=2)
+    text = _encoded(data, indent=2)
     return text if text.isascii() else _RAW_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
@@ -43,11 +43,14 @@ def _masked(text: str) -> str:
     return text if redact_name(text) == text else plain_name(text)
 
 
-def _encoded(data: Any) -> str:
-    text = msgspec.json.encode(data).decode()
-    if in_json(text):  # Rare, and walking all the data is slow.
-        return msgspec.json.encode(redact_data(msgspec.to_builtins(data), _masked)).decode()
-    return text
+def _encoded(data: Any, indent: int = -1) -> str:
+    """An indent of -1 leaves out all spaces."""
+
+    def encode(data: Any) -> str:
+        return msgspec.json.format(msgspec.json.encode(data), indent=indent).decode()
+
+    text = encode(data)  # A secret is rare, and walking all the data to mask one is slow.
+    return encode(redact_data(msgspec.to_builtins(data), _masked)) if in_json(text) else text
 
 
 def _csv_cell(value: Any) -> Any:

@@ -9,6 +9,11 @@ pytestmark = pytest.mark.slow
 SETTLE_SECONDS = 15
 
 
+@pytest.fixture
+def still_demo():
+    """Overrides the suite's fixture: with the clock frozen, the jobs that come and go can stay."""
+
+
 @pytest.mark.parametrize("name", SHOTS)
 async def test_the_screen_matches_its_stored_picture(name, tmp_path):
     async with staged(name) as user:

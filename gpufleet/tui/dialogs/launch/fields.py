@@ -63,6 +63,9 @@ class Editor(TextArea):
         event.prevent_default()
         self.insert_text_at_cursor(pasted(event.text))
 
+    def on_blur(self) -> None:
+        self.move_cursor(self.cursor_location)  # The selection would stay lit.
+
     def action_new_line(self) -> None:
         self.insert_text_at_cursor("\n")
 

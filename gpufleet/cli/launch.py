@@ -16,8 +16,8 @@ from gpufleet.fleet.actions.launch import Placement, masked_request
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot
 from gpufleet.tasks.bundle import measure
-from gpufleet.tasks.placement import Candidate
 from gpufleet.tasks.policy import apply_policy
+from gpufleet.tasks.ranking import Candidate
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request
 from gpufleet.text import describe_gpus, plain_lines, plain_name
 from gpufleet.units import dollars

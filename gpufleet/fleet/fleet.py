@@ -14,7 +14,7 @@ from gpufleet.fleet.actions.row_actions import RowActions
 from gpufleet.fleet.clock import Clock, system_clock
 from gpufleet.fleet.collect.collector import Collector
 from gpufleet.fleet.completion_names import store_names
-from gpufleet.fleet.diagnosis import Doctor
+from gpufleet.fleet.doctor import Doctor
 from gpufleet.fleet.notices import Notice, Notifier
 from gpufleet.fleet.store import Store
 from gpufleet.model import ProviderState

@@ -9,8 +9,8 @@ from gpufleet.model import OWNED_TIER, Offer, Pool, ProviderState, Snapshot, Tas
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.provider import KubernetesProvider
 from gpufleet.tasks.fit import fits_now
-from gpufleet.tasks.placement import rank
 from gpufleet.tasks.policy import Policy
+from gpufleet.tasks.ranking import rank
 from gpufleet.tasks.request import LaunchRequest
 from tests.lab.image import IMAGE
 from tests.support.listing import create_job, create_pod, soon

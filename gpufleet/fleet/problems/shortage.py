@@ -109,7 +109,7 @@ def _names(jobs: Sequence[Job]) -> str:
 
 
 def _cheapest_elsewhere(snapshot: Snapshot, job: Job, demand: Demand, policy: Policy) -> Offer | None:
-    from gpufleet.tasks.placement import rank  # Slow to import, and wanted only once a job waits.
+    from gpufleet.tasks.ranking import rank  # Slow to import, and wanted only once a job waits.
     from gpufleet.tasks.request import LaunchRequest
 
     if not demand.gpus or demand.slice:

@@ -21,7 +21,7 @@ from gpufleet.fleet.store.entries import Launch, Process
 from gpufleet.fleet.store.journal import Journal
 from gpufleet.model import Launched, Node, Plan, job_id, node_id
 from gpufleet.sdk.protocols import HandsOver, Launches, Progress
-from gpufleet.tasks.placement import Candidate
+from gpufleet.tasks.ranking import Candidate
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.tasks.saving import dump_request
 from gpufleet.units import dollars

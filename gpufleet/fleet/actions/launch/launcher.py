@@ -27,8 +27,8 @@ from gpufleet.fleet.store.journal import Journal
 from gpufleet.model import Offer, Plan, Snapshot, Task
 from gpufleet.sdk.protocols import Launches, Progress, Sells
 from gpufleet.tasks.bundle import pack
-from gpufleet.tasks.placement import rank
 from gpufleet.tasks.policy import Policy, apply_policy
+from gpufleet.tasks.ranking import rank
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import plain
 from gpufleet.threads import in_parallel

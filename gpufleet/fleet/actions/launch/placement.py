@@ -8,7 +8,7 @@ import msgspec
 
 from gpufleet.model import Plan
 from gpufleet.secret import MASK, Secret, redact_data
-from gpufleet.tasks.placement import Candidate, Ranking
+from gpufleet.tasks.ranking import Candidate, Ranking
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, describe_gpus
 from gpufleet.units import dollars, exact_duration

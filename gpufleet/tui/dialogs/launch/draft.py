@@ -17,7 +17,7 @@ from gpufleet.fleet.store import StateError
 from gpufleet.model import Job, Offer, Snapshot, Task
 from gpufleet.secret import MASK
 from gpufleet.tasks.accelerators import Accelerator
-from gpufleet.tasks.placement import Candidate
+from gpufleet.tasks.ranking import Candidate
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request, parse_request
 from gpufleet.units import exact_duration
 

@@ -8,7 +8,7 @@ from textual.containers import Vertical
 
 from gpufleet.model import Snapshot
 from gpufleet.tasks.fit import largest_fit
-from gpufleet.tasks.placement import Candidate, Outlook
+from gpufleet.tasks.ranking import Candidate, Outlook
 from gpufleet.text import describe_gpus
 from gpufleet.tui.dialogs.launch.draft import Assessment
 from gpufleet.tui.widgets import Note, RowList

@@ -5,8 +5,8 @@ from gpufleet.errors import Rejected
 from gpufleet.model import Demand, Plan, Pool, ProviderState, Task
 from gpufleet.providers.kubernetes import KubernetesSettings
 from gpufleet.providers.kubernetes.launch.plan import Destination, make_plan
-from gpufleet.tasks.placement import rank
 from gpufleet.tasks.policy import Policy
+from gpufleet.tasks.ranking import rank
 from gpufleet.tasks.request import LaunchRequest
 from tests.support import manifests
 from tests.support.analysis import CLUSTER, RENTED, mapped_rows

@@ -149,9 +149,11 @@ def _key_in_lines(text: str, variables: tuple[str, ...]) -> str | None:
     words: list[str] = []
     damaged = False
     for line in text.splitlines():
-        line = re.sub(r";?(^|\s+)#.*|^\s*\[.*|;\s*$", "", line)  # comments, sections and a final semicolon
+        line = re.sub(r";?(^|\s+)#.*|^\s*\[.*|;(\s*export\s+\w+)?\s*$", "", line)  # comments and sections
+        line = re.sub(rf"^\s*({'|'.join(variables)})\s*:", r"\1=", line)  # as in YAML
+        line = re.sub(r"^\s*(?:(?:export|set|declare -x)\s+|\$env:)?(\w+)\s*=\s*", r"\1=", line)
         try:
-            parts = shlex.split(re.sub(r"^\s*(?:export\s+)?(\w+)\s*=\s*", r"\1=", line))
+            parts = shlex.split(line)
         except ValueError:
             damaged = True
         else:

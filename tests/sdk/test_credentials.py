@@ -70,6 +70,11 @@ VENDORS = [runpod, lambda_cloud, fluidstack]
         "NAME=older\n# NAME=oldest\nNAME=the-key",
         "api_key = 'the-key' # mine",
         "API_KEY=the-key",
+        "NAME: the-key",
+        "NAME=the-key; export NAME",
+        'declare -x NAME="the-key"',
+        "set NAME=the-key",
+        '$env:NAME = "the-key"',
     ],
 )
 def test_a_key_file_is_read_in_every_usual_form_and_encoding(home, vendor, content):

@@ -243,10 +243,10 @@ class Response:
 
 def _inflate(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """In pieces of bounded size, however well the reply compresses."""
-    inflater = zlib.decompressobj(GZIP_FORMAT)
+    inflater = None  # An empty body, as of a 204, is no gzip stream that was cut short.
     for chunk in chunks:
         while chunk:
-            if inflater.eof:
+            if inflater is None or inflater.eof:
                 inflater = zlib.decompressobj(GZIP_FORMAT)
             while piece := inflater.decompress(chunk, INFLATED_CHUNK_BYTES):
                 yield piece
@@ -254,7 +254,7 @@ def _inflate(chunks: Iterator[bytes]) -> Iterator[bytes]:
                 if inflater.eof or (not chunk and len(piece) < INFLATED_CHUNK_BYTES):
                     break
             chunk = inflater.unused_data
-    if not inflater.eof:
+    if inflater and not inflater.eof:
         raise EOFError("the reply was cut short")
 
 

@@ -250,6 +250,11 @@ def test_a_long_retry_after_pauses_only_that_method_and_path(shop, connect):
     assert len(shop.calls) == 2
 
 
+def test_an_empty_body_is_whole_though_it_is_marked_as_gzip(shop, connect):
+    shop.fail("look", Reply(204, b"", {"Content-Encoding": "gzip"}))
+    assert connect().fetch(LOOK, soon()).status == 204
+
+
 def test_gzip_is_inflated_in_bounded_pieces(shop, connect):
     parts = [b"a" * (256 << 10), b"", b"b" * 700_000, b"c"]
     shop.fail("look", Reply(200, b"".join(map(gzip.compress, parts)), {"Content-Encoding": "gzip"}))

@@ -54,7 +54,7 @@ BAD_ROWS = {
     "a dict as room": (bad_node(room={"cpus": 4}), "`room`"),
     "room in text": (bad_node(room=Room(cpus="4")), "`room.cpus`"),
     "slices in text": (bad_node(slices=(Slice(name="1g", total="7", used=0),)), "`slices[0].total`"),
-    "numbers as labels": (bad_node(labels={"rack": 4}), "`labels[...]`"),
+    "a list as labels": (bad_node(labels=["a"]), "`labels`"),
     "a key that is no text": (Inventory(nodes=[replace(node("n", provider="bad"), key=None)]), "`key`"),
     "a count in text": (bad_job(gpus="8"), "`gpus` in Job j"),
     "a demand in text": (bad_job(demand=Demand(gpus="8")), "`demand.gpus`"),

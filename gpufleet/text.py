@@ -38,6 +38,11 @@ def plain_name(text: str) -> str:
     return masked + id_tag(name) if masked != name and _ID.match(name) else masked
 
 
+def as_arguments(*row_ids: str) -> str:
+    """Ids for a command in a message, where every secret is masked: one that holds any gains its tag."""
+    return " ".join(it if redact(it) == it else redact(it) + id_tag(it) for it in row_ids)
+
+
 def id_tag(row_id: str) -> str:
     """The same in every process, whether or not it knows the secret."""
     from hashlib import sha256

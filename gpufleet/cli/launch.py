@@ -19,7 +19,7 @@ from gpufleet.tasks.bundle import measure
 from gpufleet.tasks.policy import apply_policy
 from gpufleet.tasks.ranking import Candidate
 from gpufleet.tasks.request import LaunchRequest, Overrides, build_request
-from gpufleet.text import describe_gpus, plain_lines, plain_name
+from gpufleet.text import as_arguments, describe_gpus, plain, plain_lines, plain_name
 from gpufleet.units import dollars
 from gpufleet.views import prices
 from gpufleet.views.context import ViewContext
@@ -52,7 +52,10 @@ def _launch(fleet: Fleet, arguments: Namespace, output: TextIO) -> int:
     confirm(fleet.launcher.confirm(placement), arguments)
     with interruptible(fleet) as deadline, ProgressLine() as progress:
         result = fleet.launcher.launch(placement, progress, deadline)
-    say(f"{result.message}\n  gpufleet logs {result.name} --follow\n  gpufleet down {result.name}")
+    first = every = result.name
+    if plain(result.name) != result.name:  # It holds a secret.
+        first, every = as_arguments(result.target_ids[0]), as_arguments(*result.target_ids)
+    say(f"{result.message}\n  gpufleet logs {first} --follow\n  gpufleet down {every}")
     if arguments.format == "json":
         launched = {
             "id": result.target_ids[0],

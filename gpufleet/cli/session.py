@@ -66,7 +66,7 @@ def look_up(fleet: Fleet, arguments: Namespace, *names: str) -> Snapshot:
 
 def look_up_one(fleet: Fleet, arguments: Namespace) -> Target:
     """What the command's NAME means. Of a launch's several machines, the first."""
-    return fleet.resolve(look_up(fleet, arguments, arguments.name), arguments.name)[0]
+    return fleet.resolve(look_up(fleet, arguments, arguments.name), arguments.name, suggest=True)[0]
 
 
 def _is_id_of(provider: str, name: str) -> bool:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from gpufleet.errors import FleetError, explain
+from gpufleet.errors import FleetError, TimedOut, explain
 from gpufleet.model import OWNED_TIER, Demand, Node, Offer, Plan, Pool, ProviderState, Snapshot, Task
 from gpufleet.tasks.fit import fits_now, free_units
 from gpufleet.tasks.matching import card_memory, could_hold, is_big_enough, is_right_card, is_where_asked
@@ -55,17 +55,28 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def rank(
-    request: LaunchRequest, snapshot: Snapshot, policy: Policy, planner: Planner | None = None
+    request: LaunchRequest,
+    snapshot: Snapshot,
+    policy: Policy,
+    planner: Planner | None = None,
+    limit: Callable[[str, Callable[[], list[Candidate]]], list[Candidate]] = lambda provider, work: work(),
 ) -> Ranking:
     """Own free capacity first, then live stock by price, then own queues.
 
     `planner` asks the provider, which raises its reason against an offer, or returns what it would send.
+    `limit` runs the search of one provider, and raises `TimedOut` if its plugin hangs.
     """
     found: list[Candidate] = []
     ruled_out = []
     for provider in snapshot.providers:
         search = _Search(provider, snapshot, request.max_price, policy, planner)
-        here = [candidate for task in request.tasks for candidate in search.candidates(task)]
+        try:
+            here = [
+                it for task in request.tasks for it in limit(provider.name, partial(search.candidates, task))
+            ]
+        except TimedOut as error:
+            ruled_out.append(RuledOut(provider.name, explain(error)))
+            continue
         found += here
         if all(candidate.outlook == "sold out" for candidate in here):
             ruled_out.append(RuledOut(provider.name, plain(_no_room(here) if here else search.reasons())))

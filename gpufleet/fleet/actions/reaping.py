@@ -151,7 +151,8 @@ class Reaper:
 
     def _look_for_lost_launches(self) -> None:
         """A launch that was cut off gets its lease only when a listing shows it, and nothing else may run."""
-        lost = (launch for launch in self._journal.ledger.launches if launch.unseen)
+        ledger = self._journal.ledger
+        lost = (launch for launch in (*ledger.launches, *ledger.awaited) if launch.unseen)
         names = {launch.provider for launch in lost if launch.lease_seconds or launch.down}
         if here := [name for name in self._collector.sources if name in names]:
             self._collector.collect(LISTING_SECONDS, only=here)

@@ -119,8 +119,12 @@ class RowActions:
 
     def notes(self, spec: ActionSpec, target: Target) -> list[str]:
         source = self._collector.sources[target.provider]
-        with source.wrap_errors():
-            notes = [str(note) for note in spec.notes(source.provider, target)]
+        try:
+            with source.wrap_errors():
+                said = source.ask("what is lost", lambda: spec.notes(source.provider, target))
+                notes = [said] if isinstance(said, str) else [str(note) for note in said]
+        except TimedOut as error:  # A machine that bills must not depend on its notes.
+            notes = [f"{error.cause.rstrip('.')}."]
         if (spec.destroys or spec.removes) and (
             running := [it.name for it in self._jobs_on(target) if not it.finished]
         ):

@@ -19,7 +19,7 @@ from gpufleet.fleet.store.journal import Journal
 from gpufleet.model import Job, Node, Target
 from gpufleet.sdk.actions import ActionSpec
 from gpufleet.sdk.protocols import ConfirmsTeardown, Progress
-from gpufleet.text import plain, plain_name
+from gpufleet.text import as_arguments, plain, plain_name
 
 # With the listing before it, a command that cannot confirm still ends within two minutes.
 CONFIRM_SECONDS = 85
@@ -36,7 +36,7 @@ def rented_machines(source: Source, target: Target) -> list[Node]:
 def machines_still_billing(source: Source, target: Target) -> list[str]:
     return [
         f"The machine {node.name} stays, and still bills ({price_text(node.cost_per_hour)}). "
-        f"To end it too, tear it down in Nodes, or run `gpufleet down {node.id}`."
+        f"To end it too, tear it down in Nodes, or run `gpufleet down {as_arguments(node.id)}`."
         for node in rented_machines(source, target)
     ]
 
@@ -155,7 +155,7 @@ class Removal:
         return Outcome(
             target.name,
             "unconfirmed",
-            f"{message} Check it, or run `gpufleet {self._spec.command} {target.id}` again.",
+            f"{message} Check it, or run `gpufleet {self._spec.command} {as_arguments(target.id)}` again.",
         )
 
     def _new_entry(self, cause: TeardownCause, now: datetime) -> Teardown:

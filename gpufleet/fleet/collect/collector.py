@@ -148,9 +148,9 @@ class Collector:
                 merged.set()
         return snapshot
 
-    def resolve(self, snapshot: Snapshot, name: str) -> list[Target]:
+    def resolve(self, snapshot: Snapshot, name: str, *, suggest: bool = False) -> list[Target]:
         """What a name on the command line means: one row, or the machines of one launch."""
-        return resolve(snapshot, name, self._store.journal.ledger.launches)
+        return resolve(snapshot, name, self._store.journal.ledger.launches, suggest)
 
     def jobs_on(self, node: Node) -> Sequence[Job]:
         listing = self.sources[node.provider].listing

@@ -12,10 +12,13 @@ from gpufleet.text import id_tag, plain_name
 MOST_CANDIDATES_SHOWN = 20
 
 
-def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> list[Target]:
+def resolve(
+    snapshot: Snapshot, name: str, open_launches: Sequence[Launch], suggest: bool = False
+) -> list[Target]:
     """An id, a name, or a name behind its provider or namespace. A launch's own name means its machines.
 
-    There are several only for a launch that rented several, first rank first.
+    There are several only for a launch that rented several, first rank first. `suggest` offers a
+    similar name, which is wrong where the command destroys or spends: `train-2` is not a typo of `train-3`.
     """
     if target := snapshot.find(name):
         return [target]
@@ -34,7 +37,7 @@ def resolve(snapshot: Snapshot, name: str, open_launches: Sequence[Launch]) -> l
     if cluster and all(target.id in cluster or cluster.keys() & _hosts(target) for target in found):
         return list(cluster.values())
     if not found:
-        raise _not_found(snapshot, name, everything)
+        raise _not_found(snapshot, name, everything if suggest else ())
     lines = [f"  {plain_name(target.id)} ({target.status})" for target in found[:MOST_CANDIDATES_SHOWN]]
     lines += [
         f"  {launch.target or 'a launch'} (launched from here; {launch.provider} could not be read)"

@@ -16,7 +16,7 @@ FORGET_LEASES_AFTER = timedelta(days=1)
 
 def reconcile(journal: Journal, provider: str, listing: Listing) -> None:
     ledger = journal.ledger
-    for launch in ledger.launches:
+    for launch in (*ledger.launches, *ledger.awaited):
         if launch.provider == provider:
             _settle_launch(journal, launch, listing)
     for teardown in ledger.teardowns:
@@ -58,7 +58,7 @@ def _settle_launch(journal: Journal, launch: Launch, listing: Listing) -> None:
     age = listing.asked_at - launch.at
     if launch.target and launch.unseen and age > REQUEST_LAG:
         journal.give_up_unseen(launch.id)
-    if found or launch.in_progress(listing.as_of):
+    if found or not launch.open or launch.in_progress(listing.as_of):
         return
     if launch.target is None:
         if age > REQUEST_LAG:

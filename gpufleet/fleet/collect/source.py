@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ from gpufleet.plugins import Chosen
 from gpufleet.sdk.actions import BUILT_IN, ActionCall, ActionSpec, Progress
 from gpufleet.sdk.protocols import Launches, Provider, Sells
 from gpufleet.storage import Folders
-from gpufleet.threads import GRACE_SECONDS, bounded
+from gpufleet.threads import GRACE_SECONDS, begin, bounded
 
 R = TypeVar("R")
 ProtocolT = TypeVar("ProtocolT")
@@ -57,6 +58,7 @@ class Source:
         self._building = threading.Lock()
         self._recording = threading.Lock()
         self._slots: dict[str, threading.Semaphore] = {}
+        self._hung: dict[str, Future[Any]] = {}
         self._offer_cache = OfferCache(folders.cache)
 
     @property
@@ -123,6 +125,15 @@ class Source:
                 slots.release()
 
         return self.call(in_a_slot, deadline)
+
+    def ask(self, what: str, work: Callable[[], R]) -> R:
+        """For the methods that take no deadline. While one hangs, asking the same again fails at once."""
+        if what not in self._hung or self._hung[what].done():
+            outcome = begin(work, self.name)
+            if wait([outcome], (self._provider or Provider).timeout_seconds).done:
+                return outcome.result()
+            self._hung[what] = outcome
+        raise TimedOut(f"Its plugin hangs when it is asked {what}")
 
     def run(self, spec: ActionSpec, target: Target, progress: Progress, deadline: Deadline) -> list[str]:
         """Send an action's request, and return what it has to tell the user."""

@@ -14,7 +14,7 @@ ENDING_SOON = timedelta(minutes=30)
 def find_journal_problems(evidence: Evidence) -> Iterator[Problem]:
     snapshot, ledger, accounts = evidence.snapshot, evidence.ledger, evidence.accounts
     now, in_use = snapshot.taken_at, {provider.name for provider in snapshot.providers}
-    entries: list[Launch | Teardown] = [*ledger.launches, *ledger.teardowns]
+    entries: list[Launch | Teardown] = [*ledger.launches, *ledger.awaited, *ledger.teardowns]
     torn_down = {teardown.target for teardown in ledger.teardowns}
     for entry in entries:
         if entry.provider not in in_use or entry.in_progress(now):

@@ -158,6 +158,7 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     """All in the journal that still matters, as read at one moment."""
 
     launches: Sequence[Launch] = ()
+    awaited: Sequence[Launch] = ()  # first entries that have ended, while their launch has unseen machines
     teardowns: Sequence[Teardown] = ()
     leases: Mapping[str, Lease] = {}
     snoozed_until: Mapping[str, datetime] = {}  # by problem key

@@ -103,9 +103,8 @@ class Journal:
             for target, key in keys.items():
                 if target not in known:
                     entry_id = f"{launch_id}-{len(entries)}" if entries else launch_id
-                    entry = replace(
-                        stored[0], id=entry_id, state="created", target=target, key=key, siblings=()
-                    )
+                    entry = replace(stored[0], state="created", ended_at=None, siblings=())
+                    entry = replace(entry, id=entry_id, target=target, key=key)
                     entries.append(entry)
                     if entry.lease_seconds or entry.down:
                         _put(database, _lease_of(entry, target))
@@ -229,6 +228,7 @@ class Journal:
         heartbeats = database.execute("SELECT provider, account, max(until) FROM enforcers GROUP BY 1, 2")
         return Ledger(
             launches=self._select(database, Launch, "open = 1"),
+            awaited=self._select(database, Launch, "open = 2"),
             teardowns=self._select(database, Teardown, "open = 1"),
             leases={lease.id: lease for lease in self._select(database, Lease)},
             snoozed_until={problem: datetime.fromtimestamp(until, UTC) for problem, until in snoozes},
@@ -260,5 +260,10 @@ def _lease_of(launch: Launch, target_id: str) -> Lease:
 
 
 def _put(database: sqlite3.Connection, entry: Launch | Teardown | Lease) -> None:
-    row = (entry.id, isinstance(entry, Lease) or entry.open, msgspec.json.encode(entry).decode())
+    awaited = isinstance(entry, Launch) and entry.state == "ended" and entry.unseen
+    row = (
+        entry.id,
+        2 if awaited else isinstance(entry, Lease) or entry.open,
+        msgspec.json.encode(entry).decode(),
+    )
     database.execute(f"REPLACE INTO {_TABLES[type(entry)]} VALUES (?, ?, ?)", row)

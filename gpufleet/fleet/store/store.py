@@ -58,20 +58,18 @@ class Store:
 
     def log_path(self, job: Job) -> Path:
         """Where the job's log is saved. The jobs of one launch on several machines each have their own."""
-        rank = next((f"-rank{replica.rank}" for replica in job.replicas[:1] if replica.rank), "")
-        name = "".join(c if c.isalnum() or c in "-_" else "_" for c in f"{job.name[:80]}-{job.launch_id}")
-        return self.folder / "logs" / f"{name}{rank}.log"
+        launches = self.journal.ledger.launches
+        mine = (it.id for it in launches if it.launch_id == job.launch_id and it.target in job.nodes)
+        name = f"{job.name[:80]}-{next(mine, job.launch_id)}"
+        return self.folder / "logs" / f"{''.join(c if c.isalnum() or c in '-_' else '_' for c in name)}.log"
 
     def saved_log(self, name: str) -> Path | None:
         """Of the latest launch with this name or id, if that has ended."""
         named = [it for it in self.journal.entries(Launch) if name in (it.name, it.target) and it.target]
         if not named or named[-1].open or not self._is_in_use(named[-1].provider):
             return None
-        return min((self.folder / "logs").glob(f"*-{named[-1].launch_id}*.log"), key=_length, default=None)
+        ids = sorted(it.id for it in named if it.launch_id == named[-1].launch_id)
+        return next((path for it in ids for path in (self.folder / "logs").glob(f"*-{it}.log")), None)
 
     def _is_in_use(self, provider: str) -> bool:
         return self._only is None or provider in self._only
-
-
-def _length(path: Path) -> int:
-    return len(path.name)

@@ -24,6 +24,7 @@ from gpufleet.sdk.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.ranking import Candidate
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.tasks.saving import dump_request
+from gpufleet.text import as_arguments
 from gpufleet.units import dollars
 
 SUBMIT_SECONDS = 90
@@ -78,6 +79,8 @@ class Attempt:
             launched = self._submit(plan)
             identify = node_id if launched.kind == "node" else job_id
             keys = {identify(self._source.name, one.key): one.key for one in (launched, *launched.siblings)}
+            if len(keys) < _machines(plan) and not (candidate.offer.pool and launched.kind == "node"):
+                self._amend(machines=len(keys))  # A job, or a plugin without pools: one row may be all of it.
             with self._already_spent():
                 self._journal.record_created(self.id, keys)
             self._source.rows_wanted.set()
@@ -148,7 +151,7 @@ class Attempt:
                     f"{launched.name} was created, but not started: {explain(error)}"
                 ) from error
             cause = f"{launched.name} is rented, but its job may not have started: {explain(error)}"
-            down = f"gpufleet down {' '.join(target_ids)}"
+            down = f"gpufleet down {as_arguments(*target_ids)}"
             fix = f"It bills {price_text(self._candidate.rent_per_hour)} until `{down}`."
             raise ProviderError(cause, fix) from error
         self._amend(handed_over=True, error=None)
@@ -161,7 +164,7 @@ class Attempt:
                 message = (
                     f"{nodes[0].name} is billed at {rate}/h, more than was quoted and over your {limit}/h."
                 )
-                self._notifier.notify(f"{message} To end it: `gpufleet down {' '.join(target_ids)}`.")
+                self._notifier.notify(f"{message} To end it: `gpufleet down {as_arguments(*target_ids)}`.")
 
     def _intent(self, request: LaunchRequest, plan: Plan) -> Launch:
         task, offer = plan.task, plan.offer

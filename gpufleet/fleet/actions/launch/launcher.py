@@ -3,12 +3,13 @@
 import math
 import secrets
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, NoCapacity, Rejected, Uncertain, explain
@@ -30,12 +31,14 @@ from gpufleet.tasks.bundle import pack
 from gpufleet.tasks.policy import Policy, apply_policy
 from gpufleet.tasks.ranking import rank
 from gpufleet.tasks.request import LaunchRequest
-from gpufleet.text import plain
+from gpufleet.text import as_arguments, plain
 from gpufleet.threads import in_parallel
 from gpufleet.units import dollars, exact_duration
 
 QUOTE_LASTS = timedelta(seconds=60)
 WAIT_POLL_SECONDS = 20
+
+R = TypeVar("R")
 
 
 class Launcher:
@@ -68,7 +71,7 @@ class Launcher:
         """Makes no request, so a form can call it on every key. Raises `Rejected` if the policy does."""
 
         allowed = apply_policy(request, self._policy)
-        return Placement(allowed, rank(allowed, snapshot, self._policy, self._plan), wait)
+        return Placement(allowed, rank(allowed, snapshot, self._policy, self._plan, self._ask), wait)
 
     def preview(self, placement: Placement) -> Plan:
         """The plan for the expected candidate, or `NoCapacity` with every provider's reason."""
@@ -83,7 +86,7 @@ class Launcher:
             raise NoCapacity(
                 "\n".join([f"Nowhere to run {placement.request.tasks[0].name}:", *reasons, *hint])
             )
-        return self._plan(candidate.task, candidate.offer)
+        return self._ask(candidate.offer.provider, partial(self._plan, candidate.task, candidate.offer))
 
     def warnings(self, placement: Placement, plan: Plan) -> list[str]:
         warnings = [*placement.request.warnings, *plan.warnings]
@@ -133,7 +136,8 @@ class Launcher:
                         source, self._journal, self._notifier, self._collector.clock, progress, deadline
                     )
                     try:
-                        plan = self._plan(candidate.task, candidate.offer, attempt.id)
+                        work = partial(self._plan, candidate.task, candidate.offer, attempt.id)
+                        plan = self._ask(source.name, work)
                         check = partial(self._refuse_a_duplicate, plan.task.name)
                         return attempt.run(placement.request, candidate, plan, bundle, check)
                     except NoCapacity as error:
@@ -156,6 +160,9 @@ class Launcher:
         self.fetch_quotes(placement.request, deadline)
         return replace(placement, ranking=self.place(placement.request, self._collector.snapshot()).ranking)
 
+    def _ask(self, provider: str, work: Callable[[], R]) -> R:
+        return self._collector.sources[provider].ask("to plan a launch", work)
+
     def _plan(self, task: Task, offer: Offer, launch_id: str = "") -> Plan:
         provider = self._collector.sources[offer.provider].able_to(Launches, "launch")
         try:
@@ -172,7 +179,8 @@ class Launcher:
                 continue
             if earlier.target:
                 cause = f"A machine named {name} is already rented on {earlier.provider}"
-                raise Rejected(cause, f"Choose another name, or run `gpufleet down {earlier.target}` first.")
+                down = f"gpufleet down {as_arguments(earlier.target)}"
+                raise Rejected(cause, f"Choose another name, or run `{down}` first.")
             if earlier.in_progress(self._collector.clock()):
                 raise Rejected(
                     f"{name} is already being launched on {earlier.provider}", "Choose another name."

@@ -107,7 +107,7 @@ def test_a_jobs_end_needs_its_machines_word_and_leaves_the_machine_billing(
     assert "The job train is gone. The machine train stays, and still bills ($36.72/h" in said
     assert f"gpufleet down {job.nodes[0]}" in said
     shown = next_run()
-    assert (shown.jobs, shown.totals.cost_per_hour, said_of(shown, "unconfirmed")) == ([], 36.72, "")
+    assert ([*shown.jobs], shown.totals.cost_per_hour, said_of(shown, "unconfirmed")) == ([], 36.72, "")
 
 
 def test_a_pods_teardown_is_confirmed_while_only_serverless_cannot_be_listed(pods, run):

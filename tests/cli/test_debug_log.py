@@ -51,7 +51,7 @@ def test_a_providers_failure_has_its_stack_and_no_locals(run, canned):
 
 
 def test_a_bug_names_the_log(monkeypatch, capsys):
-    monkeypatch.setattr(once, "narrow", crash)
+    monkeypatch.setattr(once, "ViewContext", crash)
     assert main(["--demo", "--once"]) == 1
     assert re.search(r"has a bug: ValueError.*\n.* --debug", capsys.readouterr().err)
     assert main(["--demo", "--once", "--debug"]) == 1

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.fleet import fleet as fleet_module
 from gpufleet.fleet.collect import collector, polling, source
-from gpufleet.model import Changes, Demand, Gpu, Inventory, Replica, Room, Slice
+from gpufleet.model import Changes, Demand, Gpu, Inventory, Replica, Room, Slice, Volume
 from tests.support.rows import job, node, offer
 from tests.support.sources import JumpingClock, Polled, Watched, fleet_over, hang, once_it_is, started
 from tests.support.waiting import wait_for
@@ -31,6 +31,7 @@ def names(snapshot):
     return [row.name for row in snapshot.nodes]
 
 
+VOLUME = Volume(provider="bad", key="v", name="v", attached=False)
 FAULTS = {
     "says why": (ProviderError("No key", "Set one."), "No key. Set one."),
     "raises": (KeyError("gpus"), "KeyError: 'gpus'"),
@@ -56,6 +57,8 @@ BAD_ROWS = {
     "slices in text": (bad_node(slices=(Slice(name="1g", total="7", used=0),)), "`slices[0].total`"),
     "a list as labels": (bad_node(labels=["a"]), "`labels`"),
     "a key that is no text": (Inventory(nodes=[replace(node("n", provider="bad"), key=None)]), "`key`"),
+    "a volume's size in text": (Inventory(volumes=[replace(VOLUME, size_gb="9")]), "`size_gb` in Volume v"),
+    "a volume twice": (Inventory(volumes=[VOLUME, VOLUME]), "two Volume records with the key v"),
     "a count in text": (bad_job(gpus="8"), "`gpus` in Job j"),
     "a demand in text": (bad_job(demand=Demand(gpus="8")), "`demand.gpus`"),
     "half a rank": (bad_job(replicas=(Replica(name="r", rank=0.5),)), "`replicas[0].rank`"),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpufleet.errors import ProviderError
 from gpufleet.fleet.collect.validation import FIX, faults_in, validated
-from gpufleet.model import Changes, Inventory, Job, Node, Rows, Target, node_ids_of
+from gpufleet.model import Changes, Inventory, Job, Node, Rows, Target, Volume, node_ids_of
 from gpufleet.text import counted, plain
 
 
@@ -44,8 +44,8 @@ class Listing(Struct, frozen=True):
 
     def is_complete(self, *, for_machines: bool) -> bool:
         """Whether absence from this listing means that something is gone."""
-        inventory = self.inventory
-        if inventory.loading or any(kind is Node or not for_machines for kind, _ in self.invalid.values()):
+        inventory, needed = self.inventory, (Node,) if for_machines else (Node, Job)
+        if inventory.loading or any(kind in needed for kind, _ in self.invalid.values()):
             return False
         # A user who may not list nodes still sees all of their own jobs.
         return not inventory.partial or (inventory.nodes_complete if for_machines else inventory.nodes_hidden)
@@ -54,8 +54,9 @@ class Listing(Struct, frozen=True):
         """Rows that are in `earlier` are not checked again."""
         if not isinstance(reported, Inventory):
             raise ProviderError(f"inventory() returned {type(reported).__name__}, not an Inventory", FIX)
-        inventory = validated(replace(reported, nodes=(), jobs=()), Inventory, "inventory")
         checker = _Checker(provider, {}, (*earlier.nodes, *earlier.jobs) if earlier else ())
+        inventory = validated(replace(reported, nodes=(), jobs=(), volumes=()), Inventory, "inventory")
+        inventory = replace(inventory, volumes=checker.valid(reported.volumes, Volume))
         nodes, jobs = Rows(checker.valid(reported.nodes, Node)), Rows(checker.valid(reported.jobs, Job))
         return Listing(self.account, self.asked_at, self.as_of, inventory, nodes, jobs, checker.invalid)
 
@@ -87,7 +88,7 @@ class _Checker:
         self.invalid = invalid
         self._checked = set(map(id, checked))
 
-    def valid(self, rows: Sequence[Any], kind: type[Target]) -> list[Any]:
+    def valid(self, rows: Sequence[Any], kind: type[Target | Volume]) -> list[Any]:
         """Of rows with one key, the first."""
         if not isinstance(rows, Sequence):
             raise ProviderError(f"inventory() must hold a list of {kind.__name__} records", FIX)
@@ -107,7 +108,7 @@ class _Checker:
 
 
 def _id_of(row: object) -> str:
-    return row.id if isinstance(row, Node | Job) and isinstance(row.key, str) else f"at {id(row)}"
+    return row.id if isinstance(row, Node | Job | Volume) and isinstance(row.key, str) else f"at {id(row)}"
 
 
 def _launch_ids(row: Target) -> Sequence[str]:

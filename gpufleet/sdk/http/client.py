@@ -2,6 +2,7 @@
 
 import base64
 import math
+import os
 import random
 import ssl
 import threading
@@ -216,7 +217,13 @@ class Client:
     def _tls(self) -> ssl.SSLContext | None:
         if urlsplit(self.server.url).scheme == "http":
             return None
-        return self.server.tls or httpcore.default_ssl_context()
+        if self.server.tls or not (pinned := os.environ.get("SSL_CERT_FILE")):
+            return self.server.tls or httpcore.default_ssl_context()
+        try:
+            return ssl.create_default_context(cafile=pinned)
+        except OSError as error:
+            cause = f"SSL_CERT_FILE names {pinned}, which holds no certificate that can be read"
+            raise NotSent(cause, "Correct it, or unset it.") from error
 
     def _take_idle(self, tls: ssl.SSLContext | None) -> Connection | None:
         with self._lock:

@@ -38,7 +38,7 @@ class Server(NamedTuple):
 
     url: str  # It may have a path prefix. A `user:password@` in it is sent as Basic authentication.
     name: str = ""  # for messages, beside the host
-    tls: ssl.SSLContext | None = None  # by default, the public authorities and SSL_CERT_FILE
+    tls: ssl.SSLContext | None = None  # by default, SSL_CERT_FILE or else the public authorities
     tls_name: str = ""  # to find in its certificate, if not the host's
     gzip: bool = True
     proxy: Secret | None = None  # http, https or socks5; by default the environment's

@@ -6,7 +6,7 @@ import pytest
 
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.providers.demo.provider import Cloud
-from gpufleet.tui import run
+from gpufleet.tui import app as app_module
 from gpufleet.tui.app import FleetApp
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 from tests.support.rows import node
@@ -72,7 +72,7 @@ def test_leaving_names_the_leases_that_nothing_enforces_any_more(folders, monkey
             wait_for(lambda: fleet.store.journal.ledger.leases[machine.id].missing_since, "its absence")
 
     monkeypatch.setattr(FleetApp, "run", lease_it_and_quit)
-    monkeypatch.setattr(run, "guard_terminal", lambda *arguments: nullcontext())
+    monkeypatch.setattr(app_module, "guard_terminal", lambda *arguments: nullcontext())
     with fleet_of(provider := Scripted([machine]), folders) as fleet:
-        assert run.run_dashboard(fleet, run.DisplayOptions()) == 0
+        assert app_module.run_dashboard(fleet, app_module.DisplayOptions()) == 0
     assert ("Nothing is now enforcing the lease of box." in capsys.readouterr().err) == (case == "unenforced")

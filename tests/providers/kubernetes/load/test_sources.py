@@ -103,7 +103,7 @@ def test_a_malformed_prometheus_address_is_refused_and_not_repeated(url):
 @pytest.mark.parametrize(
     ("scheme", "name", "value", "message"),
     [
-        ("https", "SSL_CERT_FILE", "/absent.pem", "Cannot connect to Prometheus"),
+        ("https", "SSL_CERT_FILE", "/absent.pem", "SSL_CERT_FILE names /absent.pem"),
         ("http", "ALL_PROXY", "ftp://127.0.0.1", "ALL_PROXY is not a proxy's address"),
     ],
 )

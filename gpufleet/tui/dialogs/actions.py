@@ -2,23 +2,26 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
 from textual.app import App
 
+from gpufleet import threads
 from gpufleet.errors import FleetError, NoCapacity, Rejected, UsageError, explain
 from gpufleet.fleet.actions import Confirmation, Item, Outcome
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node, Target
 from gpufleet.sdk.actions import TEARDOWN
 from gpufleet.tui.active_operations import Operation, active_operations, in_background
-from gpufleet.tui.dialogs.dialog import ConfirmDialog, Dialog, Question, alert, confirm
+from gpufleet.tui.dialogs.dialog import ConfirmDialog, MessageDialog, Question, alert, confirm
 from gpufleet.units import exact_duration, parse_duration, parse_lease
 
 PROGRESS_EVERY_SECONDS = 10
 PROGRESS_SECONDS = 2  # so that it seldom stands beside the outcome
 OUTCOME_SECONDS = 10
+INSTANT_SECONDS = 0.1  # A confirmation that is ready by then needs no dialog before it.
 SUGGESTED_LEASE = "4h"
 
 
@@ -45,37 +48,57 @@ def act(
         def ask(question: Confirmation) -> None:
             confirm(app, question, spec.verb, begin, "bad" if spec.destroys or spec.removes else "warning")
 
-        if spec.price:
-            _ask_once_priced(app, targets[0], confirmation, ask)
-        else:
-            ask(confirmation())
+        about = f"what {targets[0].name} would cost" if spec.price else f"about the {what}"
+        _prepare(app, f"Asking {targets[0].provider} {about}", confirmation, ask, slow=bool(spec.price))()
     except FleetError as error:
         _refuse(app, error)
 
 
-def _ask_once_priced(
-    app: App[Any], target: Target, fetch: Callable[[], Confirmation], ask: Callable[[Confirmation], None]
-) -> None:
-    """A dialog is up while the price is fetched, so the confirmation never lands on other typing."""
-    waiting = Dialog(f"Asking {target.provider} what {target.name} would cost", {"esc": "cancel"})
+def _prepare(
+    app: App[Any],
+    heading: str,
+    fetch: Callable[[], Confirmation],
+    ask: Callable[[Confirmation], None],
+    slow: bool = False,
+) -> Callable[[], object]:
+    """Runs `fetch`, which calls plugin code, on a thread. Returns the step that asks, now or after a wait."""
+    question = threads.begin(fetch, "confirmation")
+    if wait([question], 0 if slow else INSTANT_SECONDS).done:
+        return partial(ask, question.result())
+    return partial(app.push_screen, _WaitDialog(heading, question, ask))
 
-    def then(step: Callable[[Any], None], outcome: object) -> None:
-        if waiting.is_active:
-            waiting.dismiss()
+
+class _WaitDialog(MessageDialog):
+    """It takes the keys until the confirmation is ready, so that they neither answer it nor act on a row."""
+
+    def __init__(
+        self, heading: str, question: Future[Confirmation], ask: Callable[[Confirmation], None]
+    ) -> None:
+        super().__init__(
+            heading, [("", "Nothing changes until you confirm.", "muted")], keys={"esc": "cancel"}
+        )
+        self._question, self._ask = question, ask
+
+    def on_screen_resume(self) -> None:
+        """When it opens, and again after an alert has covered it."""
+        refuse = partial(self._give_way, partial(_refuse, self.app))
+        in_background(self.app, self._question.result, partial(self._give_way, self._ask), refuse)
+
+    def _give_way(self, step: Callable[[Any], None], outcome: object) -> None:
+        if self.is_active:
+            self.dismiss()
             step(outcome)
-
-    app.push_screen(waiting)
-    in_background(app, fetch, partial(then, ask), partial(then, partial(_refuse, app)))
 
 
 def edit_lease(app: App[Any], fleet: Fleet, target: Target) -> None:
-    def accept(answer: str) -> Callable[[], None]:
+    def accept(answer: str) -> Callable[[], object]:
         seconds = _lease_seconds(answer, _seconds_left(fleet, target))
         change = partial(fleet.leases.set, target, seconds, fleet.running)
-        confirmation = fleet.leases.confirm(target, seconds)
+        confirmation = partial(fleet.leases.confirm, target, seconds)
         verb = "take it off" if seconds is None else "set the lease"
         perform = partial(_perform, app, f"lease of {target.name}", change)
-        return partial(confirm, app, confirmation, verb, perform)
+        ask = partial(confirm, app, verb=verb, then=perform)
+        return _prepare(app, f"Asking {target.provider} about the lease", confirmation, ask)
 
     if (left := _seconds_left(fleet, target)) is None:
         explanation = "It has no time limit. Tear it down after how long? Write 30m, 4h or 2d."

@@ -1,4 +1,5 @@
 import math
+import threading
 from datetime import timedelta
 
 import pytest
@@ -133,6 +134,64 @@ async def test_keys_typed_before_a_confirmation_shows_do_not_answer_it(folders, 
         await user.press("j")
         assert question in user.text
         assert (provider.terminated, user.app.return_code) == ([], None)
+
+
+class SlowNotes(Scripted):
+    def __init__(self):
+        super().__init__([rented("box"), rented("other")])
+        self.answer, self.notes_failure = threading.Event(), None
+
+    def teardown_notes(self, target):
+        assert threading.current_thread() is not threading.main_thread()
+        self.answer.wait()
+        if self.notes_failure:
+            raise self.notes_failure
+        return ["Its disk is lost."]
+
+
+@pytest.fixture
+def slow():
+    provider = SlowNotes()
+    yield provider
+    provider.answer.set()
+
+
+@pytest.mark.parametrize("keys", [["x"], ["e", "enter"]], ids=["teardown", "lease"])
+async def test_slow_notes_neither_freeze_the_screen_nor_let_keys_through(folders, slow, keys):
+    async with dashboard(fleet_of(slow, folders), view="nodes") as user:
+        user.type_ahead(*keys, *"yjxy")
+        await user.sees("Asking prod about the")
+        await user.press("y", "escape")
+        await user.no_longer_sees("Asking prod")
+        await user.press(*keys)
+        await user.sees("Asking prod about the")
+        slow.answer.set()
+        await user.sees("Its disk is lost.")
+        assert "Tear down box" in user.text
+        assert len(user.app.screen_stack) == 2
+        assert (slow.terminated, row(user, "prod/node/box").lease_expires_at) == ([], None)
+
+
+async def test_notes_that_arrive_under_an_alert_are_shown_after_it(folders, slow):
+    async with dashboard(fleet_of(slow, folders), view="nodes") as user:
+        await user.press("x")
+        await user.sees("Asking prod")
+        user.app.call_later(alert, user.app, "Something failed", "why")
+        await user.sees("Something failed")
+        slow.answer.set()
+        await user.until(lambda: all(it.name != "confirmation" for it in threading.enumerate()))
+        await user.press("j", "escape")
+        await user.sees("Tear down box?")
+
+
+async def test_slow_notes_that_fail_end_the_wait_with_the_reason(folders, slow):
+    async with dashboard(fleet_of(slow, folders), view="nodes") as user:
+        await user.press("x")
+        await user.sees("Asking prod")
+        slow.notes_failure = Rejected("no notes today")
+        slow.answer.set()
+        await user.sees("no notes today")
+        await user.no_longer_sees("Asking prod")
 
 
 async def test_a_key_meant_for_an_alert_does_not_answer_the_confirmation_under_it(folders):

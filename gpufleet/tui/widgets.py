@@ -13,7 +13,7 @@ from textual.widget import Widget
 from textual.widgets import Input, OptionList, Static
 
 from gpufleet.secret import MASK, redact
-from gpufleet.text import plain
+from gpufleet.text import plain, without_controls
 from gpufleet.tui.keys import hint, hinted_key
 from gpufleet.tui.theme import palette_of
 from gpufleet.views import glyphs
@@ -24,11 +24,18 @@ STYLESHEET = Path(__file__).with_suffix(".tcss")
 Bullet = tuple[str, str | Cell, Tone]  # a mark, and the paragraph beside it
 
 
+def _printable(line: str) -> str:
+    """As `without_controls`, which also strips the spaces at the ends: a script's indentation must stay."""
+    return line if line.isprintable() else line.replace(core := line.strip(" "), without_controls(core), 1)
+
+
 def styled(widget: Widget, spans: Cell, *, selected: bool = False) -> Text:
     """Text in the theme's colours. Unlike a `str`, it is never read as markup."""
     palette = palette_of(widget.app)
     styles = palette.selected_styles if selected else palette.styles
-    safe = (("\n".join(map(plain, redact(text).split("\n"))), styles[tone]) for text, tone in spans)
+    safe = (
+        (redact("\n".join(map(_printable, redact(text).split("\n")))), styles[tone]) for text, tone in spans
+    )
     return Text.assemble(*safe, end="")
 
 
@@ -55,7 +62,7 @@ def masked(text: str) -> str:
 def pasted(text: str) -> str:
     """Without escape sequences and the last line break. Other line breaks and tabs stay."""
     parts = re.split(r"([\n\t])", re.sub(r"\r\n?", "\n", text).rstrip("\n"))
-    return "".join(part if part in "\n\t" or part.isprintable() else plain(part) for part in parts)
+    return "".join(part if part in "\n\t" else _printable(part) for part in parts)
 
 
 class Field(Input):

@@ -229,6 +229,15 @@ async def test_pasted_lines_stay_lines_in_a_script_alone(monkeypatch):
         assert (task.name, task.run, set(task.secrets)) == ("one", "# note\ntrain", {"ONE", "TWO"})
 
 
+async def test_a_pasted_line_with_an_invisible_character_keeps_its_indentation_and_its_text():
+    script = f"if true; then\n    echo 👩\u200d💻 a\u00a0b {Secret('key-5a4b3c2d1e').reveal()}\nfi"
+    async with form(command=script) as user:
+        assert user.app.screen.query_one("#command").text == script
+        assert "5a4b3c2d1e" not in user.text
+        await user.press("ctrl+p")
+        await user.sees("│        echo 👩\u200d💻 a\u00a0b ****")
+
+
 @pytest.mark.parametrize(
     ("keys", "kept"),
     [(["right", "ctrl+w"], {"A": "1"}), ([*"C=3"], {"A": "1", "B": "2", "C": "3"})],

@@ -18,6 +18,7 @@ from textual.widget import Widget
 
 from gpufleet.text import plain, plain_lines
 from gpufleet.tui.theme import PALETTES, AsciiOnly, choose_theme
+from gpufleet.views.cells import EMOJI_SELECTOR
 
 ResultT = TypeVar("ResultT")
 
@@ -97,6 +98,5 @@ class ThemedApp(App[ResultT]):
         markup: bool = False,
     ) -> None:
         """Unlike Textual's own, it takes the message as plain text."""
-        super().notify(
-            plain_lines(message), title=plain(title), severity=severity, timeout=timeout, markup=markup
-        )
+        message, title = (it.replace(EMOJI_SELECTOR, "") for it in (plain_lines(message), plain(title)))
+        super().notify(message, title=title, severity=severity, timeout=timeout, markup=markup)

@@ -13,6 +13,8 @@ Tone = Literal[
 Align = Literal["left", "right"]
 
 ELLIPSIS = "…"
+# It follows a symbol to ask for its emoji form, which some terminals draw one column wide and others two.
+EMOJI_SELECTOR = "\ufe0f"
 
 
 class Span(NamedTuple):
@@ -25,7 +27,7 @@ Cell = tuple[Span, ...]  # a table cell, or a whole line
 
 def cell(text: str | None, tone: Tone = "text") -> Cell:
     """Secrets are masked here, before the text can be cut in the middle of one."""
-    return (Span(redact_name(text), tone),) if text else ()
+    return (Span(redact_name(text).replace(EMOJI_SELECTOR, ""), tone),) if text else ()
 
 
 def joined(cells: Iterable[Cell], separator: str = " ") -> Cell:

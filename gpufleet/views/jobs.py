@@ -138,7 +138,7 @@ _COLUMNS: list[Column[Job]] = [
     table.figure_column("LOAD", _load, lambda job, context: context.load_of(job), 2),
     table.figure_column("$/H", _cost, lambda job, context: context.snapshot.cost_of(job), 3),
     Column("LEASE", lease_of, attribute("lease_expires_at"), 9, "right", wanted=_ANY_LEASE),
-    Column("STARTS", starts_in, attribute("starts_at"), 9, "right", wanted=_ANY_ESTIMATE),
+    Column("STARTS", starts_in, attribute("starts_at"), 13, "right", wanted=_ANY_ESTIMATE),
     table.age_column(10),
     Column("NOTE", _note, priority=1, least=23),
 ]

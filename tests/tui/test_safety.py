@@ -114,6 +114,15 @@ async def test_outside_text_is_shown_exactly_without_controls_or_secrets(folders
         await user.sees("Copied")
 
 
+async def test_no_emoji_selector_reaches_a_table_a_notice_or_a_dialog(folders):
+    provider = Scripted(jobs=[job("\u26a0\ufe0f-hot", actions=ACTIONS)])
+    async with dashboard(fleet_of(provider, folders), view="jobs") as user:
+        for key, shown in (("c", "Copied"), ("x", "Tear down \u26a0-hot?")):
+            await user.press(key)
+            await user.sees(shown)
+            assert "\ufe0f" not in user.text
+
+
 async def test_a_fault_in_the_feed_ends_the_app_rather_than_freezing_its_rows(provider, folders):
     with fleet_of(provider, folders) as fleet:
         fleet.snapshot = lambda: 1 / 0

@@ -31,7 +31,7 @@ def test_cut_text_is_marked():
 def test_wrapping_loses_nothing(text, width):
     lines = [text_of(line) for line in wrap(text, width)]
     assert all(text_width(line) <= width for line in lines)
-    assert "".join(lines).replace(" ", "") == text.replace(" ", "")
+    assert "".join(lines).replace(" ", "") == text.replace(" ", "").replace("\ufe0f", "")
 
 
 @settings(derandomize=True, deadline=None)

@@ -189,3 +189,17 @@ def test_a_waiting_job_shows_its_queue_and_estimated_start(status, minutes, star
     assert (row["STARTS"], row["NOTE"]) == (starts, note)
     assert "STARTS" in table("jobs", snapshot(jobs=[one]))
     assert "STARTS" not in table("jobs", snapshot(jobs=[job("other")]))
+
+
+def test_the_estimated_start_never_displaces_another_column():
+    def titles(width, **estimate):
+        waiting = job("sft", status="queued", namespace="ml", created_at=NOW, **estimate)
+        return set(table("jobs", snapshot(jobs=[waiting]), width).split("\n")[0].split())
+
+    assert "STARTS" in titles(200, starts_at=NOW)
+    for width in range(40, 200):
+        assert titles(width, starts_at=NOW) - {"STARTS"} == titles(width)
+
+
+def test_a_symbol_is_drawn_in_the_form_whose_width_terminals_agree_on():
+    assert "\u26a0-hot " in table("nodes", snapshot(nodes=[node("\u26a0\ufe0f-hot")]))

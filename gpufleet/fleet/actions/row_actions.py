@@ -75,7 +75,7 @@ class RowActions:
         raise self.why_not_removable(target)
 
     def confirm(self, name: str, targets: Sequence[Target], deadline: Deadline) -> Confirmation:
-        """Raises if any one target does not allow it. It blocks only for an action that has a `price`."""
+        """Raises if any one target does not allow it. It blocks while plugins give their notes and price."""
         specs = [self.spec_for(name, target) for target in targets]
         items = [
             Item(

@@ -7,6 +7,8 @@ import pytest
 from gpufleet.fleet.opening import Options, open_fleet
 from tests.support.requirements import REPOSITORY, third_party
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_example_config_loads():
     with open_fleet(Options(config=REPOSITORY / "examples/config.yaml")) as fleet:

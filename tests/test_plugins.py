@@ -138,3 +138,20 @@ def test_discovery_imports_nothing_heavy(contexts):
     count, *modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert count == "2"
     assert {"httpx", "httpcore", "kubernetes", "runpod", "textual"}.isdisjoint(modules)
+
+
+def test_a_type_checked_plugin_is_still_held_to_unique_keys(site, run):
+    source = """
+        class Twins(Provider):
+            def inventory(self, deadline):
+                return Inventory(nodes=[Node(provider=self.name, key="n", name="n", cards=cards(free=8))] * 2)
+
+        plugin = Plugin(
+            provider=f"{__name__}:Twins",
+            settings=Settings,
+            discover=lambda search: {"twins": Settings()},
+            type_checked=True,
+        )
+    """
+    site.install("twins", source)
+    assert run("--once", "--format", "json", expect=3).json["totals"]["gpus"] == 8

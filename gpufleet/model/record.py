@@ -70,6 +70,8 @@ def volume_id(provider: str, key: str) -> str:
 
 
 def _identify(provider: str, kind: str, key: str) -> str:
+    if (usual := f"{provider}/{kind}/{key}").isprintable():
+        return usual
     if not key.isprintable():
         key = key.encode("unicode_escape").decode()  # Dropping characters could make two keys equal.
     return f"{without_controls(provider)}/{kind}/{key}"

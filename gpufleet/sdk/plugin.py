@@ -52,3 +52,4 @@ class Plugin(Generic[SettingsT]):
     takes_contexts: bool = False  # --context and --all-contexts choose its providers, through `discover`
     simulated: bool = False  # discovered under --demo, and only there
     experimental: bool = False
+    type_checked: bool = False  # the types in its rows are taken on trust, which saves time on thousands

@@ -4,6 +4,8 @@ import itertools
 
 import msgspec
 
+from gpufleet.fleet.collect.validation import faults_in
+from gpufleet.model import Job, Node
 from gpufleet.providers.kubernetes import KubernetesSettings, kinds
 from gpufleet.providers.kubernetes.nodes.index import Gaps
 from gpufleet.providers.kubernetes.state import ClusterState
@@ -98,6 +100,12 @@ def device(name, **attributes):
     return {"name": name, "attributes": {key: {"string": value} for key, value in attributes.items()}}
 
 
+def _by_name(records, kind):
+    """The fleet takes this provider's types on trust, so every test of its mapping checks them."""
+    assert not faults_in(list(records.values()), kind)
+    return {record.name: record for record in records.values()}
+
+
 class Mapped:
     """Maps manifests to records, with no server."""
 
@@ -117,12 +125,12 @@ class Mapped:
     @property
     def nodes(self):
         self.state.rebuild(self.gaps)
-        return {record.name: record for record in self.state.nodes.records.values()}
+        return _by_name(self.state.nodes.records, Node)
 
     @property
     def jobs(self):
         self.state.workloads.rebuild()
-        return {record.name: record for record in self.state.workloads.records.values()}
+        return _by_name(self.state.workloads.records, Job)
 
     @property
     def node(self):
@@ -131,8 +139,7 @@ class Mapped:
 
     @property
     def job(self):
-        self.state.workloads.rebuild()
-        (only,) = self.state.workloads.records.values()
+        (only,) = self.jobs.values()
         return only
 
 

@@ -22,6 +22,8 @@ from gpufleet.views.sorting import SortedRows
 from gpufleet.views.table import Sort
 from tests.support.rows import NOW, job, node, problem, snapshot
 
+pytestmark = pytest.mark.slow
+
 VIEWS = list({(view := tab.load(key)).name: view for tab in TABS.values() for key in GROUP_KEYS}.values())
 FILTERS = [
     "",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct, field
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from gpufleet.errors import ProviderError
 from gpufleet.fleet.collect.validation import FIX, faults_in, validated
 from gpufleet.model import Changes, Inventory, Job, Node, Rows, Target, Volume, node_ids_of
+from gpufleet.plugins import Chosen
 from gpufleet.text import counted, plain
 
 
@@ -50,17 +52,17 @@ class Listing(Struct, frozen=True):
         # A user who may not list nodes still sees all of their own jobs.
         return not inventory.partial or (inventory.nodes_complete if for_machines else inventory.nodes_hidden)
 
-    def with_inventory(self, reported: object, provider: str, earlier: "Listing | None") -> "Listing":
+    def with_inventory(self, reported: object, provider: Chosen, earlier: "Listing | None") -> "Listing":
         """Rows that are in `earlier` are not checked again."""
         if not isinstance(reported, Inventory):
             raise ProviderError(f"inventory() returned {type(reported).__name__}, not an Inventory", FIX)
-        checker = _Checker(provider, {}, (*earlier.nodes, *earlier.jobs) if earlier else ())
+        checker = _Checker(provider, {}, chain(earlier.nodes, earlier.jobs) if earlier else ())
         inventory = validated(replace(reported, nodes=(), jobs=(), volumes=()), Inventory, "inventory")
         inventory = replace(inventory, volumes=checker.valid(reported.volumes, Volume))
         nodes, jobs = Rows(checker.valid(reported.nodes, Node)), Rows(checker.valid(reported.jobs, Job))
         return Listing(self.account, self.asked_at, self.as_of, inventory, nodes, jobs, checker.invalid)
 
-    def with_changes(self, changes: Changes, provider: str, earlier: "Listing | None") -> "Listing":
+    def with_changes(self, changes: Changes, provider: Chosen, earlier: "Listing | None") -> "Listing":
         if earlier is None:
             raise ProviderError("watch() gave Changes before any Inventory", FIX)
         validated(replace(changes, updated=()), Changes, "watch")
@@ -82,18 +84,19 @@ class Listing(Struct, frozen=True):
 
 class _Checker:
     def __init__(
-        self, provider: str, invalid: dict[str, tuple[type, str]], checked: Iterable[Target]
+        self, provider: Chosen, invalid: dict[str, tuple[type, str]], checked: Iterable[Target]
     ) -> None:
-        self._provider = provider
+        self._provider = provider.name
+        self._trusted = bool(provider.plugin and provider.plugin.type_checked)
         self.invalid = invalid
-        self._checked = set(map(id, checked))
+        self._checked = set(map(id, () if self._trusted else checked))
 
     def valid(self, rows: Sequence[Any], kind: type[Target | Volume]) -> list[Any]:
         """Of rows with one key, the first."""
         if not isinstance(rows, Sequence):
             raise ProviderError(f"inventory() must hold a list of {kind.__name__} records", FIX)
         kept: dict[str, Target] = {}
-        faults = faults_in([row for row in rows if id(row) not in self._checked], kind)
+        faults = {} if self._trusted else faults_in([it for it in rows if id(it) not in self._checked], kind)
         for row in rows:
             fault = faults and faults.get(id(row))
             if not fault and row.provider != self._provider:

@@ -162,9 +162,9 @@ class Source:
         provider = self.provider
         listing = Listing(provider.account(), asked_at, self._clock())
         if isinstance(report, Changes):
-            listing = listing.with_changes(report, self.name, watched)
+            listing = listing.with_changes(report, self._chosen, watched)
         else:
-            listing = listing.with_inventory(report, self.name, self.listing)
+            listing = listing.with_inventory(report, self._chosen, self.listing)
             self._implied_pools = () if report.pools else (_implied_pool(provider),)
         with self._recording:
             known = self.listing

@@ -98,4 +98,5 @@ plugin = Plugin(
     looks_for="the current context of $KUBECONFIG or ~/.kube/config",
     aliases=("k8s",),
     takes_contexts=True,
+    type_checked=True,
 )

@@ -9,6 +9,8 @@ from gpufleet.providers.runpod.wrapper import STAGE_FILE, STATE_VARIABLE, split_
 from tests.support.renting import LAUNCH_ID
 from tests.support.requirements import missing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["sh", "bash", "busybox"])
 def container(request):

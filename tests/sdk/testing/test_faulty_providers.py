@@ -17,6 +17,8 @@ from gpufleet.providers.contract import LaunchContract, ProviderContract
 from gpufleet.sdk import ActionSpec, Changes, Pool
 from gpufleet.sdk import testing as contract
 
+pytestmark = pytest.mark.slow
+
 
 class Acme(api.Provider):
     """Written for the first release. Its `settings` stand for the vendor's side: launch ids by machine."""

@@ -11,6 +11,8 @@ from gpufleet.providers.demo.provider import DemoProvider
 from tests.lab.image import IMAGE
 from tests.lab.sshd import new_key
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def silent_url():

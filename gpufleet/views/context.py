@@ -1,8 +1,8 @@
 """A snapshot as the views see it: filtered, and able to say what changed since an earlier one."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar
 
@@ -90,6 +90,10 @@ class ViewContext:
         return self.visible_jobs.grouped(node_ids_of)
 
     @cached_property
+    def _gpu_jobs_by_node(self) -> Mapping[str, Sequence[Job]]:
+        return self.snapshot.shown_jobs.grouped(node_ids_of)
+
+    @cached_property
     def nodes(self) -> Rows[Node]:
         return self._filtered("nodes", self.visible_nodes, self._node_test)
 
@@ -156,21 +160,30 @@ class ViewContext:
 
     def _node_test(self, term: Term) -> Callable[[Node], bool]:
         in_node, subjects = term.in_node, self._with_problem[term]
-        return lambda node: in_node(node) or node.id in subjects or bool(self._holders_found(term, node))
+        return lambda node: in_node(node) or node.id in subjects or any(self._holders_found(term, node))
 
-    def _holders_found(self, term: Term, node: Node) -> list[str]:
+    def _holders_found(self, term: Term, node: Node) -> Iterator[str]:
         """The ids of the jobs through which the term finds this node."""
-        jobs = self._jobs_by_node.get(node.id, ()) if term.key in NODE_BY_JOB else ()
-        return [job.id for job in jobs if job.gpus != 0 and term.in_job(job) and not job.finished]
+        jobs = self._gpu_jobs_by_node.get(node.id, ()) if term.key in NODE_BY_JOB else ()
+        return (job.id for job in jobs if job.gpus != 0 and term.in_job(job) and not job.finished)
 
     def _job_test(self, term: Term) -> Callable[[Job], bool]:
-        in_job, subjects, by_node = term.in_job, self._with_problem[term], term.key in JOB_BY_NODE
+        in_job, subjects = term.in_job, self._with_problem[term]
+        nodes = self._own_nodes(term) if term.key in JOB_BY_NODE else set()
+        if not (nodes or subjects):
+            return in_job
+        return lambda job: in_job(job) or not nodes.isdisjoint(job.nodes) or job.id in subjects
 
-        @cache  # Many jobs share a node.
-        def in_nodes(ids: tuple[str, ...]) -> bool:
-            return by_node and any(map(term.in_node, filter(None, map(self.snapshot.nodes.get, ids))))
-
-        return lambda job: in_job(job) or in_nodes(job.nodes) or job.id in subjects
+    def _own_nodes(self, term: Term) -> set[str]:
+        """The ids of the nodes that the term finds by their own fields."""
+        nodes = self.snapshot.nodes
+        return self.follow(
+            ("own nodes", term.key, term.value),
+            lambda: {node.id for node in filter(term.in_node, nodes)},
+            lambda ids, change: (
+                ids - change.ids | {it.id for it in among(nodes, change.ids) if term.in_node(it)}
+            ),
+        )
 
     def _problem_test(self, term: Term) -> Callable[[Problem], bool]:
         finds_node, finds_job = self._node_test(term), self._job_test(term)

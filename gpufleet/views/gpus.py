@@ -22,7 +22,7 @@ class Card(msgspec.Struct, frozen=True, gc=False):
 
 def card_rows(nodes: Iterable[Node], context: ViewContext) -> list[Row]:
     return [
-        Row(f"{node.id}/{card.index}", Card(node, card), (order, place), node.id)
+        Row(f"{node.id}/{card.index}", Card(node, card), f"{order}\0{place:04}", node.id)
         for node in nodes
         for order in [order_of(node, context)]
         for place, card in enumerate(context.cards_in(node))
@@ -51,8 +51,10 @@ def _temperature(celsius: float | None) -> Cell:
 
 
 def _owner(row: Card, context: ViewContext) -> str | None:
-    owners = (job.owner for job in context.holders(row.gpu) if row.node.id in job.nodes)
-    return next(filter(None, owners), row.node.owner)
+    for job_id in row.gpu.jobs:  # A plain loop, since sorting calls this for every card.
+        if (job := context.snapshot.jobs.get(job_id)) and job.owner and row.node.id in job.nodes:
+            return job.owner
+    return row.node.owner
 
 
 def _note(row: Card, context: ViewContext) -> Cell:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import ssl
 import subprocess
 import sys
@@ -121,6 +122,7 @@ class Site:
 
     def _make_home(self, home):
         """No program sees the user's own files, and k9s does not look for a newer version of itself."""
+        shutil.rmtree(home / ".local", ignore_errors=True)  # An interrupted run leaves its sorts there.
         configs = {
             "gpufleet": {"providers": {"lab": {"type": "kubernetes", "rates": RATES}}},
             "k9s": {"k9s": {"skipLatestRevCheck": True}},

@@ -80,13 +80,13 @@ class Rows(Sequence[RowT]):
     def derive(
         self,
         key: Hashable,
-        empty: Callable[[], ValueT],
+        build: Callable[[], ValueT],
         update: Callable[[ValueT, list[Change[RowT]]], ValueT],
     ) -> ValueT:
         """A value that follows the rows. `update` returns the next one, and must leave its input as it is."""
         if key not in self._derived:
-            earlier, value = self._latest.get(key) or (Rows(), empty())
-            changes = self.changes_since(earlier)
+            earlier, value = self._latest.get(key) or (self, build())
+            changes = [] if earlier is self else self.changes_since(earlier)
             self._derived[key] = value = update(value, changes) if changes else value
             self._latest[key] = self, value
         derived: ValueT = self._derived[key]
@@ -97,9 +97,7 @@ class Rows(Sequence[RowT]):
             gone: dict[str, RowT | None] = {old.id: None for old, _ in changes if old and kept.get(old.id)}
             return kept.updated(gone | {new.id: new for _, new in changes if new and keep(new)})
 
-        if ("where", keep) not in self._derived and ("where", keep) not in self._latest:
-            self._latest["where", keep] = self, Rows(filter(keep, self))  # Quicker than as changes.
-        return self.derive(("where", keep), Rows, update)
+        return self.derive(("where", keep), lambda: Rows(filter(keep, self)), update)
 
     def tally(self, kind: Callable[[RowT], KindT]) -> Mapping[KindT, int]:
         """How many rows there are of each kind. Sums over a fleet need then visit only the kinds."""
@@ -113,7 +111,7 @@ class Rows(Sequence[RowT]):
                     del counts[gone]
             return counts
 
-        return self.derive(("tally", kind), Counter, update)
+        return self.derive(("tally", kind), lambda: Counter(map(kind, self)), update)
 
     def grouped(self, groups_of: Callable[[RowT], Sequence[str]]) -> Mapping[str, Sequence[RowT]]:
         def update(groups: dict[str, list[RowT]], changes: list[Change[RowT]]) -> dict[str, list[RowT]]:
@@ -137,7 +135,14 @@ class Rows(Sequence[RowT]):
                 del renewed[name]
             return renewed
 
-        return self.derive(("grouped", groups_of), dict, update)
+        def build() -> dict[str, list[RowT]]:
+            groups: dict[str, list[RowT]] = {}
+            for row in self:
+                for name in dict.fromkeys(groups_of(row)):
+                    groups.setdefault(name, []).append(row)
+            return groups
+
+        return self.derive(("grouped", groups_of), build, update)
 
     @cached_property
     def _by_id(self) -> dict[str, RowT]:

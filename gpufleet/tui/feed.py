@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Snapshot, node_ids_of
 from gpufleet.threads import spawn
-from gpufleet.views import jobs
+from gpufleet.views import jobs, nodes
 from gpufleet.views.context import ViewContext
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
@@ -71,7 +71,10 @@ class Feed:
 
 def _warm_up(snapshot: Snapshot) -> None:
     """Fills the caches off the UI thread, so that the first keys do not wait for them."""
-    jobs.VIEW.rows(ViewContext(snapshot, show_all=True))  # Each job caches its sort key.
+    context = ViewContext(snapshot, show_all=True)
+    for view in (nodes.VIEW, jobs.VIEW):
+        view.rows(context)  # Each record caches its sort key.
+        view.columns_for(context)
     snapshot.jobs.grouped(node_ids_of)
     gc.collect(1)
 

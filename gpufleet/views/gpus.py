@@ -22,9 +22,9 @@ class Card(msgspec.Struct, frozen=True, gc=False):
 
 def card_rows(nodes: Iterable[Node], context: ViewContext) -> list[Row]:
     return [
-        Row(f"{node.id}/{card.index}", Card(node, card), f"{order}\0{place:04}", node.id)
+        Row(f"{node.id}/{card.index}", Card(node, card), order + chr(place), node.id)
         for node in nodes
-        for order in [order_of(node, context)]
+        for order in [order_of(node, context) + "\0"]
         for place, card in enumerate(context.cards_in(node))
     ]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from gpufleet.model import Job, Node
+from gpufleet.model import Job, Node, Rows
 from gpufleet.units import HOURS_PER_MONTH, dollars
 from gpufleet.views import figures, jobs, nodes, table
 from gpufleet.views.cells import Cell, cell
@@ -90,6 +90,10 @@ def _hardware_group(node: Node, key: str, model: str | None) -> str:
     return node.provider if key == "provider" else model or UNREADABLE
 
 
+def _held(jobs: Rows[Job]) -> Mapping[str, float]:
+    return jobs.derive(_held, lambda: _held_after({}, [(None, job) for job in jobs]), _held_after)
+
+
 def _held_after(held: dict[str, float], changes: list[tuple[Job | None, Job | None]]) -> dict[str, float]:
     """Cards held on each node. Filtered out or not, a job holds its cards."""
     held = held.copy()
@@ -143,7 +147,7 @@ def _add_held(group: _Sums, job: Job, context: ViewContext, held: Mapping[str, f
 def _sums(key: str, context: ViewContext, ids: set[str] | None = None) -> _ByName:
     """Over the nodes and jobs with these ids, or over all."""
     sums, by_holder = _ByName(_Sums), key not in BY_HARDWARE
-    held = context.snapshot.shown_jobs.derive(_held_after, dict, _held_after) if by_holder else {}
+    held = _held(context.snapshot.shown_jobs) if by_holder else {}
     for node in context.nodes if ids is None else among(context.nodes, ids):
         _add_unheld(sums, key, node, held.get(node.id, 0)) if by_holder else _add_hardware(sums, key, node)
     for job in context.jobs if ids is None else among(context.jobs, ids):

@@ -19,6 +19,7 @@ from gpufleet.sdk.text import counted
 
 COALESCE_SECONDS = 0.3  # A burst of changes gives one report.
 LOADING_STEP_SECONDS = 0.1
+LONGEST_LOADING_PAUSE_SECONDS = 2
 PENDING_REASON_SECONDS = 3  # How long finished rows wait for the reasons of queued jobs.
 POOLS = (Pool(queues=True, shares=True, max_nodes=math.inf),)
 _MORE_ACCESS = "Ask for permission to list them; `gpufleet doctor` shows what you have."
@@ -91,7 +92,7 @@ class ClusterSync:
 
         `timeout` is how long the first listing may go without any progress.
         """
-        informers, loading, reported = self._informers, True, None
+        informers, loading, reported, started = self._informers, True, None, time.monotonic()
         with self._deadline.on_cancel(informers.changed.set):
             while True:
                 began = time.monotonic()
@@ -106,9 +107,19 @@ class ClusterSync:
                 if isinstance(report, Changes) or report.nodes or report.jobs or not loading:
                     yield report
                     self._deadline.wait(began + COALESCE_SECONDS - time.monotonic())
+                    if loading:  # Each report is whole, so at a fixed rate their cost would be quadratic.
+                        pause = min((began - started) / 2, LONGEST_LOADING_PAUSE_SECONDS, timeout / 2)
+                        self._wait_while_loading(until=began + pause)
                 heard = informers.changed.wait(self._deadline.remaining(timeout if loading else heartbeat))
                 if loading and not heard and not self._deadline.ended:
                     raise TimedOut(f"Timed out after {timeout:g}s waiting for {self._server}")
+
+    def _wait_while_loading(self, *, until: float) -> None:
+        while time.monotonic() < until and not self._deadline.ended:
+            with self._informers.lock:
+                if self._informers.failure or not self._informers.rows_are_loading:
+                    return
+            self._deadline.wait(LOADING_STEP_SECONDS)
 
     @property
     def _pods_listed(self) -> bool:

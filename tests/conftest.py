@@ -18,13 +18,23 @@ OUTSIDE_PREFIXES = (
     "FLUIDSTACK",
     "GPUFLEET",
     "SKYPILOT",
+    "SLURM",
     "XDG_",
     "SSH_",
     "TEXTUAL",
 )
 OUTSIDE_NAMES = ("NO_COLOR", "TMUX", "STY")
 # These start real servers. `vendor` asks for `hosts` only once it runs.
-DAEMON_FIXTURES = {"cluster", "hosts", "postgres", "s3", "tmux", "vendor"}
+DAEMON_FIXTURES = {
+    "cluster",
+    "hosts",
+    "postgres",
+    "s3",
+    "slurm_lab",
+    "slurm_lab_with_accounts",
+    "tmux",
+    "vendor",
+}
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ _BRAND_WORDS = frozenset({"nvidia", "geforce", "tesla", "quadro", "amd", "instin
 # After a known name, these make it another product: an "RTX 4090 Laptop GPU" is no RTX 4090.
 _OTHER_PRODUCT_WORDS = frozenset({"ti", "super", "d", "ada", "laptop", "mobile", "embedded"})
 _SIZE = re.compile(r"(\d{1,4})g(?:i?b)?")
+_MIG_PROFILE = re.compile(r"(?:([1-9])c\.)?([1-9])g\.(\d{1,4})gb")
 
 
 class GpuSpec(NamedTuple):
@@ -114,6 +115,21 @@ def rate_for(model: str | None, rates: Mapping[str, float]) -> float | None:
     fitting = [name for name in rates if matches(name, model)]
     narrowest = max(fitting, key=lambda name: sum(matches(wider, name) for wider in fitting), default=None)
     return None if narrowest is None else rates[narrowest]
+
+
+class MigSize(NamedTuple):
+    compute: int  # slices of the card
+    memory_gib: int
+    part: float  # of the instance that has this memory
+
+
+def mig_size(profile: str) -> MigSize | None:
+    """Of `3g.40gb`, or of `1c.3g.40gb`, which is a third of it."""
+    found = _MIG_PROFILE.search(profile)
+    if found is None:
+        return None
+    compute = int(found[1] or found[2])
+    return MigSize(compute, int(found[3]), compute / int(found[2]))
 
 
 @cache

@@ -110,6 +110,8 @@ def _request(arguments: Namespace) -> LaunchRequest:
     overrides = Overrides(
         name=arguments.name,
         gpus=arguments.gpus,
+        cpus=arguments.cpus,
+        memory=arguments.memory,
         nodes=arguments.nodes,
         image=arguments.image,
         env=arguments.env,
@@ -163,7 +165,7 @@ def _candidate_data(candidate: Candidate, snapshot: Snapshot) -> dict[str, Any]:
     whole = {"price_per_hour": candidate.price_per_hour, "rent_per_hour": candidate.rent_per_hour}
     return (
         offer
-        | {"nodes": candidate.task.nodes, "outlook": candidate.outlook}
+        | {"nodes": candidate.task.nodes, "outlook": candidate.outlook, "pool": candidate.offer.pool}
         | {key: records.tidy(value) for key, value in whole.items()}
     )
 
@@ -185,4 +187,4 @@ def _candidate_cells(candidate: Candidate) -> list[str]:
     gpus = describe_gpus(offer.gpus * candidate.task.nodes, offer.gpu_model)
     price = dollars(candidate.price_per_hour)
     outlook = ADDS_NODES if candidate.adds_nodes else _OUTLOOKS[candidate.outlook]
-    return [offer.provider, gpus, offer.region or "-", offer.tier, price, outlook]
+    return [offer.provider, gpus, offer.place or "-", offer.tier, price, outlook]

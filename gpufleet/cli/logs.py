@@ -9,7 +9,7 @@ from pathlib import Path
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import say
 from gpufleet.cli.printer import LogPrinter
-from gpufleet.cli.session import interruptible, look_up_one
+from gpufleet.cli.session import interruptible, look_up, recalled, resolve_replica
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, NotListed
 from gpufleet.fleet.actions import Ending
@@ -29,7 +29,8 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
         container=arguments.container,
     )
     try:
-        target = look_up_one(fleet, arguments)
+        snapshot = look_up(fleet, arguments, arguments.name)
+        (target, *_), replica = resolve_replica(fleet, snapshot, arguments, arguments.name, suggest=True)
     except NotListed:
         from gpufleet.cli import runs  # It would slow the log of every row.
 
@@ -37,13 +38,16 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
             with interruptible(fleet) as deadline, suppress(Cancelled):
                 runs.print_log(fleet, run, options, deadline)
             return exit_codes.INTERRUPTED if deadline.cancelled else exit_codes.OK
-        if not (saved := fleet.store.saved_log(arguments.name)):
+        if saved := fleet.store.saved_log(arguments.name):
+            say(f"{arguments.name} is gone. This is its saved log, {saved}")
+            _print_saved(saved, arguments.tail)
+            for ending in (it for it in fleet.waiter.recorded(arguments.name) if it.exit_code):
+                say(str(ending))
+            return exit_codes.OK
+        if not (found := recalled(fleet, arguments, arguments.name)):
             raise
-        say(f"{arguments.name} is gone. This is its saved log, {saved}")
-        _print_saved(saved, arguments.tail)
-        for ending in (it for it in fleet.waiter.recorded(arguments.name) if it.exit_code):
-            say(str(ending))
-        return exit_codes.OK
+        target, replica = found
+    rank = replica.rank if replica and arguments.rank is None else arguments.rank
     has_lost_log = isinstance(target, Job) and target.finished and not target.replicas and target.launch_id
     if has_lost_log and (saved := fleet.store.saved_log(target.id)):
         say(f"The pods of {target.name} are gone. This is its saved log, {saved}")
@@ -51,7 +55,7 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
         _say_if_failed(fleet, target)
         return exit_codes.OK
     with interruptible(fleet) as deadline:
-        code = print_log(fleet, target, options, deadline, arguments.rank)
+        code = print_log(fleet, target, options, deadline, rank)
     if not deadline.cancelled:
         _say_if_failed(fleet, target)
     return exit_codes.INTERRUPTED if deadline.cancelled else code

@@ -10,8 +10,8 @@ from functools import partial
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import ProgressLine, say
-from gpufleet.cli.session import interruptible, look_up, resolve_replica
-from gpufleet.errors import Cancelled, FleetError, UsageError
+from gpufleet.cli.session import interruptible, look_up, recalled, resolve_replica
+from gpufleet.errors import Cancelled, FleetError, NotListed, UsageError
 from gpufleet.fleet.actions.reach import LOOPBACK, Place, download, parse_ports, upload
 from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import Node
@@ -42,7 +42,12 @@ def cp(fleet: Fleet, arguments: Namespace) -> int:
     if remote is None or (source and destination):
         fix = "Write the other as a local path; ./ before it lets that have a colon."
         raise UsageError("Exactly one of the two must be NAME:PATH", fix)
-    place = _place(fleet, arguments, remote[0])
+    try:
+        place = _place(fleet, arguments, remote[0])
+    except NotListed:
+        if not (found := recalled(fleet, arguments, remote[0])):
+            raise
+        place = Place(found[0], arguments.rank)
     try:
         with interruptible(fleet) as deadline, ProgressLine(only_live=True) as progress:
             if source:

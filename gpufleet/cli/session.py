@@ -147,10 +147,12 @@ def resolve_replica(
     return [found[0][0]], found[0][1]
 
 
-def look_up_one(fleet: Fleet, arguments: Namespace) -> Target:
-    """What the command's NAME means. Of a launch's several machines, the first."""
-    snapshot = look_up(fleet, arguments, arguments.name)
-    return resolve(fleet, snapshot, arguments, arguments.name, suggest=True)[0]
+def recalled(fleet: Fleet, arguments: Namespace, name: str) -> tuple[Target, Replica | None] | None:
+    """An ended job that is no longer listed, but that its provider remembers."""
+    if not fleet.recall(name, arguments.timeout):
+        return None
+    targets, replica = resolve_replica(fleet, fleet.snapshot(), arguments, name)
+    return targets[0], replica
 
 
 def _is_id_of(provider: str, name: str) -> bool:

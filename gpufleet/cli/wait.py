@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import ProgressLine, say
 from gpufleet.cli.runs import named_run
-from gpufleet.cli.session import interruptible, judge_patterns, look_up, resolve
+from gpufleet.cli.session import interruptible, judge_patterns, look_up, recalled, resolve
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, NotListed
 from gpufleet.fleet.actions import Ending
@@ -22,7 +22,11 @@ def wait(fleet: Fleet, arguments: Namespace) -> int:
         try:
             named += resolve(fleet, snapshot, arguments, name, suits=_can_end)
         except NotListed:
-            if recorded := fleet.waiter.recorded(name):
+            recorded = fleet.waiter.recorded(name)
+            is_known = any(it.succeeded or it.exit_code for it in recorded)
+            if not is_known and (found := recalled(fleet, arguments, name)):
+                named.append(found[0])
+            elif recorded:
                 named += recorded
             elif run := named_run(fleet, snapshot, arguments, name):
                 named.append(run)

@@ -122,6 +122,9 @@ class Term:
         if self.user:
             self.in_node, self.in_job = _or_owned(self.in_node, user), _or_owned(self.in_job, user)
         self.in_offer, self.in_problem = self._test(_OFFER, _offer_text), self._test(_PROBLEM, _problem_text)
+        if self.user and user.logins_at:
+            by_name = self.in_problem
+            self.in_problem = lambda it: (it.provider, it.owner) in user.logins_at or by_name(it)
 
     def _accepts(self, field: str | None) -> bool:
         if not field:

@@ -121,7 +121,7 @@ class Fleet:
         self.collect, self.snapshot, self.resolve = collector.collect, collector.snapshot, collector.resolve
         self.list_in_turn, self.known_to_be_gone = collector.list_in_turn, collector.known_to_be_gone
         self.is_pattern, self.matching = names.is_pattern, names.matching
-        self.refresh, self.focus = collector.refresh, collector.focus
+        self.refresh, self.focus, self.recall = collector.refresh, collector.focus, collector.recall
 
     @cached_property
     def launcher(self) -> "Launcher":

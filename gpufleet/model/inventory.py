@@ -30,6 +30,8 @@ class Queue(Record, frozen=True, kw_only=True):
     gpus_borrowed: float | None = None  # of those used
     gpus_borrowable: float | None = None  # the most that it may borrow
     reason: str | None = None  # why it admits nothing
+    note: str | None = None  # its other terms
+    label: str | None = None  # a job is in it if this label of the job names it, among others after commas
 
 
 class Credit(Record, frozen=True, kw_only=True):
@@ -76,6 +78,8 @@ class Inventory(Record, frozen=True, kw_only=True):
     nodes_hidden: bool = False  # the user may not list nodes, so capacity is unknown
     jobs_unread_on: frozenset[str] = frozenset()  # ids of nodes whose jobs may be missing, with no error
     denied: str | None = None  # a right that the login lacks and that running jobs need, and the fix
+    login: str | None = None  # who the user is there, as `owner` spells it, on a source that many share
+    reuses_names: bool = False  # so a name means the user's own job, and of those the live or the latest one
     loading: bool = False  # from `watch` only: the first rows, with more to come
 
 

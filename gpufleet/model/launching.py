@@ -45,6 +45,11 @@ class Offer(Record, frozen=True, kw_only=True):
         return self.tier == OWNED_TIER
 
     @property
+    def place(self) -> str | None:
+        """Its region, or on the user's own nodes its pool, such as a partition."""
+        return self.pool if self.owned and self.pool not in (None, "default") else self.region
+
+    @property
     def price_per_gpu_hour(self) -> float | None:
         return self.price_per_hour / self.gpus if self.gpus and self.price_per_hour is not None else None
 

@@ -43,6 +43,7 @@ class ProviderState(Record, frozen=True, kw_only=True):
     offers_error: str | None = None
     load_error: str | None = None
     denied: str | None = None
+    reuses_names: bool = False
 
 
 class Problem(Record, frozen=True, kw_only=True):
@@ -106,8 +107,14 @@ class User(msgspec.Struct, frozen=True):
 
     logins: frozenset[str] = frozenset()  # as owners spell it
     launch_ids: frozenset[str] = frozenset()  # of the open launches, since a vendor may name no owner
+    logins_at: tuple[tuple[str, str], ...] = ()  # the providers that tell who the user is there, with that
+
+    def login_at(self, provider: str | None) -> str | None:
+        return next((login for name, login in self.logins_at if name == provider), None)
 
     def owns(self, target: Target) -> bool:
+        if self.logins_at and (login := self.login_at(target.provider)):
+            return target.owner == login
         return target.owner in self.logins or target.launch_id in self.launch_ids
 
 

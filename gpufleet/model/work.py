@@ -62,6 +62,7 @@ class Demand(Record, frozen=True, kw_only=True):
     cpus: float = 0
     memory_gib: float = 0
     constraints: Constraints | None = None
+    spread: bool = False  # no two replicas share a node
 
 
 class Hindrance(Record, frozen=True, kw_only=True):

@@ -1,11 +1,13 @@
-"""The protocol of a source that has a place for a lease on the job itself, where teammates see it."""
+"""The protocols of a source that keeps a lease on the job itself, where teammates see it."""
 
+from collections.abc import Sequence
+from datetime import datetime
 from typing import Protocol, runtime_checkable
 
 from gpufleet.deadline import Deadline
 from gpufleet.model import Job
 
-__all__ = ["CarriesLeases"]
+__all__ = ["CarriesLeases", "LimitsLeases"]
 
 
 @runtime_checkable
@@ -20,3 +22,12 @@ class CarriesLeases(Protocol):
 
     def read_lease(self, job: Job, deadline: Deadline) -> str | None:
         """From the source itself, and not from a cache."""
+
+
+@runtime_checkable
+class LimitsLeases(Protocol):
+    def lease_notes(self, job: Job, expires_at: datetime | None) -> Sequence[str]:
+        """For the confirmation of `set_lease`, in place of the usual words. It makes no request.
+
+        Raise `Rejected` for a lease that the source is sure to refuse.
+        """

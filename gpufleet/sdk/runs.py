@@ -5,7 +5,10 @@ Each has a numbered folder in the job's workdir, with its `log`, its `pid` and a
 
 from gpufleet.sdk.archive import FAIL
 
+__all__ = ["PIPE_VARIABLE", "SERVE"]
+
 FOLDER = ".gpufleet-runs"
+PIPE_VARIABLE = "GPUFLEET_RUN_PIPE"
 DEV_VARIABLE = "GPUFLEET_DEV"  # set in a dev box, which takes runs once the folder has a file named `ready`
 NOT_READY = 75
 
@@ -36,14 +39,35 @@ done
 
 _RUNNER = 'trap : TERM; _exit=$1/exit; shift; "$@"; echo $? >"$_exit"'
 
+# `start_run` takes `run`, `number` and `order`.
+_START_RUN = f"""\
+nl='
+'
+start_run() {{
+  (
+    _detach=$(command -v setsid) _run=$run
+    export GPUFLEET_RUN="$number" GPUFLEET_WORKDIR="$PWD"; eval "$order"
+    trap '' HUP; exec $_detach /bin/sh -c '{_RUNNER}' run "$_run" "$@"
+  ) </dev/null >>"$run/log" 2>&1 3<&- &
+  echo $! >"$run/pid"
+}}
+"""
+
+# For a job whose scheduler kills what a later login leaves behind, and which so has to start its runs itself.
+# The job sets PIPE_VARIABLE to a free path, and runs this in the background.
+SERVE = f"""{_START_RUN}\
+mkfifo "${PIPE_VARIABLE}" && exec 3<>"${PIPE_VARIABLE}" || exit
+while IFS= read -r run <&3; do
+  (number=${{run##*/}}; IFS= read -r order <"$run/order" && cd "${{run%/*/*}}" && start_run && wait) &
+done
+"""
+
 # Its input is one line of shell, which sets `size`, the run's variables and its command, and then an archive
 # of that size. So no secret is in an argv or a file. Its last line of output is the run's number.
-START = f"""{FAIL}\
+START = f"""{FAIL}{_START_RUN}\
 [ -z "${DEV_VARIABLE}" ] || [ -f {FOLDER}/ready ] || exit {NOT_READY}
 {_MAKE_FOLDER} && draft=$(mktemp {FOLDER}/files-XXXXXX) || fail "cannot write to $PWD"
 trap 'rm -f "$draft"' EXIT; trap 'exit 2' HUP TERM PIPE
-nl='
-'
 IFS= read -r order && eval "${{order%%;*}}" && head -c "$size" >"$draft" &&
   [ "$(wc -c <"$draft")" -eq "$size" ] || fail "the files did not all arrive: check the free disk"
 [ "$size" -eq 0 ] || tar -xzpf "$draft" || fail "cannot unpack the files: that takes tar, gzip and free disk"
@@ -53,12 +77,14 @@ until run=$PWD/{FOLDER}/$number; mkdir "$run" 2>/dev/null; do
   number=$((number + 1))
 done
 : >"$run/log"
-(
-  _detach=$(command -v setsid) _run=$run
-  export GPUFLEET_RUN="$number" GPUFLEET_WORKDIR="$PWD"; eval "$order"
-  trap '' HUP; exec $_detach /bin/sh -c '{_RUNNER}' run "$_run" "$@"
-) </dev/null >>"$run/log" 2>&1 3<&- &
-echo $! >"$run/pid"
+if [ -p "${PIPE_VARIABLE}" ]; then
+  mkfifo "$run/order" && printf '%s\\n' "$run" >"${PIPE_VARIABLE}" && printf '%s\\n' "$order" >"$run/order" ||
+    fail "cannot hand the run to the job"
+  until [ -s "$run/pid" ]; do sleep 0.1 2>/dev/null || sleep 1; done
+  rm -f "$run/order"
+else
+  start_run
+fi
 printf '\\n%s\\n' "$number"
 """
 

@@ -42,6 +42,7 @@ def replicas_that_fit(node: Node, demand: Demand) -> int:
         (room.cpus, demand.cpus),
         (room.memory_gib, demand.memory_gib),
         (room.replicas, 1),
+        (1, demand.spread),
     )
     limits = [int((have + ROUNDING) / need) for have, need in supplies if have is not None and need]
     return min(limits, default=demand.replicas)

@@ -74,6 +74,8 @@ class Overrides(msgspec.Struct, frozen=True, kw_only=True):
 
     name: str | None = None
     gpus: str | None = None  # "H100:8"
+    cpus: str | None = None
+    memory: str | None = None
     nodes: str | None = None
     image: str | None = None
     env: Sequence[str] = ()  # "K=V", or "K" for the value in the environment
@@ -194,6 +196,8 @@ def _resource_flags(overrides: Overrides) -> dict[str, Located]:
         image = CONTAINER_PREFIX + image
     return _flags(
         accelerators=("--gpus", overrides.gpus),
+        cpus=("--cpus", overrides.cpus),
+        memory=("--memory", overrides.memory),
         image_id=("--image", image),
         cloud=("--provider", overrides.provider),
         use_spot=("--spot", "true" if overrides.spot else None),

@@ -47,10 +47,12 @@ def _queue_rows(provider: ProviderState, context: ViewContext) -> Iterator[Queue
     """Providers that read one cluster may each see other parts of it."""
     twins = [it for it in context.snapshot.providers if provider.name in (it.name, it.same_as)]
     names = {it.name for it in twins}
+    listed = [job for job in context.visible_jobs.where(_may_be_listed) if job.provider in names]
+    labelled = {(it.kind, it.name): it for twin in reversed(twins) for it in twin.queues if it.label}
+    yield from _labelled_rows(provider.name, names, list(labelled.values()), listed, context)
     by_place: dict[_Place, list[Job]] = {}
-    for job in context.visible_jobs.where(_may_be_listed):
-        if job.provider in names:
-            by_place.setdefault((job.namespace, job.queue), []).append(job)
+    for job in () if labelled else listed:
+        by_place.setdefault((job.namespace, job.queue), []).append(job)
 
     def row(
         queue: Queue, places: Callable[[_Place], bool], held_by: str | None, resource: str | None = None
@@ -61,7 +63,7 @@ def _queue_rows(provider: ProviderState, context: ViewContext) -> Iterator[Queue
         )
         return QueueRow(provider.name, queue, resource, partial(_is_under, names, places), waiting)
 
-    queues = {(it.namespace, it.name): it for twin in reversed(twins) for it in twin.queues}
+    queues = {(it.namespace, it.name): it for twin in reversed(twins) for it in twin.queues if not it.label}
     for twin in twins:
         for pool in (it for it in twin.pools if it.gpus_limit is not None):
             queue = Queue(name=pool.name, kind="pool", gpus_limit=pool.gpus_limit, gpus_used=pool.gpus_used)
@@ -99,6 +101,25 @@ def _queue_rows(provider: ProviderState, context: ViewContext) -> Iterator[Queue
         )
 
 
+def _labelled_rows(
+    provider: str, names: set[str], queues: Sequence[Queue], listed: Sequence[Job], context: ViewContext
+) -> Iterator[QueueRow]:
+    waiting: dict[tuple[str, str], list[Job]] = {}
+    labels = {queue.label or "" for queue in queues}
+    queued = (job for job in listed if job.status == "queued") if queues else ()
+    for job in sorted(queued, key=lambda job: job.created_at or context.now):
+        for label in labels:
+            for name in job.labels.get(label, "").split(","):
+                waiting.setdefault((label, name), []).append(job)
+    for queue in queues:
+        place = queue.label or "", queue.name
+        yield QueueRow(provider, queue, None, partial(_has_label, names, *place), waiting.get(place, ()))
+
+
+def _has_label(providers: set[str], label: str, name: str, job: Job) -> bool:
+    return job.provider in providers and name in job.labels.get(label, "").split(",")
+
+
 def _is_under(providers: set[str], places: Callable[[_Place], bool], job: Job) -> bool:
     return job.provider in providers and places((job.namespace, job.queue))
 
@@ -127,6 +148,7 @@ def queue_rows(context: ViewContext) -> list[QueueRow]:
         return (
             context.provider_places[row.provider],
             queue.kind == QUOTA,
+            queue.label or "",
             family,
             queue.namespace or "",
             queue.name,
@@ -152,6 +174,12 @@ def _meter(row: QueueRow, context: ViewContext) -> Cell:
     return figures.meter(used / limit, METER_WIDTH, "warning" if used >= limit else "busy")
 
 
+def _limit(row: QueueRow, context: ViewContext) -> Cell:
+    queue = row.queue
+    has_none = queue.label and queue.gpus_limit is None and queue.gpus_used is not None
+    return figures.NOTHING if has_none else figures.number(queue.gpus_limit)
+
+
 def _borrowed(row: QueueRow, context: ViewContext) -> Cell:
     queue = row.queue
     if not queue.cohort:
@@ -171,6 +199,7 @@ def _who_waits(row: QueueRow, context: ViewContext) -> Cell:
     waits = f"{counted(len(row.waiting), 'job')}: {', '.join(named)}{more}" if named else None
     other_unit = row.resource if row.resource and not row.resource.endswith("/gpu") else None
     remarks = (
+        queue.note,
         queue.parent and f"draws on {queue.parent}",
         queue.cohort and f"cohort {queue.cohort}",
         other_unit and f"counts {other_unit}",
@@ -210,17 +239,17 @@ _COLUMNS: list[Column[QueueRow]] = [
     table.text_column("NAMESPACE", "queue.namespace", 4, least=10, missing=figures.NOTHING),
     table.text_column("KIND", "queue.kind", 5, least=7),
     table.number_column("USED", "queue.gpus_used"),
-    table.number_column("LIMIT", "queue.gpus_limit"),
+    table.figure_column("LIMIT", _limit, attribute("queue.gpus_limit")),
     Column("", _meter, priority=6),
     table.figure_column("BORROWED", _borrowed, attribute("queue.gpus_borrowed"), 3),
     table.number_column("QUEUED", "gpus_queued", 1, partial(figures.number, tone="warning")),
     Column("WHO WAITS", _who_waits, priority=2, least=16),
 ]
-_OWN_KEYS = "gpus_limit gpus_used kind namespace parent cohort gpus_borrowed gpus_borrowable reason"
+_OWN_KEYS = "gpus_limit gpus_used kind namespace parent cohort gpus_borrowed gpus_borrowable reason note"
 _EXPORT: Export[QueueRow] = Export(
     "queues",
     "provider name gpus_limit gpus_used gpus_queued jobs_queued kind namespace parent cohort gpus_borrowed "
-    "gpus_borrowable resource reason waiting",
+    "gpus_borrowable resource reason waiting note",
     {
         **{key: attribute(f"queue.{key}") for key in _OWN_KEYS.split()},
         "jobs_queued": lambda row, _: len(row.waiting),

@@ -32,8 +32,11 @@ exits_with 7 gpufleet wait train
 if gpufleet lease train 1s --yes; then
   is_reaped() { gpufleet reap && ! gpufleet describe train; }
   until_true is_reaped
+elif gpufleet describe train | grep -q 'Time limit'; then
+  # On Slurm the lease is the time limit, in minutes, and the log is a file that stays.
+  gpufleet down train --yes
 else
-  # On a cluster the lease is the Job's deadline, which removes only pods that still run.
+  # On Kubernetes the lease is the Job's deadline, which removes only pods that still run.
   gpufleet down train --yes
   gpufleet launch --name slow --lease 1h "$@" --yes -- sh -c 'trap exit TERM; echo last words; sleep 3600 & wait'
   until_true has_log slow

@@ -1,19 +1,29 @@
-"""Start or stop a real Kubernetes on this machine, for trying things by hand and for benchmarks."""
+"""Start or stop a real Kubernetes or Slurm on this machine, for trying things by hand and for benchmarks."""
 
 import argparse
+import shlex
 import sys
 from pathlib import Path
 
+from tests.lab import slurm
 from tests.lab.cluster import MARKER, Cluster, dismantle
 from tests.lab.daemons import Daemons
 from tests.lab.tools import PREFIX, Unavailable
 from tests.lab.worker import start_worker
 
 
-def up(folder, with_worker):
-    folder.mkdir(parents=True, exist_ok=True)
-    if any(folder.iterdir()):
-        sys.exit(f"{folder} is not empty")
+def slurm_up(folder, with_accounting):
+    lab = slurm.Slurm(folder, detached=True)
+    try:
+        lab.start(accounting=with_accounting)
+    except BaseException:
+        lab.stop()
+        raise
+    print(f"ssh -F {lab.write_ssh_config(folder / 'ssh_config')} ana  # or ben, or root")
+    print(shlex.join([*lab.entering("ana"), "bash"]))
+
+
+def kubernetes_up(folder, with_worker):
     cluster = Cluster(folder, detached=True)
     try:
         cluster.start()
@@ -26,9 +36,12 @@ def up(folder, with_worker):
 
 
 def down(folder):
-    if not (folder / MARKER).exists():
+    if (folder / slurm.MARKER).exists():
+        slurm.Slurm(folder).stop()
+    elif (folder / MARKER).exists():
+        dismantle(folder, Daemons(folder))
+    else:
         sys.exit(f"{folder} holds no lab")
-    dismantle(folder, Daemons(folder))
 
 
 def main():
@@ -36,12 +49,21 @@ def main():
     parser.add_argument("action", choices=["up", "down"])
     parser.add_argument("folder", type=Path, help="holds all of its files, and is deleted by `down`")
     parser.add_argument("--worker", action="store_true", help="add a node whose pods really run; needs root")
+    parser.add_argument("--slurm", action="store_true", help="in place of Kubernetes; needs root")
+    parser.add_argument("--accounting", action="store_true", help="give Slurm a database")
     arguments = parser.parse_args()
+    folder = arguments.folder.resolve()
+    if arguments.action == "down":
+        down(folder)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        sys.exit(f"{folder} is not empty")
     try:
-        if arguments.action == "up":
-            up(arguments.folder.resolve(), arguments.worker)
+        if arguments.slurm:
+            slurm_up(folder, arguments.accounting)
         else:
-            down(arguments.folder.resolve())
+            kubernetes_up(folder, arguments.worker)
     except Unavailable as needed:
         sys.exit(f"The lab needs {needed}")
 

@@ -27,6 +27,10 @@ def bucket_tool(name):
     return _installed(PREFIX.with_name("buckets"), ("rclone", "seaweedfs"), ("rclone", "weed")) + f"/{name}"
 
 
+def apptainer():
+    return _installed(PREFIX.with_name("apptainer"), ("apptainer",), ("apptainer",)) + "/apptainer"
+
+
 def _installed(prefix, packages, programs):
     wanted = f"{', '.join(programs)} in {prefix}/bin"
     prefix.parent.mkdir(parents=True, exist_ok=True)

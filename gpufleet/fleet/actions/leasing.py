@@ -25,7 +25,7 @@ from gpufleet.fleet.team.sharing import Sharing
 from gpufleet.fleet.team.timeline import Timeline
 from gpufleet.model import Job, Node, Snapshot, Target
 from gpufleet.sdk.actions import TEARDOWN
-from gpufleet.sdk.leases import CarriesLeases
+from gpufleet.sdk.leases import CarriesLeases, LimitsLeases
 from gpufleet.sdk.protocols import EnforcesLeases, StopsAfterLease
 from gpufleet.tasks.policy import Policy
 from gpufleet.text import plain_name
@@ -56,13 +56,13 @@ class Leases:
         self._require_leasable(target, seconds)
         replaced = self._whose_it_is(target)
         if seconds is None:
-            item = Item(
-                target.name, summarise(target), [*replaced, "It then runs until it is torn down by hand."]
-            )
+            notes = self._own_notes(target, None) or ["It then runs until it is torn down by hand."]
+            item = Item(target.name, summarise(target), [*replaced, *notes])
             return Confirmation(f"Take the lease off {target.name}?", [item])
-        when, note = _when(self._collector.clock() + timedelta(seconds=seconds)), None
+        expires_at = self._collector.clock() + timedelta(seconds=seconds)
+        when, note = _when(expires_at), None
         if _keeps_own_lease(target):
-            notes = [
+            notes = self._own_notes(target, expires_at) or [
                 f"{target.provider} ends it at {when}. It is then listed as failed, and its logs may be lost."
             ]
         else:
@@ -87,6 +87,14 @@ class Leases:
     def is_private(self, target: Target) -> bool:
         lives_on_it = isinstance(target, Job) and (target.enforces_own_lease or target.carries_lease)
         return not (lives_on_it or self._sharing.has_team)
+
+    def _own_notes(self, target: Target, expires_at: datetime | None) -> list[str]:
+        source = self._collector.sources[target.provider]
+        if not (isinstance(target, Job) and target.enforces_own_lease and source.can(LimitsLeases)):
+            return []
+        provider = source.able_to(LimitsLeases, "limit a lease")
+        with source.wrap_errors():
+            return [*map(str, source.ask("about a lease", lambda: provider.lease_notes(target, expires_at)))]
 
     def _whose_it_is(self, target: Target) -> list[str]:
         lease = self._collector.ledger().leases.get(target.id)

@@ -31,6 +31,7 @@ from gpufleet.fleet.store.team_entries import WATCHER_LASTS
 from gpufleet.model import Job, Node, Rows, Snapshot, Target, Watcher
 from gpufleet.model.snapshot import User
 from gpufleet.plugins import Chosen
+from gpufleet.sdk.accounting import Recalls
 from gpufleet.sdk.identity import SIMULATED_USER, own_logins
 from gpufleet.sdk.protocols import ReadsLoad, Sells
 from gpufleet.storage import Folders
@@ -229,6 +230,7 @@ class Collector:
             states = [replace(it, same_as=duplicates.same_as.get(it.name)) for it in states]
             self._sample_borrowed_load(nodes, duplicates)
             listed = {name: duplicates.without.get(name, it) for name, it in listings.items() if it}
+            logins_at = tuple((name, it.inventory.login) for name, it in listed.items() if it.inventory.login)
             rows = Snapshot(
                 taken_at=now,
                 providers=states,
@@ -240,7 +242,7 @@ class Collector:
                 history=self._store.load_history.cards,
                 load_turns=self._load.turns,
                 shown_as=duplicates.shown_as,
-                user=User(self._logins, _own_launches(ledger)),
+                user=User(self._logins, _own_launches(ledger), logins_at),
                 watcher=_watcher(ledger, now),
                 has_team=ledger.has_team,
                 store_error=self._store.shared_error if ledger.has_team else None,
@@ -260,6 +262,20 @@ class Collector:
         aliases = () if snapshot.find(name) else snapshot.shown_as
         hidden = [row for listing in listings for alias in aliases if (row := listing.find(alias))]
         return resolve(snapshot, name, self.ledger().launches, suggest, hidden)
+
+    def recall(self, name: str, seconds: float) -> bool:
+        """Has the providers that can do so list an ended job of this name. Returns whether any had one."""
+        found: list[Source] = []
+
+        def ask(source: Source) -> None:
+            provider = source.able_to(Recalls, "recall jobs")
+            key = name.removeprefix(f"{source.name}/").removeprefix("job/")
+            if source.call(lambda step: provider.recall(key, step), self.running, seconds):
+                found.append(source)
+                source.list_now(self.running, seconds)
+
+        _attempt_all([ask], [it for it in self.sources.values() if it.can(Recalls) and not it.error])
+        return bool(found)
 
     def known_to_be_gone(self, name: str) -> bool:
         """Whether a name that is not listed is that of something which the journal knows to have ended."""

@@ -45,6 +45,7 @@ def resolve(
     found = list({target.id: target for target in found}.values())
     machines = {target.id for target in found if isinstance(target, Node) and target.rented}
     found = [target for target in found if isinstance(target, Node) or machines.isdisjoint(target.nodes)]
+    found = _meant_among_namesakes(snapshot, found) if found[1:] else found
     launched = [
         launch
         for launch in sorted(open_launches, key=lambda it: (len(it.id), it.id))
@@ -93,6 +94,18 @@ def known_to_be_gone(name: str, journal: Journal, sources: Collection[Source], n
             if is_closed or (isinstance(entry, Teardown) and not doubt_about_absence(entry, listing)):
                 return True
     return False
+
+
+def _meant_among_namesakes(snapshot: Snapshot, found: list[Target]) -> list[Target]:
+    jobs, provider = [it for it in found if isinstance(it, Job)], snapshot.provider(found[0].provider)
+    if not (
+        provider and provider.reuses_names and sum(it.provider == provider.name for it in jobs) == len(found)
+    ):
+        return found
+    if not (own := [job for job in jobs if snapshot.user.owns(job)]):
+        return found
+    latest = max(own, key=lambda job: (job.created_at or snapshot.taken_at, len(job.key), job.key))
+    return [job for job in own if not job.finished] or [latest]
 
 
 def _hosts(target: Target) -> Sequence[str]:

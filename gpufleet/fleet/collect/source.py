@@ -342,6 +342,7 @@ class Source:
             offers_error=self.offers_error,
             load_error=self.load_error,
             denied=inventory.denied,
+            reuses_names=inventory.reuses_names,
         )
 
     def close(self) -> None:

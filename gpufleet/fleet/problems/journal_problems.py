@@ -143,6 +143,8 @@ def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledg
     now, ends = snapshot.taken_at, target.lease_expires_at
     if target.status == "terminating" or (isinstance(target, Job) and target.finished):
         return
+    if not lease and snapshot.user.login_at(target.provider) not in (None, target.owner):
+        return  # On a shared cluster, every stranger's job has a time limit.
     unenforced, fix = bool(lease and not ledger.covers(lease, now)), ""
     if lease and not lease.concerns(ledger.user):
         fix = f" It is {lease.actor}'s, so only their gpufleet or a watcher enforces it."
@@ -150,7 +152,7 @@ def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledg
     elif lease and ends and ends <= now and not lease.has_ended_for(ledger.user, now):
         fix = f" {lease.actor} shortened it, so only their gpufleet or a watcher enforces it yet."
     elif unenforced:
-        fix = " Nothing is enforcing it: keep a dashboard open, or run `gpufleet reap` from cron."
+        fix = " Nothing is enforcing it: keep a dashboard or `gpufleet watch` open, or run `gpufleet reap`."
     if lease and snapshot.is_read_only(target):
         unenforced, fix = True, " It is not enforced, since its provider is read_only in the config."
     if ends and ends <= now:

@@ -66,7 +66,7 @@ class _Search:
     def __init__(self, sites: Sequence[_Site], demand: Demand) -> None:
         self._sites = sites
         self._each: _Amount = (demand.gpus, demand.cpus, demand.memory_gib, 1)
-        self._replicas = demand.replicas
+        self._most_on_a_node = 1 if demand.spread else demand.replicas
         self._fitting = [self._fit(site.left) for site in sites]
         self._missing = demand.replicas - sum(self._fitting)
         self._gpus = {job: holder.gpus_in_all for site in sites for job, holder in site.holders.items()}
@@ -123,7 +123,7 @@ class _Search:
 
     def _fit(self, left: _Amount) -> int:
         limits = ((has + ROUNDING) / each for has, each in zip(left, self._each, strict=True) if each)
-        return max(0, int(min(self._replicas, *limits)))
+        return max(0, int(min(self._most_on_a_node, *limits)))
 
     def _harm(self, jobs: Sequence[str]) -> tuple[int, float]:
         return len(jobs), sum(self._gpus[job] for job in jobs)

@@ -53,11 +53,15 @@ def _why(
     unit = demand.slice or demand.gpu_model or ("GPU" if demand.gpus == 1 else "GPUs")
     gpus = f"{demand.gpus} {unit}" if demand.gpus else "a node"
     able = f"nodes with {gpus} free" if demand.gpus else "the nodes"
+    together = (
+        f"on each of {demand.replicas} nodes" if demand.spread and demand.replicas > 1 else "on one node"
+    )
     if any(lack.obstacle == "unknown" for _, lack in lacks):
         return None
     if fitting:
         each = f" of {gpus}" if demand.gpus else ""
-        return f"needs {demand.replicas} replicas{each}; there is room for {fitting}"
+        parts = "nodes" if demand.spread else "replicas"
+        return f"needs {demand.replicas} {parts}{each}; there is room for {fitting}"
     if not lacks:
         return "has no node to run on"
     obstacle = max((lack.obstacle for _, lack in lacks), key=_NEARNESS.index)
@@ -76,15 +80,15 @@ def _why(
             return f"needs {gpus}; {those} {'is' if len(nearest) == 1 else 'are'} faulty"
         case "size":
             largest = max(supply(node, demand).total or 0 for node, _ in nearest)
-            return f"needs {gpus} on one node; the largest offers {largest}"
+            return f"needs {gpus} {together}; the largest offers {largest}"
         case "gpus":
             free = list(free_units(nodes, demand))
             if any(supply(node, demand).unknown for node, _ in nearest):
-                return f"needs {gpus} on one node; no node has that many free"
+                return f"needs {gpus} {together}; no node has that many free"
             if not any(free):
                 return f"needs {gpus}; none are free"
             spread = f"{sum(free)} are free, at most {max(free)} together"
-            return f"needs {gpus} on one node; " + (
+            return f"needs {gpus} {together}; " + (
                 spread if sum(free) > max(free) else f"only {max(free)} free"
             )
         case "cpus":

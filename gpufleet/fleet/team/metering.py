@@ -41,7 +41,13 @@ def shares_of(node: Node, snapshot: Snapshot, source: str, launcher: str | None 
     )
     if not cards and node.cost_per_hour:
         yield Share(None, holder, Rate(cost=node.cost_per_hour))
-    elif (left := len(cards) - claimed * scale) > 1e-6:
+        return
+    left = len(cards) - claimed * scale
+    unnamed = [] if whole else [card for card in cards if card.state == "used" and not card.jobs]
+    if (hidden := min(len(unnamed), node.counts.used - claimed)) > 1e-6:  # by jobs that this user cannot see
+        yield Share(None, holder._replace(state="held"), _rate(hidden, price, unnamed, idle_below))
+        left -= hidden
+    if left > 1e-6:
         unheld = [card for card in cards if not (claimed and card.jobs)] if whole else []
         yield Share(None, holder, _rate(left, price, unheld, idle_below))
 

@@ -1,13 +1,14 @@
 """Recording usage and events, round after round, and filling in what a provider itself remembers."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import replace
 
-from gpufleet.errors import FleetError, explain
+from gpufleet.errors import FleetError, NotOffered, explain
 from gpufleet.fleet.collect.collector import Collector
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.collect.validation import validated
@@ -24,6 +25,7 @@ from gpufleet.sdk.accounting import KeepsAccounts
 
 SHORTEST_ROUND_SECONDS, LONGEST_ROUND_SECONDS = 10, 60
 ROWS_PER_SECOND = 50
+PAST_SECONDS = 300  # A month of a large cluster is a slow query.
 
 
 class Recorder:
@@ -87,31 +89,49 @@ class Recorder:
         """Asks the providers that keep their own accounts about the times when nothing was watching."""
         self._collector.learn_scopes()
         sources = list(self._collector.sources.values())
-        keeping = [it for it in sources if it.scope and it.can(KeepsAccounts)]
-        now = self._collector.clock().timestamp()
-        for source in keeping:
-            try:
-                self._fill_in(source, now, idle_below, len(keeping) / len(sources))
-            except FleetError as error:
-                self._warn(f"The past of {source.name} cannot be filled in. {explain(error)}")
+        now, told = self._collector.clock().timestamp(), {}
+        for source in (it for it in sources if it.scope and it.can(KeepsAccounts)):
+            with self._warning_about(source), suppress(NotOffered):
+                told[source] = self._ask_about_gaps(source, now)
+        for source, pasts in told.items():
+            with self._warning_about(source):
+                self._fill_in(source, pasts, now, idle_below, len(told) / len(sources))
 
-    def _fill_in(self, source: Source, now: float, idle_below: float, share: float) -> None:
+    @contextmanager
+    def _warning_about(self, source: Source) -> Iterator[None]:
+        try:
+            yield
+        except FleetError as error:
+            self._warn(f"The past of {source.name} cannot be filled in. {explain(error)}")
+
+    def _ask_about_gaps(self, source: Source, now: float) -> dict[tuple[float, float], Past]:
+        assert source.scope is not None
+        key = _scope_key(source.scope, self._store.journal.user)
+        known = self._store.shared.read(partial(SOURCES.get, key=key), None)
+        provider, pasts = source.able_to(KeepsAccounts, "tell its past"), {}
+        for gap in with_gap_until(known, now, now).gaps:
+            since, until = (datetime.fromtimestamp(it, UTC) for it in gap)
+            found = source.call(partial(provider.past, since, until), self._collector.running, PAST_SECONDS)
+            pasts[gap] = validated(found, Past, "past")
+        return pasts
+
+    def _fill_in(
+        self,
+        source: Source,
+        pasts: dict[tuple[float, float], Past],
+        now: float,
+        idle_below: float,
+        share: float,
+    ) -> None:
         assert source.scope is not None
         key, namespace = _scope_key(source.scope, self._store.journal.user), source.scope.namespace
-        known = self._store.shared.read(partial(SOURCES.get, key=key), None)
-        caught_up = with_gap_until(known, now, now)
-        provider, pasts = source.able_to(KeepsAccounts, "tell its past"), []
-        for starts, ends in caught_up.gaps:
-            since, until = (datetime.fromtimestamp(it, UTC) for it in (starts, ends))
-            found = source.call(partial(provider.past, since, until), self._collector.running)
-            pasts.append((starts, ends, validated(found, Past, "past")))
 
         def write(sql: Sql) -> None:
             current = SOURCES.get(sql, key)
-            if with_gap_until(current, now, now).gaps[: len(pasts)] != caught_up.gaps:
+            if with_gap_until(current, now, now).gaps[: len(pasts)] != tuple(pasts):
                 return  # Another copy was quicker.
             tally = usage.Tally()
-            for starts, ends, past in pasts:
+            for (starts, ends), past in pasts.items():
                 for stint in past.stints:
                     _, holder, rate = share_of_stint(stint, namespace, source.name, idle_below)
                     tally.add(

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from gpufleet.providers.kubernetes.conventions import OWNER_LABEL
 from gpufleet.providers.kubernetes.on_call.actions import ACTIONS
 from gpufleet.sdk import FleetError, Plugin, Search, Settings, UsageError
 from gpufleet.sdk.catalog import spec
+from gpufleet.sdk.settings import check_prometheus_url, check_rates
 
 DEFAULT_OWNER_LABELS = (
     OWNER_LABEL,
@@ -38,30 +38,14 @@ class KubernetesSettings(Settings, frozen=True, kw_only=True):
     autoscaling_gpus: tuple[str, ...] = ()  # the models of which an autoscaler adds nodes
 
     def __post_init__(self) -> None:
-        for model, rate in self.rates.items():
-            if not 0 <= rate < float("inf"):
-                raise UsageError(f"rates: {rate} is no price for {model}", "Give US dollars per GPU-hour.")
+        check_rates(self.rates)
         for model in self.autoscaling_gpus:
             if spec(model) is None or ":" in model:
                 raise UsageError(
                     f"autoscaling_gpus: {model!r} is no GPU model that gpufleet knows",
                     "List models without counts, as [L4, H100].",
                 )
-        if self.prometheus_url is not None and not _is_web_address(self.prometheus_url):
-            raise UsageError(
-                "prometheus_url is not a URL",
-                "Write it as http://prometheus.example.com:9090, with any password percent-encoded.",
-            )
-
-
-def _is_web_address(url: str) -> bool:
-    """A `/`, `?` or `#` in a password ends the host early, and errors would show its first part as such."""
-    try:
-        parts = urlsplit(url)
-        has_host = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return parts.scheme in ("http", "https") and has_host and url.count("@") == parts.netloc.count("@")
+        check_prometheus_url(self.prometheus_url)
 
 
 def discover(search: Search[KubernetesSettings]) -> dict[str, KubernetesSettings]:

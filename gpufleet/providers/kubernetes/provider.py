@@ -17,9 +17,7 @@ from gpufleet.providers.kubernetes.informers import Mode
 from gpufleet.providers.kubernetes.load import (
     NO_LOAD,
     Measurement,
-    Sample,
     exporter_failure,
-    has_load,
     query_prometheus,
     scrape_exporters,
 )
@@ -51,6 +49,7 @@ from gpufleet.sdk import (
     Target,
     Task,
 )
+from gpufleet.sdk.dcgm import Sample, has_load
 from gpufleet.sdk.reach import Streams
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpufleet.providers.kubernetes.nodes.labels import model_named, vgpu_gib
 from gpufleet.providers.kubernetes.objects import PodSpec, Quantities, Resources
 from gpufleet.providers.kubernetes.schemes import resource_scheme
+from gpufleet.sdk.catalog import mig_size
 from gpufleet.sdk.catalog import spec as card_spec
 
 GIB = 2**30
@@ -24,7 +25,6 @@ SHARED_SUFFIX = ".shared"
 UNKNOWN_SIZE = 0  # as a fraction of a card
 MIG_COMPUTE_SLICES = 7
 
-_MIG_PROFILE = re.compile(r"(?:([1-9])c\.)?([1-9])g\.(\d{1,4})gb")
 _MIG_BACKED_VGPU = re.compile(r"-([1-7])-\d+[ABCQ]$")
 _MOST_SMALLEST_VGPUS = 32  # of 1 GiB, however large the card
 _AMD_PARTITIONS = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
@@ -93,21 +93,6 @@ def _vgpu_fraction(profile: str) -> float:
     if backed := _MIG_BACKED_VGPU.search(profile):
         fitting = min(fitting, MIG_COMPUTE_SLICES // int(backed[1]))
     return 1 / max(1, fitting)
-
-
-class MigSize(NamedTuple):
-    compute: int  # slices of the card
-    memory_gib: int
-    part: float  # of the instance that has this memory
-
-
-def mig_size(profile: str) -> MigSize | None:
-    """Of `3g.40gb`, or of `1c.3g.40gb`, which is a third of it."""
-    found = _MIG_PROFILE.search(profile)
-    if found is None:
-        return None
-    compute = int(found[1] or found[2])
-    return MigSize(compute, int(found[3]), compute / int(found[2]))
 
 
 def mig_unit(profile: str, compute_slices: int = MIG_COMPUTE_SLICES) -> Unit:

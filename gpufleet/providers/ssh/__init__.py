@@ -7,6 +7,7 @@ from typing import Literal
 
 from gpufleet.providers.ssh.hosts import LOCALHOST, expand_ranges, resolve
 from gpufleet.sdk import Plugin, ProviderError, Search, Settings, UsageError
+from gpufleet.sdk.settings import check_rates
 
 
 class SshSettings(Settings, frozen=True, kw_only=True):
@@ -19,9 +20,7 @@ class SshSettings(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not expand_ranges(self.hosts):
             raise UsageError("hosts is empty", 'List some, as in [gpu-01, "gpu-[02-08]"].')
-        for model, rate in self.rates.items():
-            if not 0 <= rate < float("inf"):
-                raise UsageError(f"rates: {model} cannot cost {rate}", "Give US dollars per GPU-hour.")
+        check_rates(self.rates)
 
 
 def discover(search: Search[SshSettings]) -> Mapping[str, SshSettings]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import PurePosixPath
 
 from gpufleet.providers.ssh import SshSettings
 from gpufleet.providers.ssh.polling import HostPoller
@@ -21,7 +20,7 @@ from gpufleet.sdk import (
 )
 from gpufleet.sdk.catalog import matches
 from gpufleet.sdk.ssh.connection import Connection, ScriptFailed
-from gpufleet.sdk.ssh.jobs import JobSpec, check_task, has_job, start_job
+from gpufleet.sdk.ssh.jobs import JobSpec, check_folder_volumes, check_task, has_job, start_job
 from gpufleet.sdk.ssh.probe import Card, HostInfo
 from gpufleet.sdk.text import counted
 
@@ -37,15 +36,7 @@ def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_
     warnings = (*check_task(task), *_ignored(task))
     if not has_job(task):
         raise Rejected("The task has nothing to run", "Give it a command, `run` or an image.")
-    for path, name in task.volumes.items():
-        if not name.startswith("/"):
-            raise Rejected(
-                f"it has no volume named {name}: here a volume is a host's folder, such as /scratch"
-            )
-        if not task.image and PurePosixPath(name) != PurePosixPath(path):
-            raise Rejected(
-                f"only a container can see {name} at {path}", "Name an image, or use the same path."
-            )
+    check_folder_volumes(task)
     environment = job_environment(task, launch_id=launch_id, provider=provider, region=None)
     runtimes = (settings.runtime,) if settings.runtime else ("docker", "podman")
     spec = JobSpec(

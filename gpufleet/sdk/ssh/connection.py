@@ -24,7 +24,7 @@ from gpufleet.sdk.ssh import is_host_name
 from gpufleet.sdk.ssh.failures import ScriptFailed, Throttled, Unreachable, connection_failure
 from gpufleet.sdk.ssh.session import NEVER_PROMPT, Session
 
-__all__ = ["Connection", "Connections", "Route", "ScriptFailed", "Unreachable"]
+__all__ = ["Connection", "Connections", "Route", "ScriptFailed", "Unreachable", "for_any_shell"]
 
 CONNECT_SECONDS = 10
 KEEP_IDLE_SECONDS = 45  # Longer than the poll interval. A connection outlives a killed gpufleet by this long.

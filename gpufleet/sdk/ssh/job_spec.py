@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
@@ -67,7 +68,7 @@ def check_task(task: Task, *, multi_node: bool = False) -> list[str]:
             f"The task needs {task.nodes} nodes, and a job over SSH runs on one",
             "Launch it on Kubernetes, or set num_nodes to 1.",
         )
-    _check_text(task)
+    check_text(task)
     network = "the job runs on one machine" if task.nodes == 1 else "the network comes with the machines"
     runs = bool(job_command(task))
     ignored = {
@@ -87,6 +88,19 @@ def check_task(task: Task, *, multi_node: bool = False) -> list[str]:
     return [warning for warning, applies in ignored.items() if applies]
 
 
+def check_folder_volumes(task: Task) -> None:
+    """Where a volume is a folder that the machine already has."""
+    for path, name in task.volumes.items():
+        if not name.startswith("/"):
+            raise Rejected(
+                f"it has no volume named {name}: here a volume is a host's folder, such as /scratch"
+            )
+        if not task.image and PurePosixPath(name) != PurePosixPath(path):
+            raise Rejected(
+                f"only a container can see {name} at {path}", "Name an image, or use the same path."
+            )
+
+
 def has_job(task: Task) -> bool:
     return bool(task.image or job_command(task))
 
@@ -95,7 +109,7 @@ def needs_bundle(task: Task) -> bool:
     return task.uploads and bool(job_command(task))
 
 
-def _check_text(task: Task) -> None:
+def check_text(task: Task) -> None:
     if task.image and not _IMAGE_NAME.fullmatch(task.image):
         raise Rejected(f"{task.image!r} is not the name of a container image")
     if task.registry and task.registry.server.startswith("-"):

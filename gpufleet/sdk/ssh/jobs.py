@@ -24,7 +24,9 @@ from gpufleet.sdk.ssh.job_spec import (
     FOLDERS_IN_CONTAINER,
     Cards,
     JobSpec,
+    check_folder_volumes,
     check_task,
+    check_text,
     has_job,
     needs_bundle,
     start_script,
@@ -37,15 +39,19 @@ from gpufleet.text import plain
 __all__ = [
     "JobSpec",
     "attach",
+    "check_folder_volumes",
     "check_task",
+    "check_text",
     "end_job",
     "exchange_lease",
     "has_job",
     "open_shell",
     "read_log",
+    "retry",
     "send_files",
     "start_job",
     "teardown_notes",
+    "upload",
     "upload_and_wait",
 ]
 
@@ -94,7 +100,8 @@ def upload_and_wait(
 ) -> None:
     """Upload the job's files, and wait until it has started. Raises if it cannot."""
     if bundle and needs_bundle(spec.task):
-        retry(lambda: _upload(connection, spec.launch_id, bundle, progress, deadline), deadline)
+        receive = script("upload", id=spec.launch_id)
+        retry(lambda: upload(connection, receive, bundle, progress, deadline), deadline)
     waiting = script("await_job", id=spec.launch_id, seconds=2)
 
     def read_phase() -> str:
@@ -114,13 +121,13 @@ def retry(attempt: Callable[[], T], deadline: Deadline) -> T:
     return attempt()
 
 
-def _upload(
-    connection: Connection, launch_id: str, bundle: Path, progress: Progress, deadline: Deadline
+def upload(
+    connection: Connection, receive: str, bundle: Path, progress: Progress, deadline: Deadline
 ) -> None:
+    """`receive` is a script that takes `size`, prints the section `ready`, and reads descriptor 3."""
     try:
         size = bundle.stat().st_size
-        receive = script("upload", id=launch_id, size=size)
-        with bundle.open("rb") as file, connection.session(receive, deadline) as session:
+        with bundle.open("rb") as file, connection.session(f"size={size}\n{receive}", deadline) as session:
             session.read_until("ready")
             while chunk := file.read(_UPLOAD_CHUNK_BYTES):
                 session.send(chunk)

@@ -9,6 +9,7 @@ from gpufleet.providers import demo, kubernetes
 from gpufleet.providers.contract import LaunchContract
 from gpufleet.providers.demo import DemoSettings
 from gpufleet.providers.demo.provider import DemoProvider
+from gpufleet.providers.slurm import plugin as slurm_plugin
 from tests.lab.image import IMAGE
 from tests.lab.sshd import new_key
 
@@ -56,6 +57,24 @@ class TestSsh(Contract):
     def hung_provider(self, hosts, ssh_user):
         hosts.alias("hung", hosts.hung_port())
         return ssh_user("hung").provider
+
+
+class TestSlurm(Contract):
+    plugin_actions = slurm_plugin.actions
+    test_offers_keep_the_rules = test_a_watch_agrees_with_a_listing_and_ends_when_cancelled = None
+
+    @pytest.fixture
+    def provider(self, slurm, open_slurm):
+        slurm.submit("--gres=gpu:a100:1 --array=1-3%1", until="JobArrayTaskLimit")
+        slurm.submit("--gres=gpu:a100:1", user="ben", until="RUNNING")
+        slurm.run("scontrol update NodeName=h100-2 State=DOWN Reason=fans")
+        return open_slurm(rates={"H100": 2})
+
+    @pytest.fixture
+    def hung_provider(self, slurm, open_slurm):
+        slurm.signal("slurmctld", "STOP")
+        yield open_slurm()
+        slurm.signal("slurmctld", "CONT")
 
 
 class CloudContract(Contract):

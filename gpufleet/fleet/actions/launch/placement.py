@@ -98,7 +98,7 @@ def describe_candidate(candidate: Candidate) -> str:
     offer, nodes = candidate.offer, candidate.task.nodes
     gpus = describe_gpus(offer.gpus, offer.gpu_model)
     where = ", ".join(
-        part for part in (offer.region, offer.tier) if part and part not in ("on-demand", "owned")
+        part for part in (offer.place, offer.tier) if part and part not in ("on-demand", "owned")
     )
     size = f"{counted(nodes, 'node')} of {gpus}" if nodes > 1 else gpus
     return f"{size} on {offer.provider}" + (f" ({where})" if where else "")

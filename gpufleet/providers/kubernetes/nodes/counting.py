@@ -23,12 +23,11 @@ from gpufleet.providers.kubernetes.resources import (
     UNKNOWN_SIZE,
     Unit,
     amd_unit,
-    mig_size,
     mig_unit,
     nominal_unit,
 )
 from gpufleet.providers.kubernetes.schemes import CountScheme, ResourceScheme, resource_scheme, schemes
-from gpufleet.sdk.catalog import spec
+from gpufleet.sdk.catalog import mig_size, spec
 
 MOST_CARDS = 1024  # A larger claim is taken as a mistake.
 MOST_UNCLAIMED_CARDS = 16  # No cloud's machine has more, so more than this with no count are likelier shares.

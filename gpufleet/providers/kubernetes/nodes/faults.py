@@ -1,4 +1,4 @@
-"""Which conditions and XIDs show a fault, and what to call it. They are listed in `faults.toml`."""
+"""Which conditions show a fault, and what to call it. They are listed in `faults.toml`."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from gpufleet.providers.kubernetes.objects import Condition
+from gpufleet.sdk.xids import describe_xid
 
 Severity = Literal["unfit", "notable"]
 
@@ -19,8 +20,6 @@ _XID = re.compile(r'(?:(?i:xid)[- :=]*(?:\(PCI:[^)]*\): )?|ErrorCode:|"(?=\d+":\
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unfit: Mapping[Literal["true", "false"], tuple[str, ...]]
     notable: Mapping[Literal["true", "false"], tuple[str, ...]]
-    fatal_xids: Mapping[int, str]
-    other_xids: Mapping[int, str]
 
 
 def severity(condition: Condition) -> Severity | None:
@@ -29,21 +28,14 @@ def severity(condition: Condition) -> Severity | None:
 
 def describe_condition(condition: Condition) -> str:
     """`KernelDeadlock: task docker blocked`, with any XIDs by name."""
-    table = _table()
-    names = {**table.fatal_xids, **table.other_xids}
     xids = dict.fromkeys(map(int, _XID.findall(f"{condition.reason} {condition.message}")))
-    named = ", ".join(f"XID {xid}: {names[xid]}" if xid in names else f"XID {xid}" for xid in xids)
+    named = ", ".join(map(describe_xid, xids))
     # GKE lists XIDs as JSON in the reason, and keeps the boot id in the message.
     message = "" if condition.reason.startswith("{") else condition.message or condition.reason
     message = message[:LONGEST_MESSAGE].strip().rstrip(".;") if message != condition.type else ""
     title = condition.type if condition.status == "True" else f"{condition.type} is {condition.status}"
     detail = f"{message} ({named})" if message and named else message or named
     return f"{title}: {detail}" if detail else title
-
-
-def describe_fatal_xid(xid: int) -> str | None:
-    name = _table().fatal_xids.get(xid)
-    return name and f"XID {xid}: {name}"
 
 
 @lru_cache(maxsize=1024)

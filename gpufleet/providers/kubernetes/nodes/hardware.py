@@ -17,9 +17,9 @@ from gpufleet.providers.kubernetes.nodes.counting import (
 )
 from gpufleet.providers.kubernetes.nodes.labels import Labels, memory_gib, model_named, number, read_model
 from gpufleet.providers.kubernetes.nodes.registers import Register, read_register
-from gpufleet.providers.kubernetes.resources import NVIDIA_GPU, Unit, accelerators, mig_size
+from gpufleet.providers.kubernetes.resources import NVIDIA_GPU, Unit, accelerators
 from gpufleet.providers.kubernetes.schemes import resource_scheme, schemes
-from gpufleet.sdk.catalog import spec
+from gpufleet.sdk.catalog import mig_size, spec
 
 ValueT = TypeVar("ValueT")
 

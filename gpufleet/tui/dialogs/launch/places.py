@@ -91,7 +91,11 @@ class Places(Vertical):
 def _row(candidate: Candidate, name_width: int) -> tuple[Cell, Cell]:
     offer, nodes = candidate.offer, candidate.task.nodes
     gpus = describe_gpus(offer.gpus, offer.gpu_model) + (f" ×{nodes}" if nodes > 1 else "")
-    where = ["yours", offer.stock] if offer.owned else [offer.region, offer.tier.replace("on-demand", "")]
+    where = (
+        [offer.place or "yours", offer.stock]
+        if offer.owned
+        else [offer.region, offer.tier.replace("on-demand", "")]
+    )
     left = (
         *fit(cell(offer.provider, "strong"), name_width),
         *fit(cell(f" {gpus}"), 19),

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpufleet.providers.kubernetes.load import Measurement, Metric, Sample, parse_samples
+from gpufleet.providers.kubernetes.load import Measurement, parse_samples
+from gpufleet.sdk.dcgm import Metric, Sample
 from tests.support.manifests import GPU, H100, Mapped, node, pod
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from gpufleet.errors import Rejected
 from gpufleet.model import Totals
-from gpufleet.providers.kubernetes.load import Measurement, Metric, parse_samples
+from gpufleet.providers.kubernetes.load import Measurement, parse_samples
+from gpufleet.sdk.dcgm import Metric
 from tests.support.analysis import analysed, mapped_rows
 from tests.support.kubernetes_plans import plan_on, pod_spec, ranking_on, task_of
 from tests.support.manifests import GPU, H100, Mapped, annotated, node, pod, with_condition

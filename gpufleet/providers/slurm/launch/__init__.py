@@ -1,0 +1,1 @@
+"""Launching a task through sbatch."""

@@ -1,0 +1,141 @@
+"""Listing a cluster: when to ask for what, and the rows that come of it."""
+
+import secrets
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpufleet.providers.slurm import SlurmSettings, commands, ended
+from gpufleet.providers.slurm.cluster import Cluster, listing_script, read_cluster
+from gpufleet.providers.slurm.jobs import JobRows, grouped
+from gpufleet.providers.slurm.nodes import NodeRows
+from gpufleet.providers.slurm.queues import pools_of, queues_of
+from gpufleet.providers.slurm.records import JobRecord
+from gpufleet.providers.slurm.site import Site, read_site
+from gpufleet.sdk import Deadline, Folders, Inventory, Job, Node, Target
+from gpufleet.sdk.ssh.connection import Connection
+
+SITE_SECONDS = 300  # between two readings of the configuration and the accounts
+STALE_SECONDS = 90
+
+RowT = TypeVar("RowT", Node, Job)
+
+
+def new_mark() -> str:
+    """It ends each field. A digit or a dot at its start would be read as a width."""
+    return f"<{secrets.token_hex(4)}>"
+
+
+class Lister:
+    def __init__(
+        self, provider: str, settings: SlurmSettings, folders: Folders, connection: Connection
+    ) -> None:
+        self._provider, self._settings, self._connection = provider, settings, connection
+        self.own_jobs = ended.OwnJobs(folders.state)
+        self.cluster: Cluster | None = None
+        self.rows: Mapping[str, Target] = {}  # by id
+        self._turn = threading.Lock()
+        self._latest: tuple[float, Inventory] | None = None  # with when it was asked for
+        self._site_read_at = -float("inf")
+        self._first_submitted: Mapping[str, str] = {}
+
+    def inventory(self, deadline: Deadline, newer_than: float | None = None) -> Inventory:
+        """One call at a time. Those who waited for it share the next."""
+        wanted_at = time.monotonic() if newer_than is None else newer_than
+        while not self._turn.acquire(timeout=deadline.remaining(0.1)):
+            deadline.check("an earlier listing")
+        try:
+            if self._latest is None or self._latest[0] < wanted_at:
+                self._latest = time.monotonic(), self._list(deadline)
+            return self._latest[1]
+        finally:
+            self._turn.release()
+
+    def current(self, deadline: Deadline) -> Cluster:
+        """As the fleet last listed it, unless that was long ago."""
+        if self._latest is None or time.monotonic() - self._latest[0] > STALE_SECONDS:
+            self.inventory(deadline, time.monotonic() - STALE_SECONDS)
+        assert self.cluster is not None
+        return self.cluster
+
+    def recall(self, name: str, deadline: Deadline) -> bool:
+        return self.own_jobs.recall(name, self._ask_for_ended(self.current(deadline), name, deadline))
+
+    def _list(self, deadline: Deadline) -> Inventory:
+        mark, is_due = new_mark(), time.monotonic() - self._site_read_at > SITE_SECONDS
+        text = ended.script(mark, self._settings) + listing_script(mark, with_site=is_due, with_ended=is_due)
+        reply = commands.run(self._connection, text, deadline)
+        site = self.cluster.site if self.cluster else Site()
+        site = read_site(reply, site) if is_due else site
+        cluster = read_cluster(reply, mark, site, self._settings)
+        own = [job for job in cluster.jobs if job.user == site.login]
+        if is_due:
+            reply.require("config")
+            past = ended.read_ended(reply, mark, cluster)
+            self._site_read_at = time.monotonic()
+        else:
+            past = self._ask_for_ended(cluster, "", deadline) if self.own_jobs.any_vanished(own) else []
+        inventory = self._rows(cluster, [*cluster.jobs, *self.own_jobs.merge(own, past, cluster.now)])
+        rows: list[Target] = [*inventory.nodes, *inventory.jobs]
+        self.cluster, self.rows = cluster, {row.id: row for row in rows}
+        return inventory
+
+    def _ask_for_ended(self, cluster: Cluster, name: str, deadline: Deadline) -> list[JobRecord]:
+        mark = new_mark()
+        reply = commands.run(
+            self._connection, f"{ended.script(mark, self._settings, name)}ended; :", deadline
+        )
+        return ended.read_ended(reply, mark, cluster)
+
+    def _rows(self, cluster: Cluster, records: Sequence[JobRecord]) -> Inventory:
+        groups = grouped(records)
+        for key in self.own_jobs.dismissed() & groups.keys():
+            if all(record.finished for record in groups[key]):
+                del groups[key]
+        # A requeue moves the time of submission, by which the fleet tells two jobs of one id apart.
+        first = self._first_submitted
+        self._first_submitted = {key: first.get(key) or parts[0].submitted for key, parts in groups.items()}
+        job_rows = JobRows(self._provider, cluster, self._first_submitted)
+        jobs = _without_copied_launches([job_rows.row(key, parts) for key, parts in groups.items()])
+        holders: dict[str, dict[int, list[str]]] = {}
+        for job in jobs:
+            for seat in (replica.handle for replica in job.replicas if replica.gpus and replica.node):
+                for unit in seat.holding.units:
+                    if job.id not in (ids := holders.setdefault(seat.node, {}).setdefault(unit, [])):
+                        ids.append(job.id)
+        node_rows = NodeRows(self._provider, cluster.site, cluster.partitions, self._settings)
+        nodes = [node_rows.row(state, holders.get(name, {})) for name, state in cluster.nodes.items()]
+        return Inventory(
+            nodes=self._reusing(nodes),
+            jobs=self._reusing(jobs),
+            pools=pools_of(cluster),
+            queues=queues_of(cluster),
+            nodes_hidden=cluster.nodes_hidden,
+            login=cluster.site.login or None,
+            reuses_names=True,
+        )
+
+    def _reusing(self, rows: list[RowT]) -> list[RowT]:
+        """The fleet works only on the records that are new."""
+        known = self.rows
+        return (
+            [old if isinstance(old := known.get(row.id), type(row)) and old == row else row for row in rows]
+            if known
+            else rows
+        )
+
+
+def _without_copied_launches(jobs: list[Job]) -> list[Job]:
+    """Anyone can submit a job from a launch's folder. The first one is the launch."""
+    launched = sorted(
+        (it for it in enumerate(jobs) if it[1].launch_id), key=lambda it: (len(it[1].key), it[1].key)
+    )
+    seen = set()
+    for place, job in launched:
+        if job.launch_id in seen:
+            jobs[place] = replace(job, launch_id=None)
+        seen.add(job.launch_id)
+    return jobs

@@ -2,8 +2,8 @@
 
     python -m benchmarks.slurm_fits_now [--cases 200] [--first-seed 0]
 
-It takes root. Each seed makes a scene of two users' jobs, drains, reservations and closed partitions, and a task.
-gpufleet says whether the task fits now. It is then submitted, and has a round of each scheduler in which to start.
+It takes root. Each seed makes a scene of two users' jobs, drains, reservations and closed partitions, and a
+task. gpufleet says whether the task fits now. It is then submitted, and has two backfill rounds to start in.
 """
 
 import argparse
@@ -68,8 +68,9 @@ def clear_scene(lab):
         "for name in $(scontrol -o show reservation | sed -n 's/^ReservationName=\\([^ ]*\\).*/\\1/p'); do "
         "scontrol delete ReservationName=$name; done; scontrol update PartitionName=short State=UP; "
         "scontrol update PartitionName=main State=UP AllowAccounts=ALL; "
-        "for node in $(sinfo -hN -t drain -o %N | sort -u); do scontrol update NodeName=$node State=UNDRAIN; done"
+        "sinfo -hN -t drain -o %N | sort -u | xargs -I NODE scontrol update NodeName=NODE State=UNDRAIN"
     )
+    lab.await_nodes()  # One that is undrained is "not responding" until it has been pinged.
 
 
 def new_task(dice):

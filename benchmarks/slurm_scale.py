@@ -2,10 +2,11 @@
 
     python -m benchmarks.slurm_scale [--nodes 1000] [--jobs 10000] [--turns 9] [--keep DIR]
 
-It takes root. The nodes are cloud nodes that never finish powering up, so their jobs hold GPUs and need no slurmd.
+It takes root. The nodes never finish powering up, so their jobs hold GPUs and need no slurmd.
 """
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from gpufleet.providers.slurm.records import JOB_COLUMNS, NODE_COLUMNS, format_of
 from tests.lab.slurm import MARKER, USERS, Slurm
+from tests.support.requirements import REPOSITORY
 from tests.support.waiting import wait_for
 
 TARGET_SECONDS = 1
@@ -64,6 +66,7 @@ def main():
     parser.add_argument("--accounting", action="store_true")
     parser.add_argument("--keep", type=Path, help="use the cluster in this folder, and leave it running")
     options = parser.parse_args()
+    compileall.compile_dir(REPOSITORY / "gpufleet", quiet=1)  # as an installation is
     folder = options.keep or Path(tempfile.mkdtemp(prefix="gpufleet-slurm-", dir="/tmp"))
     lab = Slurm(folder, detached=bool(options.keep))
     try:

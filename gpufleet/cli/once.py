@@ -20,7 +20,7 @@ from gpufleet.views import GROUP_KEYS, TABS, grouped_tab
 from gpufleet.views.cells import Cell, text_of
 from gpufleet.views.context import ViewContext
 from gpufleet.views.glyphs import to_ascii
-from gpufleet.views.layout import table_lines
+from gpufleet.views.layout import table_text
 from gpufleet.views.table import Row, View, why_empty
 
 
@@ -122,7 +122,7 @@ def _table(view: View[Any], rows: list[Row], context: ViewContext, arguments: Na
         if rows or context.nodes or context.jobs or not context.filtered:
             return "\n\n".join(map(_text, filter(None, printed_sections(context, output_width()))))
     elif rows:
-        return _text(table_lines(view, context, rows, output_width()))
+        return table_text(view, context, rows, output_width())
     # The reason goes to stderr, but not under `--check` from cron, which would mail it.
     if sys.stderr.isatty() or not arguments.check:
         say(why_empty(context, view.empty))

@@ -17,10 +17,9 @@ from gpufleet.fleet.fleet import Fleet
 from gpufleet.model import UsageReport
 from gpufleet.units import dollars, parse_moment
 from gpufleet.views import GROUP_KEYS, TABS
-from gpufleet.views.cells import text_of
 from gpufleet.views.context import ViewContext
 from gpufleet.views.glyphs import to_ascii
-from gpufleet.views.layout import table_lines
+from gpufleet.views.layout import table_text
 from gpufleet.views.table import Row, View
 from gpufleet.views.usage import period_of
 
@@ -73,7 +72,7 @@ def _print(
     elif arguments.format == "csv":
         text = as_csv(view.export.keys.split(), data)
     elif rows:
-        text = "\n".join(text_of(line).rstrip() for line in table_lines(view, context, rows, output_width()))
+        text = table_text(view, context, rows, output_width())
         text = to_ascii(text) if wants_ascii(arguments) else text
     else:
         say("Nothing matches the filter." if context.filtered else view.empty)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, get_args
 
 from gpufleet.model import CardState, Node, ProviderState, Snapshot, Totals, UsageReport
@@ -11,6 +14,7 @@ from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Export, Gauge, View
 
 SCHEMA = 1
+_UNTIDY = (float, datetime)
 
 _QUOTAS: Export[Any] = Export("quotas", "namespace name resource limit used")
 PROVIDERS: Export[ProviderState] = Export(
@@ -25,19 +29,27 @@ PROVIDERS: Export[ProviderState] = Export(
 
 
 def exported(export: Export[Any], records: Iterable[Any], context: ViewContext) -> list[dict[str, Any]]:
-    keys, derived = export.keys.split(), export.derived
-    return [
-        {key: tidy(derived[key](record, context) if key in derived else getattr(record, key)) for key in keys}
-        for record in records
-    ]
+    keys, derived, records = export.keys.split(), export.derived, list(records)
+    # By column, since the loops then run in C.
+    columns = (
+        map(derived[key], records, repeat(context)) if key in derived else map(attrgetter(key), records)
+        for key in keys
+    )
+    tidied = ([tidy(it) if isinstance(it, _UNTIDY) else it for it in column] for column in columns)
+    return [dict(zip(keys, values, strict=True)) for values in zip(*tidied, strict=True)]
 
 
 def tidy(value: Any) -> Any:
     if isinstance(value, float):
         return round(value, 4) if value - value == 0 else None  # JSON has no NaN or infinity.
     if isinstance(value, datetime):
-        return value.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return _timestamp(value)
     return value
+
+
+@lru_cache(maxsize=4096)
+def _timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def envelope(context: ViewContext) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.store.entries import LISTING_LAG, Launch
-from gpufleet.model import Target, shown_by_default
+from gpufleet.model import Job, Target, shown_by_default
 from gpufleet.secret import redact_name
 from gpufleet.storage import write_private_file
 
@@ -52,7 +52,12 @@ def _names(
     listing: Listing, launches: Sequence[Launch], actions: _Actions
 ) -> Iterator[tuple[str, Iterable[str]]]:
     rows: tuple[Target, ...] = (*listing.nodes, *listing.jobs.where(shown_by_default))
-    yield from ((row.name, ("describe", *actions(row))) for row in rows if shown_by_default(row))
+    offered: dict[object, tuple[str, ...]] = {}  # Thousands of jobs offer the same.
+    for row in filter(shown_by_default, rows):
+        kind = (row.actions, row.status, row.enforces_own_lease) if isinstance(row, Job) else row.id
+        if kind not in offered:
+            offered[kind] = ("describe", *actions(row))
+        yield row.name, offered[kind]
     for launch in launches:
         if launch.target and listing.asked_at - launch.at < LISTING_LAG:  # Its row may be missing, or bare.
             yield launch.name, _OF_A_NEW_LAUNCH

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from gpufleet.model.record import Record, node_id, volume_id
+from gpufleet.model.record import Record, cached, node_id, volume_id
 
 Action = Literal["logs", "shell", "terminate", "stop", "start"]
 CardState = Literal["used", "free", "unavailable", "unknown"]
@@ -123,17 +122,17 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
     actions: frozenset[str] = frozenset()  # each an `Action`, or the name of one of its plugin's own
     handle: Any = None  # the provider's own; never shown or stored
 
-    @cached_property
+    @cached
     def id(self) -> str:
         return node_id(self.provider, self.key)
 
-    @cached_property
+    @cached
     def counts(self) -> CardCounts:
         """All zero where `cards` is None."""
         states: list[str] = [card.state for card in self.cards or ()]
         return CardCounts(len(states), *map(states.count, ("used", "free", "unavailable", "unknown")))
 
-    @cached_property
+    @cached
     def gpus_reserved(self) -> int:
         """The part of the unavailable cards that is healthy."""
         if not self.counts.unavailable:
@@ -145,7 +144,7 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
         """Whether launches can be placed on it. A rented machine is otherwise held whole by its renter."""
         return self.joined or not self.rented
 
-    @cached_property
+    @cached
     def load(self) -> float | None:
         """The mean over the cards that have a reading."""
         loads = [card.load for card in self.cards or () if card.load is not None]

@@ -1,8 +1,10 @@
 """What all records share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import count
-from typing import TypeVar
+from operator import attrgetter
+from types import UnionType
+from typing import Any, Generic, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
@@ -32,13 +34,53 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """A frozen value made of outside data. Its text fields lose their control characters when it is built."""
 
     def __post_init__(self) -> None:
-        values = msgspec.structs.astuple(self)
-        text = "".join([value for value in values if type(value) is str])
-        if text.isprintable() and redact(text) == text:
-            return  # The usual case, and much quicker to check for all fields at once.
-        for name, value in zip(self.__struct_fields__, values, strict=True):
+        try:
+            text = "".join(filter(None, _TEXTS[type(self)](self)))
+            if text.isprintable() and redact(text) == text:
+                return  # The usual case, and much quicker to check for all fields at once.
+        except TypeError:  # A plugin has put something else in a field for text.
+            pass
+        for name, value in zip(self.__struct_fields__, msgspec.structs.astuple(self), strict=True):
             if type(value) is str:
                 msgspec.structs.force_setattr(self, name, _CLEANERS.get(name, plain)(value))
+
+
+class _TextGetters(dict[type[Record], Callable[[Record], Iterable[str | None]]]):
+    """For each kind of record, a function that gives those of its fields that are meant for text."""
+
+    def __missing__(self, kind: type[Record]) -> Callable[[Record], Iterable[str | None]]:
+        hints = {
+            name: it
+            for base in reversed(kind.__mro__)
+            for name, it in getattr(base, "__annotations__", {}).items()
+        }
+        names = [name for name in kind.__struct_fields__ if _is_text(hints[name])]
+        self[kind] = getter = (
+            attrgetter(*names) if names[1:] else lambda it: [getattr(it, one) for one in names]
+        )
+        return getter
+
+
+def _is_text(hint: object) -> bool:
+    """A hint that is itself text has not been evaluated, and may be anything."""
+    parts = get_args(hint) if get_origin(hint) in (Union, UnionType, Literal) else ()
+    return hint is str or isinstance(hint, str) or any(map(_is_text, parts))
+
+
+_TEXTS = _TextGetters()
+
+
+class cached(Generic[ValueT]):
+    """As `functools.cached_property`, without the lock that makes it slow before Python 3.12."""
+
+    def __init__(self, compute: Callable[[Any], ValueT]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, record: object, kind: type | None = None) -> ValueT:
+        if record is None:
+            return self  # type: ignore[return-value]
+        value = record.__dict__[self._name] = self._compute(record)
+        return value
 
 
 def per_record(compute: Callable[[RecordT], ValueT]) -> Callable[[RecordT], ValueT]:
@@ -48,13 +90,13 @@ def per_record(compute: Callable[[RecordT], ValueT]) -> Callable[[RecordT], Valu
     """
     slot = f"{compute.__qualname__}.{next(_SLOTS)}"
 
-    def cached(record: RecordT) -> ValueT:
+    def remembered(record: RecordT) -> ValueT:
         kept: dict[str, ValueT] = record.__dict__
         if slot not in kept:
             kept[slot] = compute(record)
         return kept[slot]
 
-    return cached
+    return remembered
 
 
 def node_id(provider: str, key: str) -> str:

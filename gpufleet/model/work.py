@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 from gpufleet.model.hardware import Node
-from gpufleet.model.record import Record, job_id
+from gpufleet.model.record import Record, cached, job_id
 
 JobStatus = Literal["queued", "starting", "running", "succeeded", "failed", "terminating", "unknown"]
 FINISHED: frozenset[JobStatus] = frozenset({"succeeded", "failed"})
@@ -112,18 +111,18 @@ class Job(Record, frozen=True, kw_only=True, dict=True):
     actions: frozenset[str] = frozenset()  # each an `Action`, or the name of one of its plugin's own
     handle: Any = None  # the provider's own; never shown or stored
 
-    @cached_property
+    @cached
     def id(self) -> str:
         return job_id(self.provider, self.key)
 
-    @cached_property
+    @cached
     def nodes(self) -> tuple[str, ...]:
         """Ids of the nodes that its replicas are on."""
-        return tuple(dict.fromkeys(replica.node for replica in self.replicas if replica.node))
+        return tuple({replica.node: None for replica in self.replicas if replica.node})
 
-    @cached_property
+    @cached
     def gpus_held(self) -> float:
-        return sum(replica.gpus for replica in self.replicas)
+        return sum([replica.gpus for replica in self.replicas])
 
     @property
     def finished(self) -> bool:

@@ -23,11 +23,12 @@ class Span(NamedTuple):
 
 
 Cell = tuple[Span, ...]  # a table cell, or a whole line
+_new = tuple.__new__  # three times as quick as calling Span
 
 
 def cell(text: str | None, tone: Tone = "text") -> Cell:
     """Secrets are masked here, before the text can be cut in the middle of one."""
-    return (Span(redact_name(text).replace(EMOJI_SELECTOR, ""), tone),) if text else ()
+    return (_new(Span, (redact_name(text).replace(EMOJI_SELECTOR, ""), tone)),) if text else ()
 
 
 def joined(cells: Iterable[Cell], separator: str = " ") -> Cell:

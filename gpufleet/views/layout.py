@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpufleet.views import glyphs
-from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, joined, text_width, width_of
+from gpufleet.views.cells import Cell, Span, cell, cut_middle, fit, joined, text_of, text_width, width_of
 from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Row, Sort, View
 
@@ -110,3 +110,16 @@ def table_lines(view: View[Any], context: ViewContext, rows: Sequence[Row], widt
     cells = [row_cells(view, columns, row, context) for row in rows]
     layout = arrange(columns, measure(columns, cells), width)
     return [layout.headings(), *map(layout.line, cells)]
+
+
+def table_text(view: View[Any], context: ViewContext, rows: Sequence[Row], width: int | None) -> str:
+    """As `table_lines`, without tones. A column's cells mostly repeat, so each is fitted once."""
+    columns = view.columns_for(context)
+    cells = {it.title: [heading(it, None), *(it.cell(row.record, context) for row in rows)] for it in columns}
+    distinct = {title: set(column) for title, column in cells.items()}
+    layout = arrange(columns, {title: max(map(width_of, some)) for title, some in distinct.items()}, width)
+    texts = []
+    for column, size in layout.columns:
+        fitted = {it: text_of(_fitted(it, column, size)) for it in distinct[column.title]}
+        texts.append(map(fitted.__getitem__, cells[column.title]))
+    return "\n".join((" " * layout.gap).join(line).rstrip() for line in zip(*texts, strict=True))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 
 from gpufleet.fleet.problems import KINDS
 from gpufleet.model import Problem
@@ -70,11 +71,19 @@ _KEYS = (
     "kind subject message cost_per_hour name provider owner cost_so_far since snoozed_until details "
     "snoozed_by snooze_note"
 )
+
+
+@lru_cache(maxsize=256)
+def _plain_lines(lines: tuple[str, ...]) -> list[str]:
+    """Thousands of waiting jobs share their details."""
+    return [plain(line) for line in lines]
+
+
 VIEW = View(
     columns=_COLUMNS,
     rows=lambda context: [Row(f"problem/{problem.key}", problem) for problem in context.problems],
     empty="No problems.",
-    export=Export("problems", _KEYS, {"details": lambda it, _: [plain(line) for line in it.details]}),
+    export=Export("problems", _KEYS, {"details": lambda it, _: _plain_lines(it.details)}),
     metrics=_metrics,
     needs_offers=True,  # A waiting job's problem names where it would fit.
     lists_problems=True,

@@ -103,7 +103,7 @@ class Slurm:
             self.run("sacctmgr -i modify user ana,ben set qos=normal,small defaultqos=normal")
         for node in NODES:
             self._spawn(node, "unshare", "--uts", "sh", "-c", f"hostname {node}; exec slurmd -D -N {node}")
-        self._await_nodes()
+        self.await_nodes()
 
     def stop(self):
         self._daemons.stop_all()
@@ -183,7 +183,7 @@ class Slurm:
         (self.folder / "last-id").write_text(str(last))
         self.conf.write_text(f"{self.conf.read_text()}FirstJobId={last}\n")
         self.start_controller("-c")
-        self._await_nodes()
+        self.await_nodes()
 
     def sql(self, statements):
         return self.run(
@@ -198,7 +198,7 @@ class Slurm:
         self.stop_controller()
         self.conf.write_text(self.conf.read_text() + "".join(f"{line}\n" for line in lines))
         self.start_controller()
-        self._await_nodes()
+        self.await_nodes()
 
     def start_controller(self, *flags):
         self._spawn("slurmctld", "slurmctld", "-D", *flags)
@@ -210,7 +210,7 @@ class Slurm:
     def signal(self, daemon, name):
         self.run(f"kill -{name} $(cat /run/{daemon}.pid)")
 
-    def _await_nodes(self):
+    def await_nodes(self):
         states = f"sinfo -ahN -n {','.join(NODES)} -o %T"
         wait_for(lambda: not any(it in self.run(states) for it in ("unk", "*", "down")), "the nodes")
 

@@ -35,7 +35,8 @@ JOB = {
 }
 
 _COMMANDS = {
-    "table": 'for word do format=$word; done; mark=${format##*:}; sed "s/MARK/$mark/g" "$here/${0##*/}.txt"',
+    "table": """[ "$1" != -V ] || exit; for word do format=$word; done
+        sed "s/MARK/${format##*:}/g" "$here/${0##*/}.txt" """,
     "scontrol": """case $* in
         *partition) file=partitions ;; *reservation) file=reservations ;; *job) file=jobs ;; *) file=config ;;
         esac; cat "$here/$file.txt" 2>/dev/null; :""",

@@ -15,6 +15,7 @@ from gpufleet.errors import FleetError
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.collect.duplicates import DuplicateFinder, Duplicates
 from gpufleet.fleet.collect.identity import localised
+from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.collect.load import LoadMonitor
 from gpufleet.fleet.collect.merging import RowMerger
 from gpufleet.fleet.collect.names import known_to_be_gone, resolve
@@ -24,6 +25,7 @@ from gpufleet.fleet.collect.reconciling import reconcile
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.problems import Analyst
 from gpufleet.fleet.problems.finding import Evidence
+from gpufleet.fleet.problems.waiting import providers_with_waits
 from gpufleet.fleet.store import StateError, Store
 from gpufleet.fleet.store.entries import Scope
 from gpufleet.fleet.store.ledger import Ledger
@@ -126,16 +128,16 @@ class Collector:
         with self.running.within(seconds) as deadline:
             _attempt_all((rows, prices) if offers else (rows,), sources)
         self.after_listing(load)
-        snapshot = self.snapshot()
-        if waiting := [source for source in sources if self._analyst.has_waits(source.name)]:
-            if offers and (unquoted := self._unquoted_for_waits()):
+        snapshot = self._rows_alone()  # Problems are worded once, when it is known why jobs wait.
+        with_waits = providers_with_waits(snapshot)
+        if waiting := [source for source in sources if source.name in with_waits]:
+            if offers and (unquoted := self._unquoted_for_waits(snapshot)):
                 with self.running.within(ONCE_EXPLAIN_SECONDS) as deadline:
                     _attempt_all([lambda source: source.quote_unquoted(deadline)], unquoted)
-                snapshot = self.snapshot()
+                snapshot = self._rows_alone()
             with self.running.within(ONCE_EXPLAIN_SECONDS) as deadline:
                 _attempt_all([explain], waiting)
-            return self.snapshot()
-        return snapshot
+        return self.snapshot()
 
     def list_in_turn(self, seconds: float, only: Sequence[str] | None = None) -> Snapshot:
         """As `collect`, before an action: a rate limit that an earlier command used up is waited for."""
@@ -221,34 +223,7 @@ class Collector:
 
     def snapshot(self) -> Snapshot:
         with self._merging:
-            now, sources = self.clock(), list(self.sources.values())
-            # States first: a row that is newer than its state is harmless, the reverse is not.
-            states = [source.state() for source in sources]
-            listings = {source.name: source.listing for source in sources}
-            duplicates, ledger = self._duplicates.find(), self.ledger()
-            nodes, jobs = self._merger.merge(listings, duplicates, ledger, now)
-            states = [replace(it, same_as=duplicates.same_as.get(it.name)) for it in states]
-            self._sample_borrowed_load(nodes, duplicates)
-            listed = {name: duplicates.without.get(name, it) for name, it in listings.items() if it}
-            logins_at = tuple((name, it.inventory.login) for name, it in listed.items() if it.inventory.login)
-            rows = Snapshot(
-                taken_at=now,
-                providers=states,
-                nodes=nodes,
-                jobs=jobs,
-                volumes=[volume for listing in listed.values() for volume in listing.inventory.volumes],
-                offers=all_offers(sources, states, nodes, bundled=self._shows_bundled_prices),
-                idle_below=self._idle_below,
-                history=self._store.load_history.cards,
-                load_turns=self._load.turns,
-                shown_as=duplicates.shown_as,
-                user=User(self._logins, _own_launches(ledger), logins_at),
-                watcher=_watcher(ledger, now),
-                has_team=ledger.has_team,
-                store_error=self._store.shared_error if ledger.has_team else None,
-            )
-            for error in self._prices.errors:
-                self._warn(error)
+            rows, ledger, listed = self._merge()
             accounts = {name: listing.scope.account for name, listing in listed.items()}
             self.latest = snapshot = self._analyst.analyse(rows, ledger, accounts, listed)
         for name, merged in self._merged.items():
@@ -339,10 +314,46 @@ class Collector:
     def forget_departed_nodes(self) -> None:
         self._load.forget_all_but(self.latest.nodes)
 
-    def _unquoted_for_waits(self) -> list[Source]:
+    def _rows_alone(self) -> Snapshot:
+        with self._merging:
+            return self._merge()[0]
+
+    def _merge(self) -> tuple[Snapshot, Ledger, dict[str, Listing]]:
+        """A snapshot without its problems, and what it was made from."""
+        now, sources = self.clock(), list(self.sources.values())
+        # States first: a row that is newer than its state is harmless, the reverse is not.
+        states = [source.state() for source in sources]
+        listings = {source.name: source.listing for source in sources}
+        duplicates, ledger = self._duplicates.find(), self.ledger()
+        nodes, jobs = self._merger.merge(listings, duplicates, ledger, now)
+        states = [replace(it, same_as=duplicates.same_as.get(it.name)) for it in states]
+        self._sample_borrowed_load(nodes, duplicates)
+        listed = {name: duplicates.without.get(name, it) for name, it in listings.items() if it}
+        logins_at = tuple((name, it.inventory.login) for name, it in listed.items() if it.inventory.login)
+        rows = Snapshot(
+            taken_at=now,
+            providers=states,
+            nodes=nodes,
+            jobs=jobs,
+            volumes=[volume for listing in listed.values() for volume in listing.inventory.volumes],
+            offers=all_offers(sources, states, nodes, bundled=self._shows_bundled_prices),
+            idle_below=self._idle_below,
+            history=self._store.load_history.cards,
+            load_turns=self._load.turns,
+            shown_as=duplicates.shown_as,
+            user=User(self._logins, _own_launches(ledger), logins_at),
+            watcher=_watcher(ledger, now),
+            has_team=ledger.has_team,
+            store_error=self._store.shared_error if ledger.has_team else None,
+        )
+        for error in self._prices.errors:
+            self._warn(error)
+        return rows, ledger, listed
+
+    def _unquoted_for_waits(self, snapshot: Snapshot) -> list[Source]:
         """The sellers that have yet to price a size that some job waits for."""
         sellers = [source for source in self.sources.values() if source.offers]
-        sizes = self._analyst.sizes_waited_for(self.latest) if sellers else ()
+        sizes = self._analyst.sizes_waited_for(snapshot) if sellers else ()
         for source in sellers:
             source.sizes_waited_for = sizes
         return [source for source in sellers if source.sizes_unquoted()]
@@ -375,7 +386,7 @@ class Collector:
         with self.running.on_cancel(merged.set):
             while not self.running.cancelled and merged.wait():
                 merged.clear()
-                for source in self._unquoted_for_waits():
+                for source in self._unquoted_for_waits(self.latest):
                     self._pollers[source.name].hurry_prices()
                 if self._analyst.explain_waits(self.latest, provider, sparingly=True):
                     self._on_change()

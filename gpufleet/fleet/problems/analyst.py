@@ -18,7 +18,7 @@ from gpufleet.fleet.problems.machines import find_machine_problems
 from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
 from gpufleet.fleet.problems.unmeasured import find_denied, find_unmeasured
-from gpufleet.fleet.problems.waiting import Explainer, find_waiting_jobs, waiting_jobs
+from gpufleet.fleet.problems.waiting import Explainer, find_waiting_jobs, providers_with_waits, waiting_jobs
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.model import Job, Overlay, Problem, Snapshot, total_waste
 from gpufleet.tasks.policy import Policy
@@ -66,7 +66,7 @@ class Analyst:
         listings: Mapping[str, Listing] = {},
     ) -> Snapshot:
         """It runs no plugin's code: why a job waits is as `explain_waits` last found it."""
-        self._waiting = {job.provider for job in waiting_jobs(rows) if job.demand}
+        self._waiting = providers_with_waits(rows)
         explanations = {name: self._explainers[name].by_job for name in self._waiting}
         evidence = Evidence(rows, self._config, ledger, accounts, explanations, listings)
         finders = dict.fromkeys(finder for kind in KINDS.values() for finder in kind.finders)
@@ -74,7 +74,9 @@ class Analyst:
         causes = {problem.subject: problem for problem in found if KINDS[problem.kind].explains_idle}
         found = [it for it in found if not (it.kind == "idle" and _explains(causes.get(it.subject), it))]
         distinct = {problem.key: problem for problem in reversed(found)}
-        problems = [_with_snooze(problem, evidence) for problem in distinct.values()]
+        problems = [*distinct.values()]
+        if ledger.snoozed_until or ledger.team.snoozes:
+            problems = [_with_snooze(problem, evidence) for problem in problems]
         reasons = {it.subject: {"reason": it.summary} for it in problems if it.kind == "pending"}
         return replace(
             rows,

@@ -29,6 +29,8 @@ _HELD_BACK: dict[HindranceKind, str] = {
     "scaling": "",
 }
 
+_UNEXPLAINED, _NO_DEMAND = Explanation(fits=True), Explanation()
+
 _log = logging.getLogger(__name__)
 
 
@@ -36,12 +38,16 @@ def waiting_jobs(snapshot: Snapshot) -> Sequence[Job]:
     return snapshot.shown_jobs.where(_is_waiting)
 
 
+def providers_with_waits(snapshot: Snapshot) -> set[str]:
+    """Those that have a job whose wait the nodes may explain."""
+    return {job.provider for job in waiting_jobs(snapshot) if job.demand}
+
+
 def find_waiting_jobs(evidence: Evidence) -> Iterator[Problem]:
     for job in waiting_jobs(evidence.snapshot):
         # A new job is not called a problem before anything is known against it.
-        unexplained = Explanation(fits=job.demand is not None)
         known = evidence.explanations.get(job.provider, {})
-        explanation = known.get(job.id, unexplained) if job.demand else unexplained
+        explanation = known.get(job.id, _UNEXPLAINED) if job.demand else _NO_DEMAND
         if not (explanation.fits and _is_about_to_be_placed(job, evidence.snapshot)):
             yield _problem(job, explanation)
 
@@ -57,8 +63,14 @@ class Explainer:
 
     def renew(self, snapshot: Snapshot, jobs: Sequence[Job], *, sparingly: bool) -> bool:
         """Returns whether anything changed. `sparingly`, a slow renewal is followed by a longer rest."""
-        waiting = [(_case(job), job) for job in jobs]
-        cases, began = dict(waiting), time.monotonic()
+        # Jobs that ask for the same often share one demand, and hashing that is slow.
+        alike: dict[object, list[Job]] = {}
+        for job in jobs:
+            alike.setdefault(job.id if job.gpus_held else (id(job.demand), may_go_elsewhere(job)), []).append(
+                job
+            )
+        waiting = [(_case(some[0]), some) for some in alike.values()]
+        cases, began = {case: some[-1] for case, some in waiting}, time.monotonic()
         known = {case: explanation for case, explanation in self._by_case.items() if case in cases}
         new = [case for case in cases if case not in known]
         old = [] if sparingly and began < self._rests_until else list(known)
@@ -69,7 +81,7 @@ class Explainer:
         if old and (spent := time.monotonic() - began) > QUICK_SECONDS:
             self._rests_until = began + min(LONGEST_REST_SECONDS, spent * REST_PER_SECOND_OF_WORK)
         before, self._by_case = self.by_job, known
-        self.by_job = {job.id: known[case] for case, job in waiting if case in known}
+        self.by_job = {job.id: it for case, some in waiting if (it := known.get(case)) for job in some}
         return self.by_job != before
 
     def _explain(self, snapshot: Snapshot, job: Job) -> Explanation:

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from gpufleet.sdk import ActionSpec, Plugin, Search, Settings
 
-SiteName = Literal["prod", "research", "cirrus", "podbay", "lab"]
+SiteName = Literal["prod", "research", "hpc", "cirrus", "podbay", "lab"]
 
 ACTIONS = (
     ActionSpec(
@@ -35,6 +35,22 @@ ACTIONS = (
         notes=lambda site, node: ["Deployments start again where there is room. Other jobs do not."],
         takes_reason="asked",
         waits=True,
+    ),
+    ActionSpec(
+        "hold",
+        "keep a waiting Slurm job from starting",
+        lambda site, call: site.hold(call, "its owner holds it"),
+        rows="job",
+        key="H",
+        binding="hold-release",
+    ),
+    ActionSpec(
+        "release",
+        "let a held Slurm job start",
+        lambda site, call: site.hold(call, None),
+        rows="job",
+        key="H",
+        binding="hold-release",
     ),
 )
 

@@ -11,7 +11,7 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
-from gpufleet.providers.demo import DemoSettings, load, plans, rows, sites
+from gpufleet.providers.demo import DemoSettings, batch, load, plans, rows, sites
 from gpufleet.providers.demo.output import TICK_SECONDS, JobLog, run_shell
 from gpufleet.providers.demo.world import (
     BOOT_SECONDS,
@@ -75,6 +75,9 @@ class DemoProvider(Provider[DemoSettings]):
         self._past_was_read = False
 
     def inventory(self, deadline: Deadline) -> Inventory:
+        return self._list()[2]
+
+    def _list(self) -> tuple[World, float, Inventory]:
         now = DemoProvider.clock()
         world = self._store.read(now)
         if world.schedule(now):
@@ -82,7 +85,7 @@ class DemoProvider(Provider[DemoSettings]):
                 world.schedule(now)
         site = rows.SiteRows(self.name, world, now, self.pool.queues, stoppable=isinstance(self, PodCloud))
         queues = site.queues() if self.pool.queues else []
-        return Inventory(nodes=site.nodes, jobs=site.jobs, pools=[self.pool], queues=queues)
+        return world, now, Inventory(nodes=site.nodes, jobs=site.jobs, pools=[self.pool], queues=queues)
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
         now, wanted = DemoProvider.clock(), {node.id for node in nodes}
@@ -213,7 +216,8 @@ class DemoProvider(Provider[DemoSettings]):
 
 class Cluster(DemoProvider):
     pool = Pool(queues=True, shares=True, max_nodes=math.inf)
-    aliases = ("kubernetes", "k8s")  # so that a task whose `infra` asks for a cluster can be tried here
+    # So that a task whose `infra` asks for a cluster can be tried here.
+    aliases: tuple[str, ...] = ("kubernetes", "k8s")
 
     def set_lease(self, job: Job, expires_at: datetime | None, deadline: Deadline) -> None:
         now = DemoProvider.clock()
@@ -243,6 +247,26 @@ class Cluster(DemoProvider):
         call.progress(f"Draining {call.target.name}: {counted(evicted, 'job')} terminating")
         call.deadline.sleep(SHUTDOWN_SECONDS, "the drain")
         return f"{call.target.name} is drained: {counted(evicted, 'job')} evicted."
+
+
+class Slurm(Cluster):
+    pool = Pool(queues=True, max_nodes=math.inf)
+    aliases = ("slurm",)
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        world, now, listed = self._list()
+        return batch.as_slurm(listed, world, now)
+
+    def plan(self, task: Task, offer: Offer, launch_id: str) -> Plan:
+        if task.queue not in (None, offer.pool):
+            raise Rejected(f"it has no partition {task.queue}", f"It has {', '.join(batch.PARTITIONS)}.")
+        return super().plan(msgspec.structs.replace(task, queue=offer.pool), offer, launch_id)
+
+    def hold(self, call: ActionCall, why: str | None) -> str:
+        now = DemoProvider.clock()
+        with self._store.change(now) as world:
+            _require(world.run(call.target.key, now), call.target).held_for = why
+        return f"{call.target.name} is {'held' if why else 'released'}."
 
 
 class Cloud(DemoProvider):
@@ -329,6 +353,7 @@ class PodCloud(Cloud):
 _SITES: dict[str, tuple[type[DemoProvider], Callable[[float], World]]] = {
     "prod": (Cluster, sites.prod),
     "research": (Cluster, sites.research),
+    "hpc": (Slurm, sites.hpc),
     "cirrus": (Cloud, sites.cirrus),
     "podbay": (PodCloud, sites.podbay),
     "lab": (DemoProvider, sites.lab),

@@ -96,6 +96,31 @@ def research(now: float) -> World:
     return site.world
 
 
+def hpc(now: float) -> World:
+    """A university's Slurm: an array, a job that waits its turn, and one that is held."""
+    site = _Builder(now)
+    for n in range(1, 4):
+        site.machine(f"gn{n:02}", "A40", 4, 400 * DAY, partition="gpu")
+    for n in range(1, 3):
+        site.machine(f"gh{n:02}", "GH200", 4, 90 * DAY, partition="grace")
+
+    site.run(
+        "galaxy-survey", "astronomy", "batch", 3 * HOUR, {"gn01": range(1)}, queue="gpu", tasks_waiting=57
+    )
+    array = site.world.runs[-1]
+    array.placements = tuple(Placement(node, (card,)) for node in ("gn01", "gn02") for card in range(3))
+    array.replicas = len(array.placements)
+    both: dict[str, Any] = {"on": {"gh01": range(4), "gh02": range(4)}, "queue": "grace"}
+    site.run("climate-emulator", "climate", "train", 10 * HOUR, lease_expires_at=now + 2 * HOUR, **both)
+    site.run(
+        "ocean-model", "climate", "train", 4 * HOUR, {}, gpus=4, replicas=2, model="GH200", queue="grace"
+    )
+    site.run(
+        "thesis-rerun", "astronomy", "train", HOUR, {}, gpus=1, queue="gpu", held_for="its owner holds it"
+    )
+    return site.world
+
+
 def cirrus(now: float) -> World:
     """Someone forgot an 8xH100, and another machine has outlived its job."""
     site = _Builder(now, kind="Process")

@@ -38,6 +38,7 @@ class Machine(msgspec.Struct, kw_only=True, omit_defaults=True):
     created_at: float
     price: float | None = None  # per hour while it runs
     region: str | None = None
+    partition: str | None = None
     rented: bool = False
     owner: str | None = None
     launch_id: str | None = None
@@ -84,6 +85,8 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
     model: str | None = None
     image: str | None = None
     queue: str | None = None
+    held_for: str | None = None  # why it is not scheduled
+    tasks_waiting: int = 0  # of an array, whose replicas are the tasks that run
     command: tuple[str, ...] = ()
     slices: int = 0  # held in place of a whole card
     straggler: int | None = None  # the rank that falls behind
@@ -191,7 +194,8 @@ class World(msgspec.Struct, kw_only=True):
         """A separate machine for each replica, the fullest first. Empty unless all replicas fit."""
         held, fitting = _held(self.runs_at(now), now), []
         for machine in self.machines_at(now):
-            if machine.status(now) == "ready" and not machine.sliced and matches(run.model, machine.model):
+            is_open = machine.status(now) == "ready" and machine.partition in (None, run.queue)
+            if is_open and not machine.sliced and matches(run.model, machine.model):
                 healthy = (card for card in range(machine.gpus) if card != machine.faulty_card)
                 free = tuple(card for card in healthy if (machine.key, card) not in held)
                 if len(free) >= run.gpus:
@@ -205,7 +209,7 @@ class World(msgspec.Struct, kw_only=True):
         """Start the queued runs that fit, oldest first, and return them."""
         started = []
         for run in self.runs:
-            if run.status(now) == "queued" and (placements := self.place(run, now)):
+            if run.status(now) == "queued" and not run.held_for and (placements := self.place(run, now)):
                 run.placements, run.started_at = placements, now + START_SECONDS
                 started.append(run)
         return started

@@ -179,11 +179,16 @@ class Control:
             call.deadline.sleep(DRAIN_CHECK_SECONDS, f"{name} to drain")
 
     def resume(self, call: ActionCall) -> str:
-        self._scontrol(call.deadline, "update", f"NodeName={call.target.key}", "State=RESUME")
+        # It counts as not responding until it has been pinged, and would show as down until the next listing.
+        is_silent = f"sinfo -h -a -n {shlex.quote(call.target.key)} -o %t | grep -qF '*'"
+        settle = f"[ $? != 0 ] || for pause in 1 2 3; do {is_silent} || break; sleep $pause; done"
+        self._scontrol(call.deadline, "update", f"NodeName={call.target.key}", "State=RESUME", then=settle)
         return f"{call.target.name} takes jobs again."
 
-    def _scontrol(self, deadline: Deadline, *words: str) -> None:
-        if failure := commands.ask(self._connection, deadline, "scontrol", *words).failure("answer"):
+    def _scontrol(self, deadline: Deadline, *words: str, then: str = "") -> None:
+        if failure := commands.ask(self._connection, deadline, "scontrol", *words, then=then).failure(
+            "answer"
+        ):
             if "Invalid user id" in failure.cause:
                 raise Rejected("Slurm refuses: only its administrators may do that", "Ask them.")
             raise failure

@@ -132,7 +132,7 @@ class DemoContract(Contract):
         return DemoProvider(site, DemoSettings(site=site), folders)
 
 
-@pytest.mark.parametrize("site", ["prod", "lab"])
+@pytest.mark.parametrize("site", ["prod", "hpc", "lab"])
 class TestDemoOwned(DemoContract):
     test_offers_keep_the_rules = None
 

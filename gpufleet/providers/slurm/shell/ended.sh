@@ -3,10 +3,9 @@
 accounts_of_jobs() {
   columns=JobID,User,Account,QOS,Partition,State,NodeList,NNodes,AllocTRES,ReqTRES,Submit,Start,End,Timelimit
   columns=$columns,ExitCode,WorkDir,JobName
-  known=$(timeout -k 1 "$accounts_seconds" sacct --helpformat) || return
-  for column in SubmitLine StdOut StdErr; do
-    case $known in *"$column"*) columns=$columns,$column ;; esac
-  done
+  release=$(sinfo -V | sed -n 's/^[^ ]* \([0-9]*\)\.\([0-9]*\).*/\1\2/p')
+  [ "${release:-0}" -lt 2108 ] || columns=$columns,SubmitLine
+  [ "${release:-0}" -lt 2405 ] || columns=$columns,StdOut,StdErr
   if [ -n "$job" ]; then set -- "--jobs=$job"; else
     set -- "--starttime=now-${days}days" --endtime=now --state=BF,CA,CD,DL,F,NF,OOM,PR,TO
     [ -z "$job_name" ] || set -- "$@" "--name=$job_name"

@@ -30,21 +30,16 @@ _EXIT_NOTICE = re.compile(
 def step_options(seat: Seat, site: Site) -> list[str]:
     """For one task on the seat's node, with the job's GPUs there."""
     record, holding = seat.record, seat.holding
-    job = (
-        [f"--jobid={record.id}"]
-        if record.het_id == NONE
-        else [f"--jobid={record.het_id}", f"--het-group={record.het_offset}"]
-    )
-    # A step inherits the job's request, which one of its nodes may not meet. In 20.11 it cannot share GPUs.
-    gpus = (
-        ["--gres=none"]
-        if site.version < (21, 8)
-        else [f"--gpus={len(holding.units)}"]
-        if holding.units and not holding.is_shared
-        else []
-    )
+    options = [f"--jobid={record.id}"]
+    if record.het_id != NONE:
+        options = [f"--jobid={record.het_id}", f"--het-group={record.het_offset}"]
+    if site.version < (21, 8):  # Steps cannot share GPUs yet.
+        options.append("--gres=none")
+    elif holding.units and not holding.is_shared:
+        # A step inherits the job's total. With unequal nodes, 22.05 and 24.11 each take only one form.
+        options.append(f"--gpus{'-per-node' * (site.version >= (23, 11))}={len(holding.units)}")
     place = ["--nodes=1", "--ntasks=1", f"--nodelist={seat.node}"]
-    return [*job, *place, *gpus, "--overlap", "--mem=0", "--mpi=none", "--quiet", "--job-name=gpufleet"]
+    return [*options, *place, "--overlap", "--mem=0", "--mpi=none", "--quiet", "--job-name=gpufleet"]
 
 
 class Steps:

@@ -59,6 +59,7 @@ SHOTS = {
     "providers": "p|?Providers",
     "details": "4|'/pretrain-34b'|enter|d|?30m ago",
     "waiting": "4|'/sft-70b'|enter|d|?sft-70b",
+    "array": "4|'/galaxy-survey'|enter|enter|?RANK",
     "help": "'?'|?Follow the log",
     "filter": "2|'/h100 card:free'",
     "palette": "2|'/lora-tuner'|enter|':s'|?Commands",

@@ -219,7 +219,7 @@ async def test_the_first_row_of_a_table_that_was_empty_is_selected(fleet, provid
 
 
 async def test_one_key_leads_from_a_waiting_job_to_the_launch_form():
-    async with dashboard(open_fleet(Options(demo=True)), view="jobs", filter_text="status:queued") as user:
+    async with dashboard(open_fleet(Options(demo=True)), view="jobs", filter_text="name:sft-70b") as user:
         await user.sees("n launch on ")
         await user.press("n")
         await user.sees("H100:8")

@@ -86,7 +86,9 @@ def _why(
             if any(supply(node, demand).unknown for node, _ in nearest):
                 return f"needs {gpus} {together}; no node has that many free"
             if not any(free):
-                return f"needs {gpus}; none are free"
+                return (
+                    f"needs {gpus}{f' {together}' * (demand.spread and demand.replicas > 1)}; none are free"
+                )
             spread = f"{sum(free)} are free, at most {max(free)} together"
             return f"needs {gpus} {together}; " + (
                 spread if sum(free) > max(free) else f"only {max(free)} free"

@@ -95,6 +95,7 @@ def slice_of(type: str | None) -> str | None:
     return f"mig-{found[0]}" if found else None
 
 
+@lru_cache(maxsize=256)
 def slice_fraction(type: str | None) -> float:
     size = mig_size(type or "")
     return min(1, size.compute / MIG_COMPUTE_SLICES) if size else 1

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import parse_qsl
@@ -71,13 +72,9 @@ def ending_of(record: JobRecord) -> str | None:
 
 def exit_code_of(record: JobRecord) -> int | None:
     """Slurm gives 0 for a job that it ended itself."""
-    return (
-        notation.exit_code(record.exit_code) or None
-        if record.state == "FAILED"
-        else 0
-        if record.state == "COMPLETED"
-        else None
-    )
+    if record.state == "FAILED":
+        return notation.exit_code(record.exit_code) or None
+    return 0 if record.state == "COMPLETED" else None
 
 
 class JobRows:
@@ -103,13 +100,7 @@ class JobRows:
             hindrance = self._pending.hindrance(lead, wait)
             demand, starts_at = wait.demand, notation.moment(str(self._pending.starts_at(lead, wait)))
         else:
-            started_at = min(
-                filter(None, (notation.moment(it.started) for it in parts if it.nodes)), default=None
-            )
-            ends_at = max(
-                filter(None, (notation.moment(it.ends) for it in parts if it.status != "queued")),
-                default=None,
-            )
+            started_at, ends_at = _span(parts)
         finished, launch_id = lead.finished, first.launch_id
         has_end = status in ("running", "starting") and not is_array and notation.seconds(lead.time_limit)
         return Job(
@@ -119,7 +110,7 @@ class JobRows:
             kind="Array" if is_array else "Job" if first.het_id == NONE else "HetJob",
             status=status,
             raw_status=lead.state,
-            reason=_tally(parts) if is_array and status != "queued" else ending_of(lead),
+            reason=self._tally(parts) if is_array and status != "queued" else ending_of(lead),
             namespace=notation.given(first.account),
             queue=lead.partition or None,
             owner=first.user,
@@ -147,6 +138,18 @@ class JobRows:
             actions=self._actions(parts, status, is_own),
             handle=parts,
         )
+
+    def _tally(self, parts: Sequence[JobRecord]) -> str:
+        """`tasks: 2 running, 19 queued (2 at a time)`."""
+        counts: Counter[str] = Counter()
+        for record in parts:
+            counts[record.status] += notation.tasks(record.tasks).number
+        tally = "tasks: " + ", ".join(f"{counts[it]} {it}" for it in _PRECEDENCE if counts[it])
+        if (waiting := next((it for it in parts if it.status == "queued"), None)) is None:
+            return tally
+        if waiting.reason == "JobArrayTaskLimit" and (limit := notation.tasks(waiting.tasks).at_a_time):
+            return f"{tally} ({limit} at a time)"
+        return f"{tally} ({self._pending.wait_of(waiting).message})"
 
     def _replicas(self, parts: Sequence[JobRecord]) -> tuple[Replica, ...]:
         replicas: list[Replica] = []
@@ -198,11 +201,7 @@ class JobRows:
             # It is known only from accounts that count no GPUs.
             nodes = filter(None, map(self._cluster.nodes.get, record.nodes))
             return None if any(it.layout.units for it in nodes) else 0
-        return (
-            request.total * slice_fraction(request.type)
-            if request.type and slice_of(request.type)
-            else request.total
-        )
+        return request.total * slice_fraction(request.type)
 
     def _model(self, record: JobRecord, replicas: Sequence[Replica]) -> str | None:
         for seat in (replica.handle for replica in replicas if replica.gpus and replica.node):
@@ -235,22 +234,16 @@ def _offered(**actions: bool) -> frozenset[str]:
 def _labels(partition: str, account: str, qos: str, reservation: str, comment: str) -> Mapping[str, str]:
     """A launch's own labels are in its comment."""
     own = {"partition": partition, "account": account, "qos": qos, "reservation": reservation}
-    return dict(parse_qsl(comment.partition("?")[2])) | {
-        key: it for key, it in own.items() if notation.given(it)
-    }
+    given = {key: value for key, value in own.items() if notation.given(value)}
+    return dict(parse_qsl(comment.partition("?")[2])) | given
+
+
+def _span(parts: Sequence[JobRecord]) -> tuple[datetime | None, datetime | None]:
+    """The first start, and the last end, which for a part that runs is its time limit."""
+    starts = (notation.moment(it.started) for it in parts if it.nodes)
+    ends = (notation.moment(it.ends) for it in parts if it.status != "queued")
+    return min(filter(None, starts), default=None), max(filter(None, ends), default=None)
 
 
 def _order(record: JobRecord) -> int:
     return notation.count(record.het_offset if record.tasks == NONE else record.tasks)
-
-
-def _tally(parts: Sequence[JobRecord]) -> str:
-    """`2 running, 19 queued (2 at a time)`."""
-    counts: Counter[str] = Counter()
-    for record in parts:
-        counts[record.status] += notation.tasks(record.tasks).number
-    limit = next(
-        filter(None, (notation.tasks(it.tasks).at_a_time for it in parts if it.status == "queued")), None
-    )
-    tally = ", ".join(f"{counts[status]} {status}" for status in _PRECEDENCE if counts[status])
-    return f"tasks: {tally}" + (f" ({limit} at a time)" if limit else "")

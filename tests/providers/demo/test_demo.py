@@ -82,6 +82,8 @@ def test_the_fleet_finds_the_problems_from_the_records_alone(opening):
     assert {name: problem.kind for name, problem in problems.items()} == {
         "scratch-7": "idle",
         "sft-70b": "pending",
+        "ocean-model": "pending",
+        "thesis-rerun": "pending",
         "distill-8b": "lease",
         "h100-11": "unhealthy",
         "h100-12": "unhealthy",
@@ -92,7 +94,22 @@ def test_the_fleet_finds_the_problems_from_the_records_alone(opening):
     assert "9h" in problems["scratch-7"].summary
     assert "19 are free, at most 5 together" in problems["sft-70b"].message
     assert problems["sft-70b"].offer.gpus == 8
-    assert opening.totals.gpus == 192
+    assert opening.totals.gpus == 212
+
+
+def test_the_slurm_cluster_has_partitions_and_holds(run):
+    def job(name):
+        return run("--demo", "describe", name, "--format", "json").json
+
+    assert (job("galaxy-survey")["kind"], job("thesis-rerun")["status"]) == ("Array", "queued")
+    run("--demo", "release", "thesis-rerun", "--yes")
+    assert job("thesis-rerun")["replicas"][0]["node"].startswith("hpc/node/gn")
+    launch = ("--demo", "--provider", "hpc", "launch", "--name", "next", "--yes", "--queue")
+    assert "no partition debug" in run(*launch, "debug", "--", "true", expect=None).err
+    run(*launch, "grace", "--gpus", "GH200", "--", "true")
+    assert job("next")["reason"].endswith("number 2 in the queue of grace")
+    run("--demo", "hold", "next", "--yes")
+    assert job("next")["reason"] == "its owner holds it"
 
 
 @pytest.mark.parametrize("hours", [0.5, 3, 30])

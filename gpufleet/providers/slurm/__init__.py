@@ -14,7 +14,7 @@ from gpufleet.sdk.ssh import is_host_name
 Runtime = Literal["pyxis", "apptainer", "singularity", "none"]
 
 _PACKAGED = ("/usr/bin/squeue", "/bin/squeue")
-_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+USUAL_CONFIGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 
 
 class SlurmSettings(Settings, frozen=True, kw_only=True):
@@ -42,7 +42,9 @@ class SlurmSettings(Settings, frozen=True, kw_only=True):
 def discover(search: Search[SlurmSettings]) -> Mapping[str, SlurmSettings]:
     """A distribution's package that nobody has set up is no cluster."""
     squeue = shutil.which("squeue")
-    is_set_up = {"SLURM_CONF", "SLURM_CONF_SERVER"} & os.environ.keys() or any(map(os.path.exists, _CONFIGS))
+    is_set_up = {"SLURM_CONF", "SLURM_CONF_SERVER"} & os.environ.keys() or any(
+        map(os.path.exists, USUAL_CONFIGS)
+    )
     return {"slurm": SlurmSettings()} if squeue and (is_set_up or squeue not in _PACKAGED) else {}
 
 

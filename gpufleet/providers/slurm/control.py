@@ -47,13 +47,13 @@ class Control:
 
     def cancel(self, job: Job, deadline: Deadline) -> None:
         # First, since whoever is cut off after scancel must still find the job gone.
-        self._lister.own_jobs.dismiss(job.key, time.time())
+        mark = self._lister.own_jobs(self._site).dismiss(job.handle)
         if job.finished:
             return
         try:
             self.cancel_key(job.key, job.handle[0].work_dir if job.launch_id else None, deadline)
         except Rejected:
-            self._lister.own_jobs.restore(job.key)
+            mark.unlink(missing_ok=True)
             raise
 
     def cancel_key(self, key: str, folder: str | None, deadline: Deadline) -> None:

@@ -1,37 +1,21 @@
-"""The user's jobs that squeue has forgotten: from the accounts, their own notes, and earlier listings.
-
-Before 24.05 the accounts do not say where a job's log is, and many clusters keep none. So the user's own jobs
-are kept in a file, as they were last seen.
-"""
+"""The user's jobs that squeue has forgotten, from the accounts or else from their own notes."""
 
 import re
 import shlex
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Literal
 
-import msgspec
 from msgspec.structs import replace
 
 from gpufleet.providers.slurm import SlurmSettings, commands, notation
 from gpufleet.providers.slurm.cluster import Cluster
 from gpufleet.providers.slurm.commands import Reply
-from gpufleet.providers.slurm.records import NONE, VANISHED, JobRecord
-from gpufleet.sdk import Rejected, write_private_file
+from gpufleet.providers.slurm.records import NONE, JobRecord
 
-DAY = 86_400
-KEPT_DAYS, MOST_KEPT = 30, 2000
-MOST_LISTED = 100  # rows, of the last day
+KEPT_DAYS = 30
 ACCOUNTS_SECONDS = 8
 
 _JOB_ID = re.compile(r"([0-9]+)(?:_\[?([^\]]+)\]?|\+([0-9]+))?")
-
-
-class _Stored(msgspec.Struct):
-    version: Literal[1]
-    jobs: list[JobRecord]
 
 
 def script(mark: str, settings: SlurmSettings, name: str = "") -> str:
@@ -131,109 +115,3 @@ def _from_notes(text: str, login: str, folder: str) -> Iterator[JobRecord]:
                 work_dir=work_dir,
                 name=name,
             )
-
-
-class OwnJobs:
-    def __init__(self, folder: Path) -> None:
-        self._path, self._dismissed = folder / "jobs.json", folder / "dismissed"
-        self._lock = threading.Lock()
-        self._known: dict[str, JobRecord] | None = None  # by label
-        self._recalled: set[str] = set()  # keys
-
-    def any_vanished(self, listed: Iterable[JobRecord]) -> bool:
-        """Whether a job has left squeue without having been seen to end."""
-        with self._lock:
-            ids = {record.id for record in listed}
-            return any(not it.finished and it.id not in ids for it in self._records().values())
-
-    def merge(self, listed: Sequence[JobRecord], ended: Iterable[JobRecord], now: int) -> list[JobRecord]:
-        """Takes in the user's jobs in squeue, and ended ones. Returns those to list besides."""
-        with self._lock:
-            before, live = self._records(), {record.id: record for record in listed}
-            known = self._with(before, ended)
-            for job_id, record in known.items():
-                if not record.finished and job_id not in live:
-                    known[job_id] = replace(record, state=VANISHED, ends=str(now))
-            # A waiting job's reason and priority change all the time, and are not worth a write.
-            changed = {it.id: it for it in listed if not _is_as_known(it, known.get(it.id))}
-            newest = sorted((known | changed).values(), key=lambda it: it.submitted, reverse=True)
-            kept = (
-                it
-                for it in newest
-                if it.id in live or it.key in self._recalled or _age(it, now) < KEPT_DAYS * DAY
-            )
-            self._known = known = {it.id: it for it in kept}
-            if known != before:
-                with suppress(OSError):  # Only the logs of forgotten jobs depend on it.
-                    write_private_file(
-                        self._path, msgspec.json.encode(_Stored(1, [*known.values()][:MOST_KEPT]))
-                    )
-            gone = [it for it in known.values() if it.id not in live]
-            recent = (it for it in gone if it.state != VANISHED and it.node_list and _age(it, now) < DAY)
-            keys = {*list(dict.fromkeys(it.key for it in recent))[:MOST_LISTED], *(it.key for it in listed)}
-            return [
-                it for it in gone if it.key in self._recalled or (it.key in keys and it.state != VANISHED)
-            ]
-
-    def recall(self, name: str, ended: Iterable[JobRecord]) -> bool:
-        with self._lock:
-            self._known = known = self._with(self._records(), ended)
-            named = [it for it in known.values() if name in (it.name, it.key, it.label)]
-            self._recalled.update(it.key for it in sorted(named, key=lambda it: it.submitted)[-1:])
-            return bool(named)
-
-    def dismissed(self) -> set[str]:
-        """The keys of the jobs that were torn down from here, which are not listed once they have ended."""
-        with suppress(OSError):
-            return {path.name for path in self._dismissed.iterdir()} - self._recalled
-        return set()
-
-    def dismiss(self, key: str, now: float) -> None:
-        """A file for each, so that two processes lose none of each other's."""
-        self._recalled.discard(key)
-        try:
-            write_private_file(self._dismissed / key, b"")
-        except OSError as error:
-            raise Rejected(f"Cannot write to {self._dismissed}: {error.strerror}") from error
-        with suppress(OSError):
-            for path in [it for it in self._dismissed.iterdir() if now - it.stat().st_mtime > 2 * DAY]:
-                path.unlink()
-
-    def restore(self, key: str) -> None:
-        with suppress(OSError):
-            (self._dismissed / key).unlink()
-
-    def _records(self) -> dict[str, JobRecord]:
-        if self._known is None:
-            self._known = {}
-            with suppress(OSError, ValueError):
-                self._known = {
-                    it.id: it for it in msgspec.json.decode(self._path.read_bytes(), type=_Stored).jobs
-                }
-        return self._known
-
-    @staticmethod
-    def _with(known: dict[str, JobRecord], ended: Iterable[JobRecord]) -> dict[str, JobRecord]:
-        """What squeue once said of a job's request and its log is more than the accounts keep."""
-        merged = dict(known)
-        for record in ended:
-            seen = known.get(record.id)
-            if seen is None or (seen.name, seen.key) != (record.name, record.key):
-                merged[record.id] = record
-            elif not seen.finished or seen.state == VANISHED or record.reason:
-                outcome = ("tasks", "state", "reason", "node_list", "started", "ends", "exit_code")
-                merged[record.id] = replace(seen, **{name: getattr(record, name) for name in outcome})
-        return merged
-
-
-def _is_as_known(record: JobRecord, known: JobRecord | None) -> bool:
-    return known is not None and (record.state, record.submitted, record.tasks, record.name) == (
-        known.state,
-        known.submitted,
-        known.tasks,
-        known.name,
-    )
-
-
-def _age(record: JobRecord, now: int) -> int:
-    return now - (notation.epoch(record.ends) or notation.epoch(record.submitted) or now)

@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from gpufleet.providers.slurm import SlurmSettings, commands, ended
+from gpufleet.providers.slurm import SlurmSettings, commands, ended, notation
 from gpufleet.providers.slurm.cluster import Cluster, listing_script, read_cluster
 from gpufleet.providers.slurm.jobs import JobRows, grouped
 from gpufleet.providers.slurm.nodes import NodeRows
+from gpufleet.providers.slurm.own_jobs import OwnJobs
 from gpufleet.providers.slurm.queues import pools_of, queues_of
 from gpufleet.providers.slurm.records import JobRecord
 from gpufleet.providers.slurm.site import Site, read_site
@@ -34,7 +36,7 @@ class Lister:
         self, provider: str, settings: SlurmSettings, folders: Folders, connection: Connection
     ) -> None:
         self._provider, self._settings, self._connection = provider, settings, connection
-        self.own_jobs = ended.OwnJobs(folders.state)
+        self._folders, self._own_jobs = folders, dict[str, OwnJobs]()
         self.cluster: Cluster | None = None
         self.rows: Mapping[str, Target] = {}  # by id
         self._turn = threading.Lock()
@@ -61,8 +63,16 @@ class Lister:
         assert self.cluster is not None
         return self.cluster
 
+    def own_jobs(self, site: Site) -> OwnJobs:
+        """One home folder may serve several clusters."""
+        name = quote(f"{site.login}@{site.cluster}", safe="@")
+        if name not in self._own_jobs:
+            self._own_jobs[name] = OwnJobs(self._folders.state / name)
+        return self._own_jobs[name]
+
     def recall(self, name: str, deadline: Deadline) -> bool:
-        return self.own_jobs.recall(name, self._ask_for_ended(self.current(deadline), name, deadline))
+        cluster = self.current(deadline)
+        return self.own_jobs(cluster.site).recall(name, self._ask_for_ended(cluster, name, deadline))
 
     def _list(self, deadline: Deadline) -> Inventory:
         mark, is_due = new_mark(), time.monotonic() - self._site_read_at > SITE_SECONDS
@@ -71,14 +81,14 @@ class Lister:
         site = self.cluster.site if self.cluster else Site()
         site = read_site(reply, site) if is_due else site
         cluster = read_cluster(reply, mark, site, self._settings)
-        own = [job for job in cluster.jobs if job.user == site.login]
+        own, known = [job for job in cluster.jobs if job.user == site.login], self.own_jobs(site)
         if is_due:
             reply.require("config")
             past = ended.read_ended(reply, mark, cluster)
             self._site_read_at = time.monotonic()
         else:
-            past = self._ask_for_ended(cluster, "", deadline) if self.own_jobs.any_vanished(own) else []
-        inventory = self._rows(cluster, [*cluster.jobs, *self.own_jobs.merge(own, past, cluster.now)])
+            past = self._ask_for_ended(cluster, "", deadline) if known.any_vanished(own) else []
+        inventory = self._rows(cluster, [*cluster.jobs, *known.merge(own, past, cluster.now)])
         rows: list[Target] = [*inventory.nodes, *inventory.jobs]
         self.cluster, self.rows = cluster, {row.id: row for row in rows}
         return inventory
@@ -92,8 +102,11 @@ class Lister:
 
     def _rows(self, cluster: Cluster, records: Sequence[JobRecord]) -> Inventory:
         groups = grouped(records)
-        for key in self.own_jobs.dismissed() & groups.keys():
-            if all(record.finished for record in groups[key]):
+        for key, submitted in self.own_jobs(cluster.site).dismissed().items():
+            parts = groups.get(key, ())
+            if all(it.finished for it in parts) and any(
+                notation.count(it.submitted) <= submitted for it in parts
+            ):
                 del groups[key]
         # A requeue moves the time of submission, by which the fleet tells two jobs of one id apart.
         first = self._first_submitted
@@ -120,12 +133,8 @@ class Lister:
 
     def _reusing(self, rows: list[RowT]) -> list[RowT]:
         """The fleet works only on the records that are new."""
-        known = self.rows
-        return (
-            [old if isinstance(old := known.get(row.id), type(row)) and old == row else row for row in rows]
-            if known
-            else rows
-        )
+        known = self.rows.get
+        return [old if isinstance(old := known(row.id), type(row)) and old == row else row for row in rows]
 
 
 def _without_copied_launches(jobs: list[Job]) -> list[Job]:

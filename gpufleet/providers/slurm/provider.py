@@ -1,14 +1,16 @@
 """The `slurm` provider. What a listing does not need is imported late."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from socket import socket
 from typing import TYPE_CHECKING
 
-from gpufleet.providers.slurm import SlurmSettings
+from gpufleet.providers.slurm import USUAL_CONFIGS, SlurmSettings
 from gpufleet.providers.slurm.listing import Lister
 from gpufleet.sdk import (
     Check,
@@ -53,6 +55,15 @@ class SlurmProvider(Provider[SlurmSettings]):
         self._lister = Lister(name, settings, folders, self._connection)
 
     @cached_property
+    def _account(self) -> str:
+        """Not this machine's name: several login nodes, also of other clusters, may share one journal."""
+        for path in () if self.settings.host else (os.environ.get("SLURM_CONF", ""), *USUAL_CONFIGS):
+            with suppress(OSError):
+                if found := re.search(rb"(?im)^\s*ClusterName=([\w.-]+)", Path(path).read_bytes()):
+                    return f"slurm:cluster {found[1].decode()}"
+        return f"slurm:{self.settings.host or 'local'}"
+
+    @cached_property
     def control(self) -> "Control":
         from gpufleet.providers.slurm.control import Control
 
@@ -77,8 +88,7 @@ class SlurmProvider(Provider[SlurmSettings]):
         return OwnLoad(self.name, self._lister, self._connection, self.folders.cache)
 
     def account(self) -> str:
-        # Not this machine's name: a cluster's login nodes share the user's home folder, and so their journal.
-        return f"slurm:{self.settings.host or os.environ.get('SLURM_CONF', 'local')}"
+        return self._account
 
     def close(self) -> None:
         self._connections.close()

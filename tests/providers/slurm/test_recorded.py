@@ -196,6 +196,29 @@ def test_a_requeue_does_not_make_it_another_job(recorded_slurm, open_slurm):
     assert Listed(provider).jobs["j1"].created_at == before.created_at
 
 
+def test_what_is_remembered_is_of_one_job_on_one_cluster(recorded_slurm, open_slurm):
+    ended = RUNNING | {"State": "FAILED", "EndTime": str(recorded_slurm.now)}
+    recorded_slurm.show(jobs=[ended, ended])
+    provider = open_slurm(None)
+    provider.terminate(Listed(provider).jobs["j1"], soon())
+    recorded_slurm.show()
+    assert list(Listed(open_slurm(None)).jobs) == ["j2"]
+    recorded_slurm.show(jobs=[ended | {"SubmitTime": "1798299999"}])  # The ids have started again.
+    assert list(Listed(open_slurm(None)).jobs) == ["j1", "j2"]
+    recorded_slurm.show()
+    recorded_slurm.write(config="ClusterName = other")
+    assert not Listed(open_slurm(None)).jobs
+
+
+def test_the_account_is_the_cluster_on_whichever_login_node(open_slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    accounts = set()
+    for text in ("ClusterName=one", "# ClusterName=two\n clustername=one\n", "ClusterName=two"):
+        (tmp_path / "slurm.conf").write_text(text)
+        accounts.add(open_slurm(None).account())
+    assert len(accounts) == 2
+
+
 def test_a_job_in_another_launchs_folder_is_not_that_launch(listed):
     folder = {"WorkDir": "/home/ana/gpufleet-jobs/lab/gpufleet-0123456789ab"}
     seen = listed(jobs=[folder | {"JobID": "10", "UserName": "ben"}, folder | {"JobID": "9"}])

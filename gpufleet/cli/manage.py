@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import ProgressLine, confirm, require_a_way_to_confirm, say
-from gpufleet.cli.session import interruptible, judge_patterns, look_up, resolve, resolve_replica
+from gpufleet.cli.session import (
+    interruptible,
+    judge_patterns,
+    look_up,
+    refuse_replica,
+    resolve,
+    resolve_replica,
+)
 from gpufleet.errors import FleetError, NotListed, UsageError
 from gpufleet.fleet.actions import Confirmation, Outcome, Particulars, summary
 from gpufleet.fleet.fleet import Fleet
@@ -98,6 +105,7 @@ def _still_to_do(
             targets |= {target.id: target for target in found}
         except NotListed:
             if not (spec.removes and fleet.known_to_be_gone(name)):
+                refuse_replica(snapshot, name, spec.command)
                 raise
             outcomes.append(Outcome(name, "gone", f"{name} is already gone."))
     alone = len(targets) == 1

@@ -147,6 +147,18 @@ def resolve_replica(
     return [found[0][0]], found[0][1]
 
 
+def refuse_replica(snapshot: Snapshot, name: str, command: str) -> None:
+    """For a name that no row has, given to a command that would take the whole of its job."""
+    for job in (
+        it for it in snapshot.jobs if it.key != name and any(one.name == name for one in it.replicas)
+    ):
+        can_end = command == "down" and "delete-replica" in job.actions
+        fix = f"Use `gpufleet delete-replica {name}`, or name" if can_end else "Name"
+        raise NotListed(
+            f"{name} is a part of {job.name}, and `{command}` takes whole jobs", f"{fix} {job.id}."
+        )
+
+
 def recalled(fleet: Fleet, arguments: Namespace, name: str) -> tuple[Target, Replica | None] | None:
     """An ended job that is no longer listed, but that its provider remembers."""
     if not fleet.recall(name, arguments.timeout):

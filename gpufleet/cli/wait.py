@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpufleet.cli import exit_codes
 from gpufleet.cli.console import ProgressLine, say
 from gpufleet.cli.runs import named_run
-from gpufleet.cli.session import interruptible, judge_patterns, look_up, recalled, resolve
+from gpufleet.cli.session import interruptible, judge_patterns, look_up, recalled, refuse_replica, resolve
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, NotListed
 from gpufleet.fleet.actions import Ending
@@ -25,6 +25,7 @@ def wait(fleet: Fleet, arguments: Namespace) -> int:
             recorded = fleet.waiter.recorded(name)
             is_known = any(it.succeeded or it.exit_code for it in recorded)
             if not is_known and (found := recalled(fleet, arguments, name)):
+                refuse_replica(fleet.snapshot(), name, "wait")
                 named.append(found[0])
             elif recorded:
                 named += recorded

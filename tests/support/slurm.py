@@ -38,8 +38,8 @@ _COMMANDS = {
     "table": """[ "$1" != -V ] || exit; for word do format=$word; done
         sed "s/MARK/${format##*:}/g" "$here/${0##*/}.txt" """,
     "scontrol": """case $* in
-        *partition) file=partitions ;; *reservation) file=reservations ;; *job) file=jobs ;; *) file=config ;;
-        esac; cat "$here/$file.txt" 2>/dev/null; :""",
+        *partition) file=partitions ;; *reservation) file=reservations ;; *job) file=jobs ;;
+        *node) file=nodes ;; *) file=config ;; esac; cat "$here/$file.txt" 2>/dev/null; :""",
     "id": 'case $1 in -u) echo 1000 ;; *) cat "$here/login.txt" ;; esac',
     "date": 'cat "$here/now.txt"',
     "absent": 'cat "$here/${0##*/}.txt"',

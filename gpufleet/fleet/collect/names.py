@@ -45,7 +45,7 @@ def resolve(
     found = list({target.id: target for target in found}.values())
     machines = {target.id for target in found if isinstance(target, Node) and target.rented}
     found = [target for target in found if isinstance(target, Node) or machines.isdisjoint(target.nodes)]
-    found = _meant_among_namesakes(snapshot, found) if found[1:] else found
+    found = _meant_among_namesakes(snapshot, name, found)
     launched = [
         launch
         for launch in sorted(open_launches, key=lambda it: (len(it.id), it.id))
@@ -96,11 +96,13 @@ def known_to_be_gone(name: str, journal: Journal, sources: Collection[Source], n
     return False
 
 
-def _meant_among_namesakes(snapshot: Snapshot, found: list[Target]) -> list[Target]:
-    jobs, provider = [it for it in found if isinstance(it, Job)], snapshot.provider(found[0].provider)
-    if not (
-        provider and provider.reuses_names and sum(it.provider == provider.name for it in jobs) == len(found)
-    ):
+def _meant_among_namesakes(snapshot: Snapshot, name: str, found: list[Target]) -> list[Target]:
+    """Where names repeat, ids are numbers. A sweep may name its jobs 1, 2 and 3, but a number means an id."""
+    reusing = {provider.name for provider in snapshot.providers if provider.reuses_names}
+    jobs = [it for it in found if isinstance(it, Job) and it.provider in reusing]
+    if name.isdecimal():
+        return [it for it in found if it.key == name or it not in jobs]
+    if len(jobs) < len(found) or len({job.provider for job in jobs}) != 1:
         return found
     if not (own := [job for job in jobs if snapshot.user.owns(job)]):
         return found

@@ -58,7 +58,7 @@ ACTIONS = (
         rows="replica",
         key="X",
         destroys=True,
-        verb="cancel",
+        verb="end",
         notes=lambda provider, job: ["The array's other tasks go on."],
     ),
 )

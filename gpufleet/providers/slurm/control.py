@@ -48,21 +48,19 @@ class Control:
     def cancel(self, job: Job, deadline: Deadline) -> None:
         # First, since whoever is cut off after scancel must still find the job gone.
         mark = self._lister.own_jobs(self._site).dismiss(job.handle)
-        if job.finished:
+        folder = job.handle[0].work_dir if job.launch_id else None
+        if job.finished:  # Its id may be another job's by now.
+            if folder:
+                self._connection.run(f"{_tidying(folder)}; :", deadline)
             return
         try:
-            self.cancel_key(job.key, job.handle[0].work_dir if job.launch_id else None, deadline)
+            self.cancel_key(job.key, folder, deadline)
         except Rejected:
             mark.unlink(missing_ok=True)
             raise
 
     def cancel_key(self, key: str, folder: str | None, deadline: Deadline) -> None:
-        """A launch that never starts would leave its secrets in its folder."""
-        tidy = (
-            f"[ $? != 0 ] || (cd {shlex.quote(folder)} && rm -f variables* registry bundle*)"
-            if folder
-            else ""
-        )
+        tidy = f"[ $? != 0 ] || {_tidying(folder)}" if folder else ""
         failure = commands.ask(self._connection, deadline, "scancel", key, then=tidy).failure("answer")
         if failure and not any(words in failure.cause.lower() for words in _GONE):
             raise failure
@@ -86,10 +84,12 @@ class Control:
         record: JobRecord = call.replica.handle.record
         if record.finished:
             return f"{record.label} has already ended."
-        # The bare id of an array means all of it.
-        tasks = record.tasks.partition("%")[0]
-        listed = ",".join(map(str, notation.indices(tasks))) if ":" in tasks else tasks
-        self.cancel_key(f"{record.array_id}_[{listed}]", None, call.deadline)
+        if not record.tasks.isdecimal():
+            fix = (
+                f"Cancel one with `scancel {record.array_id}_TASK`, or the whole array with `gpufleet down`."
+            )
+            raise Rejected(f"{record.label} stands for many tasks", fix)
+        self.cancel_key(record.label, None, call.deadline)  # The bare id of an array means all of it.
         return f"{record.label} is cancelled."
 
     def hold(self, call: ActionCall) -> str:
@@ -192,6 +192,11 @@ class Control:
             if "Invalid user id" in failure.cause:
                 raise Rejected("Slurm refuses: only its administrators may do that", "Ask them.")
             raise failure
+
+
+def _tidying(folder: str) -> str:
+    """A launch that never starts would leave its secrets in its folder."""
+    return f"(cd {shlex.quote(folder)} && rm -f variables* registry bundle*)"
 
 
 def _seconds_until(moment: datetime) -> int:

@@ -1,9 +1,7 @@
 """The user's jobs that squeue has forgotten, from the accounts or else from their own notes."""
 
 import re
-import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -15,11 +13,17 @@ from gpufleet.providers.slurm.records import NONE, JobRecord
 KEPT_DAYS = 30
 ACCOUNTS_SECONDS = 8
 
-_JOB_ID = re.compile(r"([0-9]+)(?:_\[?([^\]]+)\]?|\+([0-9]+))?")
+_SWITCHES = {
+    *(f"-{letter}" for letter in "HOQWksv"),
+    *("--contiguous", "--exclusive", "--get-user-env", "--hold", "--ignore-pbs", "--nice", "--no-kill"),
+    *("--no-requeue", "--overcommit", "--oversubscribe", "--parsable", "--propagate", "--quiet", "--reboot"),
+    *("--requeue", "--spread-job", "--use-min-nodes", "--verbose", "--wait"),
+}
+_JOB_ID = re.compile(r"([0-9][0-9,]*)(?:_\[?([0-9][-0-9,:%.]*)\]?|\+([0-9]+))?")
 
 
 def script(mark: str, settings: SlurmSettings, name: str = "") -> str:
-    """It defines `ended`, which looks for the last day's jobs, or for those with this id or name."""
+    """It defines `ended`, which looks for the last day's jobs, or for those with these ids or this name."""
     found = _JOB_ID.fullmatch(name)
     return commands.script(
         "ended",
@@ -86,12 +90,14 @@ def _from_accounts(text: str, mark: str) -> Iterator[JobRecord]:
 
 
 def _logs_in(command_line: str) -> tuple[str, str]:
-    with suppress(ValueError):
-        line = " ".join(shlex.split(command_line))
-        found = (re.search(rf" (?:-{flag[0]} ?|--{flag}[= ])(\S+)", line) for flag in ("output", "error"))
-        stdout, stderr = (it[1] if it else "" for it in found)
-        return stdout, stderr
-    return "", ""
+    """From sbatch's own options, and not from the script's. The accounts have dropped all quotes."""
+    found, words = {}, iter(command_line.split()[1:])
+    for word in words:
+        if not word.startswith("-") or word.startswith("--wrap"):
+            break
+        name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
+        found[name] = value or ("" if name in _SWITCHES else next(words, ""))
+    return found.get("-o") or found.get("--output", ""), found.get("-e") or found.get("--error", "")
 
 
 def _from_notes(text: str, login: str, folder: str) -> Iterator[JobRecord]:

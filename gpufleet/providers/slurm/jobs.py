@@ -1,11 +1,14 @@
 """Jobs as rows. An array or a heterogeneous job is one row, whose replicas are its tasks or parts."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 from urllib.parse import parse_qsl
+
+from msgspec.structs import replace
 
 from gpufleet.providers.slurm import notation
 from gpufleet.providers.slurm.cluster import Cluster
@@ -15,6 +18,8 @@ from gpufleet.providers.slurm.pending import Pending, is_held
 from gpufleet.providers.slurm.records import NONE, VANISHED, JobRecord
 from gpufleet.sdk import Job, JobStatus, Replica, node_id
 from gpufleet.sdk.text import exact_duration
+
+MOST_WAITING_SHOWN = 200  # tasks of one array
 
 # The first that any part has is the row's.
 _PRECEDENCE: Sequence[JobStatus] = (
@@ -37,6 +42,7 @@ _ENDINGS = {
     "STOPPED": "stopped, with its GPUs kept",
     VANISHED: "it ended unseen, and Slurm no longer knows how",
 }
+_UNSEEN = "ended unseen"
 _NOTHING = Holding()
 
 
@@ -143,8 +149,10 @@ class JobRows:
         """`tasks: 2 running, 19 queued (2 at a time)`."""
         counts: Counter[str] = Counter()
         for record in parts:
-            counts[record.status] += notation.tasks(record.tasks).number
-        tally = "tasks: " + ", ".join(f"{counts[it]} {it}" for it in _PRECEDENCE if counts[it])
+            counts[_UNSEEN if record.state == VANISHED else record.status] += notation.tasks(
+                record.tasks
+            ).number
+        tally = "tasks: " + ", ".join(f"{counts[it]} {it}" for it in (*_PRECEDENCE, _UNSEEN) if counts[it])
         if (waiting := next((it for it in parts if it.status == "queued"), None)) is None:
             return tally
         if waiting.reason == "JobArrayTaskLimit" and (limit := notation.tasks(waiting.tasks).at_a_time):
@@ -154,7 +162,7 @@ class JobRows:
     def _replicas(self, parts: Sequence[JobRecord]) -> tuple[Replica, ...]:
         replicas: list[Replica] = []
         cluster = self._cluster
-        for record in parts:
+        for record, rank in self._one_by_one(parts):
             nodes, status, request = record.nodes, record.status, record.request
             share = 1 / len(nodes) if nodes and status in ("running", "starting") else 0
             has_errors = record.stderr != record.stdout and record.stderr not in notation.BLANKS
@@ -163,7 +171,7 @@ class JobRows:
                 is_listed = name in cluster.nodes
                 replica = Replica(
                     name=f"{record.label}/{place}" if place else record.label,
-                    rank=len(replicas) if record.tasks == NONE else notation.tasks(record.tasks).first,
+                    rank=len(replicas) if rank is None else rank,
                     status=status,
                     raw_status=record.state,
                     node=node_id(self._provider, name) if is_listed else None,
@@ -177,6 +185,23 @@ class JobRows:
                 )
                 replicas.append(replica)
         return tuple(replicas)
+
+    def _one_by_one(self, parts: Sequence[JobRecord]) -> Iterator[tuple[JobRecord, int | None]]:
+        """Each with its task's id. The first waiting tasks come singly, so that they can be named."""
+        for record in parts:
+            if record.tasks == NONE:
+                yield record, None
+                continue
+            is_split = record.status == "queued" and self._may_change(record)
+            ids = list(islice(notation.task_ids(record.tasks), MOST_WAITING_SHOWN * is_split + 1))
+            singly = ids[:MOST_WAITING_SHOWN] if is_split else []
+            yield from ((replace(record, tasks=str(task)), task) for task in singly)
+            yield from ((record, task) for task in ids[len(singly) :])
+
+    def _may_change(self, record: JobRecord) -> bool:
+        return (
+            record.user == self._site.login or self._is_operator or record.account in self._site.coordinates
+        )
 
     def _gpus(
         self, parts: Sequence[JobRecord], replicas: Sequence[Replica], status: JobStatus
@@ -211,8 +236,7 @@ class JobRows:
         return None if asked is None or slice_of(asked) else model_of(asked, self._cluster.settings.models)
 
     def _actions(self, parts: Sequence[JobRecord], status: JobStatus, is_own: bool) -> frozenset[str]:
-        may_change = is_own or self._is_operator or parts[0].account in self._site.coordinates
-        if not may_change:
+        if not self._may_change(parts[0]):
             return frozenset()
         waiting = [is_held(it) for it in parts if it.status == "queued"]
         return _offered(

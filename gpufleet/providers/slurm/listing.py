@@ -13,9 +13,9 @@ from gpufleet.providers.slurm import SlurmSettings, commands, ended, notation
 from gpufleet.providers.slurm.cluster import Cluster, listing_script, read_cluster
 from gpufleet.providers.slurm.jobs import JobRows, grouped
 from gpufleet.providers.slurm.nodes import NodeRows
-from gpufleet.providers.slurm.own_jobs import OwnJobs
+from gpufleet.providers.slurm.own_jobs import DAY, OwnJobs
 from gpufleet.providers.slurm.queues import pools_of, queues_of
-from gpufleet.providers.slurm.records import JobRecord
+from gpufleet.providers.slurm.records import NONE, JobRecord
 from gpufleet.providers.slurm.site import Site, read_site
 from gpufleet.sdk import Deadline, Folders, Inventory, Job, Node, Target
 from gpufleet.sdk.ssh.connection import Connection
@@ -42,6 +42,7 @@ class Lister:
         self._turn = threading.Lock()
         self._latest: tuple[float, Inventory] | None = None  # with when it was asked for
         self._site_read_at = -float("inf")
+        self._whole_arrays: set[str] = set()
         self._first_submitted: Mapping[str, str] = {}
 
     def inventory(self, deadline: Deadline, newer_than: float | None = None) -> Inventory:
@@ -88,10 +89,28 @@ class Lister:
             self._site_read_at = time.monotonic()
         else:
             past = self._ask_for_ended(cluster, "", deadline) if known.any_vanished(own) else []
-        inventory = self._rows(cluster, [*cluster.jobs, *known.merge(own, past, cluster.now)])
+        gone = known.merge(own, past, cluster.now)
+        if earlier := self._earlier_tasks(cluster, [*own, *gone], deadline):
+            gone = known.merge(own, earlier, cluster.now)
+        inventory = self._rows(cluster, _without_copied_launches([*cluster.jobs, *gone]))
         rows: list[Target] = [*inventory.nodes, *inventory.jobs]
         self.cluster, self.rows = cluster, {row.id: row for row in rows}
         return inventory
+
+    def _earlier_tasks(
+        self, cluster: Cluster, own: Sequence[JobRecord], deadline: Deadline
+    ) -> list[JobRecord]:
+        """The outcome of an array that ran for days depends on tasks that ended before the last one."""
+        arrays = grouped(it for it in own if it.tasks != NONE) if cluster.site.keeps_accounts else {}
+        due = [
+            key
+            for key, parts in arrays.items()
+            if key not in self._whole_arrays and all(it.finished for it in parts)
+            if cluster.now - notation.count(parts[0].submitted) > DAY
+        ]
+        found = self._ask_for_ended(cluster, ",".join(due), deadline) if due else []
+        self._whole_arrays.update(due)
+        return found
 
     def _ask_for_ended(self, cluster: Cluster, name: str, deadline: Deadline) -> list[JobRecord]:
         mark = new_mark()
@@ -112,7 +131,7 @@ class Lister:
         first = self._first_submitted
         self._first_submitted = {key: first.get(key) or parts[0].submitted for key, parts in groups.items()}
         job_rows = JobRows(self._provider, cluster, self._first_submitted)
-        jobs = _without_copied_launches([job_rows.row(key, parts) for key, parts in groups.items()])
+        jobs = [job_rows.row(key, parts) for key, parts in groups.items()]
         holders: dict[str, dict[int, list[str]]] = {}
         for job in jobs:
             for seat in (replica.handle for replica in job.replicas if replica.gpus and replica.node):
@@ -137,14 +156,13 @@ class Lister:
         return [old if isinstance(old := known(row.id), type(row)) and old == row else row for row in rows]
 
 
-def _without_copied_launches(jobs: list[Job]) -> list[Job]:
+def _without_copied_launches(records: list[JobRecord]) -> list[JobRecord]:
     """Anyone can submit a job from a launch's folder. The first one is the launch."""
-    launched = sorted(
-        (it for it in enumerate(jobs) if it[1].launch_id), key=lambda it: (len(it[1].key), it[1].key)
-    )
+    launched = sorted((notation.count(it.id), place) for place, it in enumerate(records) if it.launch_id)
     seen = set()
-    for place, job in launched:
-        if job.launch_id in seen:
-            jobs[place] = replace(job, launch_id=None)
-        seen.add(job.launch_id)
-    return jobs
+    for _, place in launched:
+        record = records[place]
+        if record.launch_id in seen:
+            records[place] = replace(record, work_dir=f"{record.work_dir}/")
+        seen.add(record.launch_id)
+    return records

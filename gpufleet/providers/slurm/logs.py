@@ -56,19 +56,18 @@ class Logs:
             raise Rejected(f"Slurm keeps no log of an earlier run of {job.name}")
         if options.container not in (None, "stdout", "stderr"):
             raise Rejected(f"{job.name} has no container {options.container}", "Choose stdout or stderr.")
-        is_waiting_tasks = record.tasks != NONE and record.status == "queued"
+        is_many = record.tasks != NONE and not record.tasks.isdecimal()
         # The batch script runs on the first node of the first part, and only its output has a known place.
         has_log = record.launch_id or (seat.place == 0 and record.het_offset in (NONE, "0"))
-        if not has_log or (is_waiting_tasks and (options.follow or job.status != "queued")):
+        if not has_log or is_many:
             return
         if not (options.follow or record.nodes):
-            if record.finished and len(job.replicas) > 1:
+            if len(job.replicas) > 1 and (job.status != "queued" or job.replicas[0].handle != seat):
                 return
             fix = "" if record.finished else "Follow the log to wait for it."
             raise ProviderError(f"{job.name} has not started, so it has no log", fix)
         position = _Position(options.tail)
         if options.follow:
-            self._followers.add(position)
             try:
                 yield from self._follow(job, seat, position, options, deadline)
             finally:
@@ -84,8 +83,10 @@ class Logs:
             try:
                 self._lister.current(deadline)
                 row = self._lister.rows.get(job.id)
-                latest = next((it for it in row.handle if it.id == record.id), None) if row else None
+                seats = (it.handle for it in row.replicas) if isinstance(row, Job) else ()
+                latest = next((it.record for it in seats if it.record.label == record.label), None)
                 is_over, record = latest is None or latest.finished, latest or record
+                self._followers.update([position] * bool(record.nodes))
                 lingers = not is_over and len(self._followers) < MOST_READERS
                 # Only a launched job's log has a name before the job has nodes.
                 outcome = "missing"

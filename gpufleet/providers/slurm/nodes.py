@@ -105,7 +105,7 @@ def node_states(
         layout, flags = layout_for(record.gres, record.features), _flags(record.state, record.all_states)
         used, idle, other = _cpus(record.cpus)
         idle = idle or other  # Those of a drained node are "other".
-        memory = notation.count(record.memory)
+        memory = max(0, notation.count(record.memory) - site.kept_mib.get(name, 0))
         states[name] = NodeState(
             record,
             tuple(it.partition.removesuffix("*") for it in (record, *others)),

@@ -59,6 +59,10 @@ def tasks(text: str) -> Tasks:
     return Tasks(sum(map(len, ranges)), ranges[0].start if ranges else 0, count(limit) or None)
 
 
+def task_ids(text: str) -> Iterator[int]:
+    return (index for numbers in _ranges(text.partition("%")[0]) for index in numbers)
+
+
 def _ranges(text: str) -> Iterator[range]:
     for first, last, step in _RANGE.findall(text):
         yield range(int(first), int(last or first) + 1, int(step or 1))

@@ -71,7 +71,7 @@ class OwnJobs:
         gone = [it for it in kept.values() if it.id not in live]
         recent = (it.key for it in gone if it.state != VANISHED and it.node_list and _age(it, now) < DAY)
         keys = {*list(dict.fromkeys(recent))[:MOST_LISTED], *names}
-        return [it for it in gone if it.key in self._recalled or (it.key in keys and it.state != VANISHED)]
+        return [it for it in gone if it.key in self._recalled or it.key in keys]
 
     def recall(self, name: str, ended: Iterable[JobRecord]) -> bool:
         with self._lock:

@@ -24,7 +24,7 @@ FARTHEST_SECONDS = 300 * 86_400
 # These jobs compete for nodes.
 _IN_LINE = {
     "None": "the scheduler has not looked at it yet",
-    "Priority": "other jobs are ahead of it",
+    "Priority": "jobs of higher priority come first",
     "Resources": "it is next, once enough is free",
     "ReqNodeNotAvail": "the nodes that it needs are drained, down or reserved",
     "Nodes required": "the nodes that it needs are drained, down or kept for another partition",

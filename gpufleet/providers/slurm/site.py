@@ -1,5 +1,6 @@
 """What seldom changes: the cluster's configuration, who the user is there, and their accounts and limits."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ USER_COLUMNS = (
     "DefaultAccount,AdminLevel,Coordinators,Cluster,Account,Partition,QOS,DefaultQOS,MaxWall,MaxTRES"
 )
 QOS_COLUMNS = "Name,Flags,MaxWall,MaxTRES,MaxTRESPU,GrpTRES,MaxJobsPU"
+_KEPT_MEMORY = re.compile(r"^NodeName=(\S+) .*? MemSpecLimit=([0-9]+)", re.M)
 
 
 class Limits(NamedTuple):
@@ -42,6 +44,7 @@ class Site(NamedTuple):
     home: str = ""
     config: Mapping[str, str] = {}
     runtimes: Sequence[str] = ()
+    kept_mib: Mapping[str, int] = {}  # by node, the memory that no job is given
     default_account: str = ""
     admin_level: str = ""
     coordinates: Sequence[str] = ()  # accounts
@@ -139,6 +142,7 @@ def read_site(reply: Reply, earlier: Site) -> Site:
         home=home,
         config={key.strip(): value.strip() for key, _, value in settings if value} or earlier.config,
         runtimes=reply.text("runtimes").split(),
+        kept_mib={node: int(mib) for node, mib in _KEPT_MEMORY.findall(reply.text("kept_memory"))},
     )
     if not site.keeps_accounts or (error := reply.error("user") or reply.error("qos")):
         return site._replace(accounts_error=error if site.keeps_accounts else None)

@@ -56,8 +56,9 @@ def test_following_waits_for_the_start_outlasts_the_connection_and_ends_with_the
 
 
 def test_many_tasks_of_an_array_are_followed_on_one_connection(slurm, run):
-    array = slurm.submit("--array=1-25", 'sleep 2; echo "task $SLURM_ARRAY_TASK_ID"')
-    assert len(set(run("logs", array, "--follow").out.splitlines())) == 25
+    array = slurm.submit("--array=1-25%13", 'sleep 2; echo "task $SLURM_ARRAY_TASK_ID"')
+    lines = run("logs", array, "--follow").out.splitlines()
+    assert sorted(int(line.split()[-1]) for line in lines) == list(range(1, 26))
 
 
 def test_without_accounts_a_job_is_found_after_slurm_has_forgotten_it(slurm, run):
@@ -95,6 +96,17 @@ def test_with_accounts_a_job_that_was_never_seen_is_found_for_a_month(slurm_with
     run("cp", f"{old}:job.sh", tmp_path / "job.sh")
     assert "by search" in (tmp_path / "job.sh").read_text()
     run("wait", old)
+
+
+def test_a_long_array_has_failed_if_a_task_did_days_ago(slurm_with_accounts, run):
+    slurm = slurm_with_accounts
+    array = slurm.submit("--array=0-1 --gres=gpu:1", "exit $((5 - 5 * SLURM_ARRAY_TASK_ID))")
+    slurm.await_accounts([array, str(int(array) + 1)])
+    early = ", ".join(f"time_{it} = time_{it} - 259200" for it in ("eligible", "start", "end"))
+    slurm.sql(f"update lab_job_table set {early} where id_array_task = 0")
+    slurm.sql("update lab_job_table set time_submit = time_submit - 259200")
+    forget_ended_jobs(slurm)
+    run("wait", array, expect=5)
 
 
 def test_a_command_in_a_job_is_binary_safe_and_gives_its_own_exit_code_and_errors(slurm):
@@ -176,9 +188,12 @@ def test_a_teardown_is_confirmed_only_once_slurm_has_let_go(slurm, run):
     slurm.submit("-J het --gres=gpu:1 : --gres=gpu:1", until="RUNNING")
     array = slurm.submit("-J sweep --array=1-9%2 --gres=gpu:1", until="JobArrayTaskLimit")
     slurm.submit("-J theirs --gres=gpu:1", user="ben", until="RUNNING")
-    run("delete-replica", f"{array}_1", "--yes")
+    assert f"Use `gpufleet delete-replica {array}_1`" in run("down", f"{array}_1", "--yes", expect=1).err
+    assert "takes whole jobs" in run("wait", f"{array}_1", expect=1).err
+    for task in (7, 1):  # One waits, and one runs.
+        run("delete-replica", f"{array}_{task}", "--yes")
     wait_for(lambda: slurm.run(f"squeue -h -j {array} -t running -o %K").split() in (["2", "3"], ["3", "2"]))
-    assert "the whole array: 8 tasks" in run("down", "stubborn", "het", "sweep", "--yes").err
+    assert "the whole array: 7 tasks" in run("down", "stubborn", "het", "sweep", "--yes").err
     assert slurm.run("squeue -h -o %j") == "theirs"
     assert list(jobs_by_name(run)) == ["theirs"]
     assert "already gone" in run("down", "stubborn", "--yes").err

@@ -89,18 +89,28 @@ def test_the_first_failure_of_a_rank_is_the_jobs_exit_code(slurm, run):
     )
 
 
-def test_a_secret_waits_in_a_private_file_which_a_teardown_deletes(slurm, run, monkeypatch):
+def test_a_task_on_two_nodes_can_start_steps_of_its_own(slurm, run):
+    if slurm.version < (21, 8):
+        pytest.skip("steps share GPUs from Slurm 21.08")
+    command = '[ "$NODE_RANK" != 0 ] || srun hostname'
+    assert "h100-2" in launch(run, "--gpus", "H100", "--nodes", "2", "--follow", command=command).out
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_secret_waits_in_a_private_file_which_a_teardown_deletes(is_cancelled, slurm, run, monkeypatch):
     slurm.submit("--gres=gpu:a100:4", user="ben", until="RUNNING")
     monkeypatch.setenv("TOKEN", "hunter2")
     assert "will queue" in launch(run, "--gpus", "A100", "--secret", "TOKEN").err
     (path,) = slurm.home("ana").glob("gpufleet-jobs/lab/*/variables")
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+    if is_cancelled:
+        slurm.run("scancel --name=train")
     run("down", "train", "--yes")
     assert not path.exists()
     assert "train" not in jobs_by_name(run)
 
 
-def test_the_next_launch_deletes_the_secrets_of_a_job_that_scancel_ended(slurm, run):
+def test_the_next_launch_deletes_the_secrets_of_a_job_that_scancel_ended(slurm, run, home):
     slurm.submit("--gres=gpu:a100:4", user="ben", until="RUNNING")
     for name in ("waits", "cancelled"):
         run("launch", "--name", name, "--gpus", "A100", "--yes", "--", "true")
@@ -108,6 +118,8 @@ def test_the_next_launch_deletes_the_secrets_of_a_job_that_scancel_ended(slurm, 
         os.utime(path, (0, 0))
     slurm.run("scancel --name=cancelled")
     slurm.install("squeue", 'exec /usr/bin/squeue "$@" -t pending,running')  # as after MinJobAge
+    slurm.run("ln -s gpufleet-jobs link", "ana")
+    write_config(home, {"hpc": {"type": "slurm", "host": "ana", "job_folder": "~/link"}})
     launch(run, "--gpus", "A100")
     assert len(list(slurm.home("ana").glob("gpufleet-jobs/lab/*/variables"))) == 2
 

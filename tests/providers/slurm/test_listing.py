@@ -78,6 +78,11 @@ def test_reservations_and_partitions_that_are_down(slurm, open_slurm):
     assert (ana.queues["deadline"].reason, ben.queues["deadline"].reason) == ("it is for ben", None)
 
 
+def test_a_warning_from_scontrol_closes_no_partition(slurm, open_slurm):
+    slurm.install("scontrol", 'echo "scontrol: Ignoring an obsolete option" >&2; exec /usr/bin/scontrol "$@"')
+    assert Listed(open_slurm("ben")).states("old-1") == "ff"
+
+
 def test_a_card_with_a_shard_in_use_is_not_free(slurm, open_slurm):
     if not slurm.has_shards:
         pytest.skip("shards came with Slurm 22.05")

@@ -1,7 +1,7 @@
 import pytest
 
-from gpufleet.providers.slurm import notation
-from gpufleet.providers.slurm.ended import from_sacct
+from gpufleet.providers.slurm import SlurmSettings, notation
+from gpufleet.providers.slurm.ended import _logs_in, from_sacct, script
 from gpufleet.providers.slurm.gres import request_of
 from gpufleet.providers.slurm.jobs import ending_of
 from gpufleet.providers.slurm.logs import log_path
@@ -88,6 +88,24 @@ def test_a_cancelled_job_in_the_accounts_names_who_did_it_and_may_have_no_end():
     record = from_sacct(row | {"State": "CANCELLED by 4107", "End": "Unknown"})
     assert (record.status, ending_of(record), record.key) == ("failed", "cancelled by uid 4107", "9")
     assert notation.moment(record.ends) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "logs"),
+    [
+        ("sbatch -J a -o out.%j --error err train.sh", ("out.%j", "err")),
+        ("sbatch --exclusive --output=x -ey -H train.sh", ("x", "y")),
+        ("sbatch --parsable train.sh --output model.pt -e 3", ("", "")),
+        ("sbatch -p gpu --wrap python x.py -o ckpt.pt", ("", "")),
+    ],
+)
+def test_logs_are_named_only_by_the_options_of_sbatch_itself(line, logs):
+    assert _logs_in(line) == logs
+
+
+@pytest.mark.parametrize(("name", "is_id"), [("2024_sweep", False), ("2024_7", True), ("9+1", True)])
+def test_a_name_may_start_like_an_id(name, is_id):
+    assert ("job_name=''" in script("<m>", SlurmSettings(), name)) == is_id
 
 
 def test_an_allocation_that_a_jobs_name_repeats_is_not_believed():

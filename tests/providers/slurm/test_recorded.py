@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpufleet.providers.slurm import plugin
+from gpufleet.providers.slurm.logs import log_path
 from gpufleet.sdk import ProviderError, Search, Slice
 from tests.support.command import write_config
 from tests.support.requirements import third_party
@@ -134,6 +135,37 @@ def test_node_states(state, status, states, listed):
     assert seen.inventory.pools[0].grows == (("T4",) if state == "idle~" else ())
 
 
+def test_memory_that_a_node_keeps_for_itself_is_not_free(listed, recorded_slurm):
+    recorded_slurm.write(
+        nodes="NodeName=n1 RealMemory=9000 MemSpecLimit=1000 State=MIXED",
+        config="SelectTypeParameters = CR_CORE_MEMORY",
+    )
+    seen = listed([{"Gres": "gpu:1", "Memory": "9000", "AllocMem": "8000"}] * 2)
+    assert [node.reason for node in seen.nodes.values()] == ["no memory is left", None]
+
+
+def test_an_array_does_not_succeed_with_a_task_that_ended_unseen(recorded_slurm, open_slurm):
+    provider, task = open_slurm(None), RUNNING | {"ArrayJobID": "2", "Name": "sweep"}
+    recorded_slurm.show(jobs=[task | {"ArrayTaskID": "0"}, task | {"ArrayTaskID": "1"}])
+    assert Listed(provider).jobs["sweep"].status == "running"
+    recorded_slurm.show(jobs=[task | {"JobID": "2", "ArrayTaskID": "1", "State": "COMPLETED"}])
+    job = Listed(provider).jobs["sweep"]
+    assert (job.status, job.reason) == ("failed", "tasks: 1 succeeded, 1 ended unseen")
+
+
+def test_of_a_vast_array_only_the_first_waiting_tasks_can_be_ended_singly(recorded_slurm, run):
+    recorded_slurm.show(jobs=[{"ArrayTaskID": "0-999998:2%4", "tres-per-node": "gpu:1"}])
+    replicas = jobs_by_name(run)["j1"]["replicas"]
+    assert [(it["name"], it["rank"]) for it in replicas[199:]] == [("1_398", 398), ("1_[0-999998:2%4]", 400)]
+    assert "stands for many tasks" in run("delete-replica", "1", "--rank", "400", "--yes", expect=1).err
+
+
+def test_a_number_means_an_id_and_never_a_name(recorded_slurm, run):
+    recorded_slurm.show(jobs=[{"Name": "2"}, {"Name": "7"}])
+    assert run("describe", "2", "--format", "json").json["id"] == "hpc/job/2"
+    assert "no node or job named" in run("down", "7", "--yes", expect=1).err
+
+
 def test_a_job_that_ended_between_the_two_calls_holds_nothing(listed):
     seen = listed(
         [{"Gres": "gpu:t4:2", "GresUsed": "gpu:t4:0(IDX:N/A)"}], [RUNNING | {"tres-per-node": "gpu:2"}]
@@ -144,7 +176,7 @@ def test_a_job_that_ended_between_the_two_calls_holds_nothing(listed):
 @pytest.mark.parametrize(
     ("reason", "kind", "words"),
     [
-        ("Priority", "placement", "other jobs are ahead"),
+        ("Priority", "placement", "higher priority come first"),
         ("ReqNodeNotAvail, UnavailableNodes:n[1-2]", "placement", "drained, down or reserved"),
         ("JobHeldAdmin", "admission", "only they can release"),
         ("launch failed requeued held", "admission", "failed to start on a node"),
@@ -223,6 +255,7 @@ def test_a_job_in_another_launchs_folder_is_not_that_launch(listed):
     folder = {"WorkDir": "/home/ana/gpufleet-jobs/lab/gpufleet-0123456789ab"}
     seen = listed(jobs=[folder | {"JobID": "10", "UserName": "ben"}, folder | {"JobID": "9"}])
     assert [job.launch_id for job in seen.jobs.values()] == [None, "0123456789ab"]
+    assert log_path(seen.jobs["j1"].handle[0]).endswith("/slurm-10.out")
 
 
 def test_a_listing_is_a_few_calls_however_much_there_is_and_later_ones_are_fewer(recorded_slurm, open_slurm):
@@ -232,7 +265,7 @@ def test_a_listing_is_a_few_calls_however_much_there_is_and_later_ones_are_fewer
     calls = [it for it in recorded_slurm.calls if it.startswith("s")]
     second = Listed(provider)
     later = [it for it in recorded_slurm.calls if it.startswith("s")][len(calls) :]
-    assert len(calls) < 13
+    assert len(calls) < 15
     assert [it.split()[0] for it in later] == ["scontrol", "scontrol", "scontrol", "squeue", "sinfo"]
     assert second.jobs["j7"] is first.jobs["j7"]
 

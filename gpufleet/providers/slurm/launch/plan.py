@@ -27,6 +27,7 @@ LONGEST_COMMENT = 1000
 class Submission(NamedTuple):
     """The `handle` of a plan."""
 
+    cluster: str  # its identity
     folder: str
     options: Sequence[str]
     container: Container | None
@@ -89,7 +90,7 @@ def plan(provider: str, cluster: Cluster, task: Task, offer: Offer, launch_id: s
         enforces_own_lease=bool(asked),
         demand=replace(demand, constraints=needs),
         adds_nodes=waits_for_power(cluster, demand, needs),
-        handle=Submission(folder, options, container, cpus),
+        handle=Submission(cluster.site.identity or "", folder, options, container, cpus),
     )
 
 

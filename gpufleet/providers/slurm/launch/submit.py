@@ -45,6 +45,7 @@ def submit(connection: Connection, plan: Plan, deadline: Deadline) -> Launched:
     text = f"set -- {shlex.join(options)}\n" + commands.script(
         "submit",
         folder=order.folder,
+        cluster=order.cluster,
         job=job_file(plan, order.folder, order.container, order.cpus),
         variables=variables_file(plan),
         registry=registry_file(plan.task, order.container),

@@ -40,6 +40,7 @@ on_every_node() {
   esac
   # Without a step of its own, the task may start steps itself.
   [ "$nodes" -gt 1 ] || [ "$runtime" = pyxis ] || exec sh "$folder/job" node
+  export SLURM_OVERLAP=1 # Or a step that the task starts would wait for this one.
   exec srun --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 ${cpus:+--cpus-per-task="$cpus"} \
     --kill-on-bad-exit=1 --wait=0 --mpi=none "$@" sh "$folder/job" node
 }

@@ -1,8 +1,8 @@
 # One round trip. Takes node_format, job_format and most_detailed, and with_site and with_ended.
 
 controller() {
-  ask partitions scontrol -a -o show partition || case $said in *ermission*) ;; *) return ;; esac
-  case $said in '') ask shown scontrol -o show partition ;; esac
+  if ask partitions scontrol -a -o show partition; then ask shown scontrol -o show partition
+  else case $said in *ermission*) ;; *) return ;; esac; fi
   ask reservations scontrol -o show reservation
   # Jobs before nodes: one that starts in between then shows as cards in use, and not as a job without any.
   if ask jobs squeue -h -a -t all -O "$job_format" | awk -v most="$most_detailed" '{ print } END { exit (NR > most) }'
@@ -22,6 +22,8 @@ login() {
   section runtimes
   ! timeout -k 1 "$accounts_seconds" srun --help 2>/dev/null | grep -q -e --container-image || echo pyxis
   for name in apptainer singularity; do ! command -v "$name" >/dev/null || echo "$name"; done
+  section kept_memory # sinfo counts it as free.
+  timeout -k 1 "$accounts_seconds" scontrol -a -o show node 2>/dev/null | grep -aF ' MemSpecLimit='
 }
 
 accounts() { _section=$1; shift; ask "$_section" timeout -k 1 "$accounts_seconds" sacctmgr -nP show "$@"; }

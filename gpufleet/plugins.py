@@ -87,6 +87,10 @@ def choose_providers(plugins: Plugins, config: Config, selection: Selection) -> 
         chosen = [_configure(plugins, name, entry) for name, entry in config.providers.items()]
         if selection.contexts or selection.all_contexts:
             chosen = _swap_contexts(plugins, chosen, selection)
+        for name in plugins.types if config.store else ():
+            plugin = plugins.get(name)
+            if isinstance(plugin, Plugin) and plugin.with_team and all(one.type != name for one in chosen):
+                chosen += _discover(plugins, name, selection, {})
     return _only(selection.names, _with_unique_names(chosen))
 
 

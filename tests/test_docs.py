@@ -20,7 +20,7 @@ CONFIG_KEYS = {"providers", "policy", "idle", "budget", "theme", "keys", "price_
 TASK_KEYS = {"resources", "run"}
 ASKING = {"launch", "down", "stop", "start", "lease", "drain"}
 # They need a real job, or last as long as it does.
-NOT_IN_THE_DEMO = {"ssh", "exec", "cp", "forward", "wait", "watch"}
+NOT_IN_THE_DEMO = {"ssh", "exec", "cp", "forward", "wait", "watch", "join", "forget"}
 
 
 class Block(NamedTuple):
@@ -88,7 +88,7 @@ def test_a_pages_commands_run_in_order(page, run, project):
         words = [word for word in words if word not in ("--follow", "--wait")]
         if arguments.command in ASKING:
             words.insert(words.index(arguments.command) + 1, "--yes")
-        if arguments.command not in NOT_IN_THE_DEMO:
+        if arguments.command not in NOT_IN_THE_DEMO and "--machine" not in words:
             run("--demo", *words, expect=4 if arguments.check else 0)
 
 

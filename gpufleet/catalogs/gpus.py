@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
+
+from gpufleet.model import Node
 
 _LONGEST_SPELLING = 6  # in words
 # Drivers report less than the marketed size: 38.6 GiB of an A100's 40.
@@ -115,6 +118,16 @@ def rate_for(model: str | None, rates: Mapping[str, float]) -> float | None:
     fitting = [name for name in rates if matches(name, model)]
     narrowest = max(fitting, key=lambda name: sum(matches(wider, name) for wider in fitting), default=None)
     return None if narrowest is None else rates[narrowest]
+
+
+def with_rates(node: Node, rates: Mapping[str, float]) -> Node:
+    """A node of several models, with each card at its own rate. Its price is known only if all are."""
+    cards = tuple(replace(it, cost_per_hour=rate_for(node.model_of(it), rates)) for it in node.cards or ())
+    prices = [card.cost_per_hour for card in cards]
+    if None in prices:
+        return replace(node, cards=cards, cost_per_hour=None, cost_source=None)
+    cost = round(sum(filter(None, prices), 0.0), 6)
+    return replace(node, cards=cards, cost_per_hour=cost, cost_source="rate")
 
 
 class MigSize(NamedTuple):

@@ -159,6 +159,8 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         return "--follow prints a job's log, so it does not go with --dry-run or --format json"
     if command == "launch" and arguments.follow and arguments.dev:
         return "--follow waits for a job's end, and a dev box has none. Use `gpufleet logs NAME --follow`"
+    if command == "launch" and arguments.machine and arguments.queue:
+        return "--machine does not go with --queue"
     if command == "forward" and arguments.stdio and (arguments.ports[1:] or ":" in arguments.ports[0]):
         return "--stdio takes one remote port, and listens on none"
     if command == "doctor" and not arguments.trial and (arguments.yes or arguments.max_price):

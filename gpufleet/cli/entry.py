@@ -34,7 +34,7 @@ _FLEET_COMMANDS = {
     "doctor": "doctor:doctor",
 }
 # These take only the arguments, and work whatever state the config is in.
-_PLAIN_COMMANDS = {"init": "init:init", "completion": "completion:completion"}
+_PLAIN_COMMANDS = {"init": "init:init", "completion": "completion:completion", "join": "join:join"}
 # With Python's 700, a listing of 10,000 pods sets off one full collection after another, and a key can too.
 _ALLOCATIONS_PER_COLLECTION = 50_000
 

@@ -175,6 +175,12 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
     watch = command("watch", "record, enforce and alert for a team, with no screen")
     watch.add_argument("--textfile", metavar="FILE", help="keep Prometheus metrics in this file")
 
+    add = command("join", "offer this machine through a bastion that cannot reach it").add_argument
+    add("bastion", metavar="BASTION", help="a host that you can ssh to")
+    add("--name", dest="machine", metavar="N", help="what to call this machine (default: its host name)")
+    add("--port", type=_count, default=22, metavar="N", help="of this machine's sshd (default: 22)")
+    add("--heartbeat", type=_seconds, default=15, metavar="SECONDS", help="how often to report (default: 15)")
+
     command("history", "list what was launched and torn down, and its estimated cost")
     events = _with_a_period(command("events", "list what was done and what happened"), "12h")
     events.add_argument(
@@ -225,6 +231,7 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     add("--no-rent", action="store_true", help="use only your own GPUs, and queue if they are busy")
     add("--spot", action="store_true", help="prefer spot capacity, as use_spot does")
     add("--queue", metavar="Q", help="the scheduler's queue or partition")
+    add("--machine", metavar="M", help="a machine that has joined; no other launch goes to one")
     add("--wait", action="store_true", help="wait for capacity")
     add("-f", "--follow", action="store_true", help="then print its log, and exit as `wait` does")
     add("--dry-run", action="store_true", help="show the candidates and the request, and send nothing")

@@ -116,7 +116,11 @@ def _request(arguments: Namespace) -> LaunchRequest:
         image=arguments.image,
         env=arguments.env,
         secrets=arguments.secret,
-        provider=arguments.provider[0] if len(arguments.provider) == 1 else None,
+        provider="joined"
+        if arguments.machine
+        else arguments.provider[0]
+        if len(arguments.provider) == 1
+        else None,
         max_price=arguments.max_price,
         lease=arguments.lease,
         idle=arguments.idle,
@@ -124,7 +128,7 @@ def _request(arguments: Namespace) -> LaunchRequest:
         command=arguments.program,
         no_rent=arguments.no_rent,
         spot=arguments.spot,
-        queue=arguments.queue,
+        queue=arguments.machine or arguments.queue,
         dev=arguments.dev,
         outputs=arguments.output,
         volumes=arguments.volume,

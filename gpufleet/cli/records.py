@@ -95,7 +95,7 @@ def _providers(snapshot: Snapshot) -> Iterator[Gauge]:
 
 def _hardware(fleet: Sequence[Node]) -> Iterator[Gauge]:
     kinds: dict[tuple[str, str | None], list[Node]] = {}
-    for node in fleet:
+    for node in (part for whole in fleet for part in whole.by_model):
         kinds.setdefault((node.provider, node.gpu_model), []).append(node)
     cards: list[tuple[_Labels, float]] = []
     reserved, unpriced, uncounted, costs = [], [], [], []
@@ -120,7 +120,7 @@ def _hardware(fleet: Sequence[Node]) -> Iterator[Gauge]:
 def _known_fits(nodes: Sequence[Node]) -> dict[str | None, int]:
     """Without the models of which more might fit, on cards whose holders cannot be read."""
     fits = largest_fit(nodes)
-    unread = (node for node in nodes if node.counts.unknown and node.takes_jobs)
+    unread = (it for node in nodes for it in node.by_model if it.counts.unknown and it.takes_jobs)
     in_doubt = {it.gpu_model for it in unread if it.counts.free + it.counts.unknown > fits[it.gpu_model]}
     return {model: gpus for model, gpus in fits.items() if model not in in_doubt}
 

@@ -191,5 +191,6 @@ def _findings(provider: ProviderState, nodes: Sequence[Node]) -> Iterator[str]:
     elif aliases := sum(any(it.startswith(f"{provider.name}/") for it in node.aliases) for node in nodes):
         yield f"{counted(aliases, 'machine')} of it: shown once, under another provider"
     own = (node for node in nodes if node.provider == provider.name and not node.rented)
-    if unpriced := sorted({it.gpu_model for it in own if it.gpu_model and it.cost_per_hour is None}):
+    parts = (part for node in own for part in node.by_model)
+    if unpriced := sorted({it.gpu_model for it in parts if it.gpu_model and it.cost_per_hour is None}):
         yield f"Spend leaves out {', '.join(unpriced)}, with no entry in `rates` (USD per GPU-hour)"

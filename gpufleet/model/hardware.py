@@ -1,8 +1,11 @@
 """Machines and their cards. Throughout the model, None means unknown and money is in US dollars."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from gpufleet.model.record import Record, cached, node_id, volume_id
 
@@ -27,6 +30,7 @@ class Gpu(Record, frozen=True, kw_only=True):
     uuid: str | None = None
     fault: str | None = None
     reserved: bool = False  # it is unavailable but healthy: cordoned, tainted or split
+    cost_per_hour: float | None = None  # its rate, only on a node with several models
 
 
 def cards(
@@ -160,6 +164,48 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
 
     def model_of(self, card: Gpu) -> str | None:
         return card.model or self.gpu_model
+
+    @cached
+    def is_mixed(self) -> bool:
+        return not {card.model for card in self.cards or ()} <= {None, self.gpu_model}
+
+    @property
+    def by_model(self) -> Sequence["Node"]:
+        """The node once for each model, with only those cards."""
+        return self._parts if self.is_mixed else (self,)
+
+    @cached
+    def _parts(self) -> Sequence["Node"]:
+        groups: dict[str | None, list[Gpu]] = {}
+        for card in self.cards or ():
+            groups.setdefault(self.model_of(card), []).append(card)
+        return tuple(map(self.with_only, groups.values()))
+
+    def with_only(self, cards: Iterable[Gpu]) -> "Node":
+        """As if it had just these of its cards, at their share of its price."""
+        kept = tuple(cards)
+        models = Counter(map(self.model_of, kept))
+        model = next((model for model, _ in models.most_common(1)), None)
+        prices = [self.cost_of(card) for card in kept]
+        cost = None if None in prices else round(sum(filter(None, prices), 0.0), 6)
+        kept = tuple(replace(card, model=self.model_of(card)) for card in kept)
+        return replace(self, cards=kept, gpu_model=model, cost_per_hour=cost)
+
+    def held_by(self, job_id: str) -> "Node":
+        """A node whose model and price per GPU are those of this job's cards."""
+        own = [card for card in self.cards or () if job_id in card.jobs] if self.is_mixed else None
+        return self.with_only(own) if own else self
+
+    def cost_of(self, card: Gpu) -> float | None:
+        """Per hour. The node's price is split by the cards' own rates, or else evenly."""
+        if not self.is_mixed:
+            return self.cost_per_gpu_hour
+        if self.cost_per_hour is None:
+            return card.cost_per_hour
+        rates = [it.cost_per_hour for it in self.cards or ()]
+        if None in rates or not (whole := sum(filter(None, rates))):
+            return self.cost_per_gpu_hour
+        return self.cost_per_hour * (card.cost_per_hour or 0) / whole
 
 
 class Volume(Record, frozen=True, kw_only=True):

@@ -57,6 +57,7 @@ class Pool(Record, frozen=True, kw_only=True):
     max_nodes: float | None = 1  # that one job may span: `math.inf` for any, None if only `plan` can tell
     gpus_limit: float | None = None  # its quota
     gpus_used: float | None = None  # of that quota
+    by_name: bool = False  # it takes only tasks that name its provider, and itself as their queue or region
 
     @property
     def rents(self) -> bool:

@@ -91,15 +91,19 @@ class Totals(msgspec.Struct, frozen=True, kw_only=True):
             gpus_free=cards.free,
             gpus_unavailable=cards.unavailable,
             gpus_unknown=cards.unknown,
-            gpus_unpriced=sum(counts.total * n for (counts, cost, *_), n in kinds if cost is None),
-            nodes_uncounted=sum(n for (_, _, uncounted, _), n in kinds if uncounted),
+            gpus_unpriced=sum(unpriced * n for (_, _, _, unpriced, _), n in kinds),
+            nodes_uncounted=sum(n for (_, _, uncounted, *_), n in kinds if uncounted),
             cost_per_hour=round(sum(((cost or 0.0) * n for (_, cost, *_), n in kinds), 0.0), 4),
             gpus_reserved=sum(reserved * n for (*_, reserved), n in kinds),
         )
 
 
-def _summary(node: Node) -> tuple[CardCounts, float | None, bool, int]:
-    return node.counts, node.cost_per_hour, node.cards is None, node.gpus_reserved
+def _summary(node: Node) -> tuple[CardCounts, float | None, bool, int, int]:
+    cost, unpriced = node.cost_per_hour, 0
+    if cost is None:  # Some of its models may have a price.
+        cost = sum(part.cost_per_hour or 0 for part in node.by_model)
+        unpriced = sum(part.counts.total for part in node.by_model if part.cost_per_hour is None)
+    return node.counts, cost, node.cards is None, unpriced, node.gpus_reserved
 
 
 class User(msgspec.Struct, frozen=True):
@@ -208,9 +212,9 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         for replica in job.replicas:
             if replica.gpus:
                 node = self.find_node(replica.node or "")
-                if node is None or node.cost_per_gpu_hour is None:
+                if (rate := node.held_by(job.id).cost_per_gpu_hour if node else None) is None:
                     return None
-                cost += replica.gpus * node.cost_per_gpu_hour
+                cost += replica.gpus * rate
         return None if job.gpus is None and not job.gpus_held and not job.finished else cost
 
 

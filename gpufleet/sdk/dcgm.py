@@ -5,15 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from enum import StrEnum
-from typing import NamedTuple
 
 import msgspec
 
-from gpufleet.catalogs.gpus import mig_size
+from gpufleet.catalogs.gpus import mig_size, spec
 from gpufleet.deadline import Deadline
 from gpufleet.errors import ProviderError
 from gpufleet.model import Node, Reading
+from gpufleet.sdk.amd_exporter import AMD_METRICS, is_amd_metric, with_amd_translated
+from gpufleet.sdk.gpu_samples import FAULT, Metric, Sample
 from gpufleet.sdk.http import Client, Request, Server
 from gpufleet.sdk.xids import describe_xid, is_fatal_xid
 from gpufleet.threads import in_parallel
@@ -39,25 +39,6 @@ _SOURCE_LABELS = ("kubernetes_node", "node", "nodename", "Hostname", "hostname",
 _PROMETHEUS_FIX = "Check `prometheus_url`: it is the address that /api/v1/query is added to."
 
 
-class Metric(StrEnum):
-    UTILISATION = "DCGM_FI_DEV_GPU_UTIL"
-    ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
-    MEMORY_USED = "DCGM_FI_DEV_FB_USED"
-    MEMORY_FREE = "DCGM_FI_DEV_FB_FREE"
-    MEMORY_RESERVED = "DCGM_FI_DEV_FB_RESERVED"
-    TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
-    POWER = "DCGM_FI_DEV_POWER_USAGE"
-    LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
-    LAST_XID_RENAMED = "DCGM_FI_DEV_XID_ERROR"
-    REMAP_FAILURE = "DCGM_FI_DEV_ROW_REMAP_FAILURE"
-
-
-class Sample(NamedTuple):
-    metric: str
-    labels: Mapping[str, str]
-    value: float
-
-
 def by_card(node: Node, samples: Iterable[Sample]) -> dict[int, list[Sample]]:
     by_uuid = {card.uuid: card.index for card in node.cards or () if card.uuid}
     by_number = {str(card.index): card.index for card in node.cards or ()}
@@ -65,7 +46,9 @@ def by_card(node: Node, samples: Iterable[Sample]) -> dict[int, list[Sample]]:
     for sample in samples:
         labels = sample.labels
         uuid = labels.get("UUID") or labels.get("uuid") or ""
-        index = by_uuid.get(uuid) if by_uuid else by_number.get(labels.get("gpu", ""))
+        index = (
+            by_uuid.get(uuid) if by_uuid and "gpu_id" not in labels else by_number.get(labels.get("gpu", ""))
+        )
         if index is not None:
             found.setdefault(index, []).append(sample)
     return found
@@ -108,7 +91,9 @@ def card_fault(samples: Sequence[Sample]) -> str | None:
         for xid in _values(samples, metric).values():
             if is_fatal_xid(int(xid)):
                 return describe_xid(int(xid))
-    return "row remapping failed" if any(_values(samples, Metric.REMAP_FAILURE).values()) else None
+    if any(_values(samples, Metric.REMAP_FAILURE).values()):
+        return "row remapping failed"
+    return next((sample.labels[FAULT] for sample in samples if sample.metric == FAULT), None)
 
 
 def _total(samples: Sequence[Sample], metric: str) -> float | None:
@@ -146,15 +131,17 @@ class _Reply(msgspec.Struct):
     data: _Result
 
 
-def samples_by_node(url: str, names: Mapping[str, str], deadline: Deadline) -> dict[str, list[Sample]]:
-    """`names` maps what a series may call a node to its key.
+def samples_by_node(
+    url: str, names: Mapping[str, str], deadline: Deadline, nodes: Iterable[Node] = ()
+) -> dict[str, list[Sample]]:
+    """`names` maps what a series may call a node to its key. AMD's metrics are read if `nodes` may have them.
 
     One query a metric, for all nodes: Google's managed Prometheus refuses a pattern of names.
     """
     server = Server(url, name="Prometheus", network_fix=_PROMETHEUS_FIX)
 
-    def query(metric: Metric) -> list[tuple[Metric, _Series]]:
-        request = Request("GET", "/api/v1/query", {"query": metric.value}, silence=QUERY_SECONDS)
+    def query(metric: str) -> list[tuple[str, _Series]]:
+        request = Request("GET", "/api/v1/query", {"query": metric}, silence=QUERY_SECONDS)
         body = client.fetch(request, deadline, MAX_REPLY_BYTES).body
         try:
             result = msgspec.json.decode(body, type=_Reply).data.result
@@ -163,10 +150,15 @@ def samples_by_node(url: str, names: Mapping[str, str], deadline: Deadline) -> d
             raise ProviderError(cause, _PROMETHEUS_FIX) from None
         return [(metric, series) for series in result if series.metric.get("__name__", metric) == metric]
 
+    metrics = [metric.value for metric in Metric]
+    if any(node.cards and (not (card := spec(node.gpu_model)) or card.vendor == "AMD") for node in nodes):
+        metrics += [prefix + name for prefix in ("", "amd_") for name in AMD_METRICS]
     with closing(Client(server)) as client:
-        found = [it for result in in_parallel(query, Metric, QUERIES_AT_ONCE) for it in result]
-    if not any(metric in (Metric.UTILISATION, Metric.ENGINE_ACTIVE) for metric, _ in found):
-        raise ProviderError(f"{server} has no {Metric.UTILISATION}", "Have it scrape dcgm-exporter.")
+        found = [it for result in in_parallel(query, metrics, QUERIES_AT_ONCE) for it in result]
+    if not any(it in (Metric.UTILISATION, Metric.ENGINE_ACTIVE) or is_amd_metric(it) for it, _ in found):
+        raise ProviderError(
+            f"{server} has no {Metric.UTILISATION}", "Have it scrape dcgm-exporter, or AMD's exporter."
+        )
     by_node: defaultdict[str, list[Sample]] = defaultdict(list)
     for metric, series in found:
         labels = series.metric
@@ -178,4 +170,4 @@ def samples_by_node(url: str, names: Mapping[str, str], deadline: Deadline) -> d
     if not by_node and names:
         fix = f"Each series must name its node in one of these labels: {', '.join(_SOURCE_LABELS[:5])}."
         raise ProviderError(f"No series of {server} is about a node of this cluster", fix)
-    return by_node
+    return {name: with_amd_translated(samples) for name, samples in by_node.items()}

@@ -52,6 +52,7 @@ class Plugin(Generic[SettingsT]):
     takes_contexts: bool = False  # --context and --all-contexts choose its providers, through `discover`
     schedules: bool = False  # it places jobs on machines that other providers may list too
     has_labels: bool = False  # users can label its rows, so an idle rule may test labels
+    with_team: bool = False  # discovered also beside configured providers, where the config has `team.store`
     simulated: bool = False  # discovered under --demo, and only there
     experimental: bool = False
     type_checked: bool = False  # the types in its rows are taken on trust, which saves time on thousands

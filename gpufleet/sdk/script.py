@@ -151,14 +151,24 @@ place() {
 }
 """
 
+# Installers append to ~/.bashrc, below the line that ends it unless the shell is interactive, so that line is
+# disarmed. What follows it was written for a person: it may not end the job, or change its folder or cards.
+_READ_BASHRC = (
+    "if [ -r ~/.bashrc ]; then "
+    "_rc=$(<~/.bashrc) _kept=$(declare -p PWD {names} 2>/dev/null); "
+    """_rc=${{_rc/'case $- in'/case i in}} _rc=${{_rc/'$- != *i*'/i != *i*}}; """
+    """_rc=${{_rc/'-z "$PS1"'/-z i}}; """
+    'exec() {{ :; }}; exit() {{ :; }}; . <(printf "%s\\n" "$_rc"); unset -f exec exit; '
+    'eval "$_kept"; cd "$PWD"; unset _rc _kept; fi; '
+    '[ "$(type -t conda)" != file ] || . "$(conda info --base)/etc/profile.d/conda.sh"; '
+)
+_PINNING = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
 # One line, so that errors give the task's own line numbers. The trap makes the shell outlast a command
 # that is saving its state.
 _CHOOSE_SHELL = """\
 _shell=sh _prelude='trap exit TERM; '
-if command -v bash >/dev/null; then
-  _shell=bash _prelude='[ ! -f ~/.bashrc ] || . ~/.bashrc; \
-[ "$(type -t conda)" != file ] || . "$(conda info --base)/etc/profile.d/conda.sh"; '$_prelude
-fi
+if command -v bash >/dev/null; then _shell=bash _prelude={bash_prelude}$_prelude; fi
 """
 
 
@@ -271,7 +281,12 @@ def _destination(path: str) -> str:
 
 def _steps(task: Task) -> Iterator[str]:
     if task.setup or not task.command:
-        yield _CHOOSE_SHELL
+        # A search path is there to be added to.
+        own = (
+            name for name in (*task.env, *task.secrets) if name.isidentifier() and not name.endswith("PATH")
+        )
+        prelude = _READ_BASHRC.format(names=" ".join([*_PINNING, *own]))
+        yield _CHOOSE_SHELL.format(bash_prelude=shlex.quote(prelude))
     if task.setup:
         yield f'{_in_shell(task.setup, "setup")} || fail "setup failed with exit code $_status" "$_status"\n'
     if task.dev:

@@ -60,7 +60,7 @@ def fits_now(nodes: Iterable[Node], demand: Demand) -> bool | None:
 def largest_fit(nodes: Iterable[Node]) -> dict[str | None, int]:
     """By model, the most GPUs that one job could have on one owned node now."""
     largest: dict[str | None, int] = {}
-    for node in nodes:
+    for node in (part for whole in nodes for part in whole.by_model):
         if node.cards and node.takes_jobs:
             stranded = node.unfit or (node.room is not None and _is_exhausted(node.room))
             free = 0 if stranded else node.counts.free
@@ -77,6 +77,13 @@ def supply(node: Node, demand: Demand) -> Supply:
             total=sum(kind.total for kind in kinds),
             free=sum(kind.total - kind.used for kind in kinds if kind.used is not None),
             unknown=sum(kind.total for kind in kinds if kind.used is None),
+        )
+    if node.is_mixed and not node.any_card:  # A replica gets cards of one model.
+        parts = [supply(it, demand) for it in node.by_model if matches(demand.gpu_model, it.gpu_model)]
+        return max(
+            parts,
+            key=lambda it: ((it.total or 0) >= demand.gpus, it.free, it.unknown, it.total or 0),
+            default=Supply(0, 0),
         )
     return Supply(None if node.cards is None else len(node.cards), node.counts.free, node.counts.unknown)
 
@@ -96,13 +103,17 @@ def _barrier(node: Node, demand: Demand, units: Supply) -> Shortfall | None:
     objection = demand.constraints.objection(node) if demand.constraints else None
     # A job's own rules have the last word: its model is only read from them, and they may waive a cordon.
     welcome = demand.constraints is not None and objection is None
-    if demand.gpus and not welcome and not matches(demand.gpu_model, node.gpu_model):
+    if demand.gpus and not welcome and not _has_model(node, demand.gpu_model):
         return Shortfall("model", "offers no such GPU")
     if node.status != "ready" and not (welcome and node.status == "cordoned"):
         return Shortfall("status", f"is {node.status}")
     if node.unfit and demand.gpus:
         return Shortfall("fault", f"is faulty: {node.unfit}")
     return Shortfall("rules", objection) if objection else None
+
+
+def _has_model(node: Node, model: str | None) -> bool:
+    return any(matches(model, part.gpu_model) for part in node.by_model)
 
 
 def _lack_of_room(room: Room, demand: Demand) -> Shortfall | None:

@@ -1,12 +1,29 @@
 """Whether a node or an offer is what a task asks for, free or not."""
 
+from collections.abc import Iterator
+
 from gpufleet.catalogs.gpus import matches, spec
 from gpufleet.model import Node, Offer, Task
 
 _LEAST_MEMORY_SHARE = 0.93  # An "80 GB" card reports 79.6 GiB, and a "24 GB" one 22.5.
 
 
-def could_hold(node: Node, task: Task, *, in_slices: bool) -> bool:
+def suitable_parts(node: Node, task: Task, *, in_slices: bool) -> Iterator[Node]:
+    """The node once for each model of which it has enough, with only the cards that the task could use."""
+    if task.gpus and node.any_card and node.is_mixed:
+        is_safe = all(is_right_card(task, node.model_of(card), card.memory_gib) for card in node.cards or ())
+        yield from [node] * (is_safe and _could_hold(node, task, in_slices))
+        return
+    for part in node.by_model if task.gpus else (node,):
+        cards = part.cards or ()
+        if task.gpus and task.gpu_memory_gib and not node.any_card:
+            large = [card for card in cards if is_right_card(task, part.gpu_model, card.memory_gib)]
+            part = part.with_only(large) if 0 < len(large) < len(cards) else part
+        if _could_hold(part, task, in_slices):
+            yield part
+
+
+def _could_hold(node: Node, task: Task, in_slices: bool) -> bool:
     if task.instance_type and (node.instance_type or "").lower() != task.instance_type.lower():
         return False
     if not task.gpus:

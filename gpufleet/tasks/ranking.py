@@ -12,7 +12,7 @@ from gpufleet.catalogs.gpus import matches
 from gpufleet.errors import FleetError, TimedOut, explain
 from gpufleet.model import OWNED_TIER, Demand, Node, Offer, Plan, Pool, ProviderState, Snapshot, Task
 from gpufleet.tasks.fit import fits_now, free_units
-from gpufleet.tasks.matching import card_memory, could_hold, is_big_enough, is_right_card, is_where_asked
+from gpufleet.tasks.matching import card_memory, is_big_enough, is_right_card, is_where_asked, suitable_parts
 from gpufleet.tasks.policy import Policy
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, describe_gpus, plain
@@ -136,7 +136,7 @@ class _Search:
             self._reasons.append(reason)
             return []
         pools = self._provider.pools
-        named = [pool for pool in pools if pool.name == task.queue]
+        named = [pool for pool in pools if _names(task, pool)]
         return [candidate for pool in named or pools for candidate in self._in_pool(task, pool)]
 
     def _in_pool(self, task: Task, pool: Pool) -> list[Candidate]:
@@ -176,6 +176,11 @@ class _Search:
         return None if provider.can_launch else "cannot launch"
 
     def _pool_objection(self, task: Task, pool: Pool) -> str | None:
+        # With its provider, or a machine could be called as another provider's queue or region is.
+        if pool.by_name and not (task.infra and _names(task, pool)):
+            return (
+                f"it takes only launches that name a machine, as in --machine {self._provider.pools[0].name}"
+            )
         if pool.rents and not self._may_rent:
             return "it would be rented, which --no-rent rules out"
         if pool.rents and self._provider.offers_error:
@@ -234,8 +239,8 @@ class _Search:
             return
         groups: dict[str | None, list[Node]] = {}
         for node in self._nodes_of(pool):
-            if could_hold(node, task, in_slices=pool.shares):
-                groups.setdefault(node.gpu_model if gpus else None, []).append(node)
+            for part in suitable_parts(node, task, in_slices=pool.shares):
+                groups.setdefault(part.gpu_model if gpus else None, []).append(part)
         for addable in pool.grows if gpus else ():
             # A pool that is said to add `H100` is taken to add the variant that is asked for.
             model = task.gpu_model if _is_narrower(task.gpu_model, addable) else addable
@@ -284,6 +289,10 @@ def _fitted(
         fits, stock = None, ADDS_NODES
     outlooks: dict[bool | None, Outlook] = {True: "now", None: "maybe", False: _full(pool)}
     return Candidate(task=task, offer=replace(offer, available=fits, stock=stock), outlook=outlooks[fits])
+
+
+def _names(task: Task, pool: Pool) -> bool:
+    return pool.name == (task.queue or (task.region if pool.by_name else None))
 
 
 def _is_narrower(asked: str | None, model: str) -> bool:

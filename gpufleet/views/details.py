@@ -73,7 +73,8 @@ def _card_counts(node: Node) -> Cell:
         return figures.UNKNOWN if node.cards is None else cell("none")
     states = zip(figures.CARD_STATES.items(), figures.shown_counts(node), strict=True)
     counts = joined((cell(f"{count} {state}", mark.tone) for (state, mark), count in states if count), ", ")
-    return cell(f"{node.counts.total} × {node.gpu_model or '?'}  ") + counts
+    kinds = ", ".join(f"{part.counts.total} × {part.gpu_model or '?'}" for part in node.by_model)
+    return cell(f"{kinds}  ") + counts
 
 
 def _set_by(target: Target, context: ViewContext) -> Cell:

@@ -68,7 +68,10 @@ class Group(NamedTuple):
     def inside(self) -> View[Any]:
         key, name = self.key, self.name
         if key in BY_HARDWARE:
-            return nodes.VIEW.only(name, lambda node, _: _hardware_group(node, key, node.gpu_model) == name)
+            return nodes.VIEW.only(
+                name,
+                lambda node, _: any(_hardware_group(node, key, it.gpu_model) == name for it in node.by_model),
+            )
         if name in (NOT_HELD, UNREADABLE):
             return nodes.VIEW.only(name, lambda it, _: it.takes_jobs and it.counts.used < it.counts.total)
         if not self.jobs:
@@ -111,8 +114,10 @@ def _held_after(held: dict[str, float], changes: list[tuple[Job | None, Job | No
 
 
 def _add_hardware(sums: _ByName, key: str, node: Node) -> None:
-    for model, state, count in nodes.kinds_of_card(node):
-        sums[_hardware_group(node, key, model)].add_cards(count, node.cost_per_gpu_hour, used=state == "used")
+    for part in node.by_model:
+        for model, state, count in nodes.kinds_of_card(part):
+            group = sums[_hardware_group(node, key, model)]
+            group.add_cards(count, part.cost_per_gpu_hour, used=state == "used")
     for card in (node.cards or ()) if node.load is not None else ():
         sums[_hardware_group(node, key, card.model or node.gpu_model)].add_load(card.load, 1)
     if not node.cards and node.cost_per_hour:
@@ -126,10 +131,19 @@ def _add_unheld(sums: _ByName, key: str, node: Node, held: float) -> None:
     else:
         group = sums[UNREADABLE if node.counts.unknown else NOT_HELD]
     if (left := round(node.counts.total - held, DECIMALS)) > 0:
-        group.add_cards(left, node.cost_per_gpu_hour, used=whole and node.counts.used > 0)
+        for cards, rate in _unheld(node, left):
+            group.add_cards(cards, rate, used=whole and node.counts.used > 0)
         group.add_load(node.load if whole else None, left)
     elif not node.cards and node.cost_per_hour:
         group.add_cost(node.cost_per_hour)
+
+
+def _unheld(node: Node, left: float) -> list[tuple[float, float | None]]:
+    """So many cards, at each price."""
+    spare = [card for card in node.cards or () if not card.jobs] if node.is_mixed else None
+    if not spare:
+        return [(left, node.cost_per_gpu_hour)]
+    return [(left / len(spare), node.cost_of(card)) for card in spare]
 
 
 def _add_held(group: _Sums, job: Job, context: ViewContext, held: Mapping[str, float]) -> None:
@@ -144,7 +158,7 @@ def _add_held(group: _Sums, job: Job, context: ViewContext, held: Mapping[str, f
             # Processes can share a card, and each then claims all of it.
             claims, cards = held.get(node.id, 0), len(node.cards)
             share = replica.gpus * (1 if claims <= cards else cards / claims)
-            group.add_cards(share, node.cost_per_gpu_hour, used=True)
+            group.add_cards(share, node.held_by(job.id).cost_per_gpu_hour, used=True)
         elif replica.gpus:
             group.add_cards(replica.gpus, None, used=True)
 

@@ -89,6 +89,8 @@ def lease_of(node: Node, context: ViewContext) -> Cell:
 
 
 def _model(node: Node, context: ViewContext) -> Cell:
+    if node.is_mixed:
+        return figures.known(node.gpu_model) + cell(f" +{len(node.by_model) - 1}", "muted")
     return figures.known(node.gpu_model) if node.has_gpus else figures.NOTHING
 
 

@@ -6,10 +6,12 @@ command run on it sees and signals only that host's processes.
 
 import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 from tests.lab.image import build_image
@@ -25,6 +27,7 @@ _BOOT = """
 set -e
 mount -t tmpfs -o mode=755 run /run && mkdir /run/sshd && cp -r cdi /run/cdi
 mount -t tmpfs shm /dev/shm
+[ -z "$2" ] || ip link set lo up
 mount --bind passwd /etc/passwd
 if [ -d /var/lib/containers ]; then mount -t tmpfs containers /var/lib/containers; fi
 while :; do
@@ -39,8 +42,9 @@ def new_key(path, passphrase=""):
 
 
 class Host:
-    def __init__(self, name, gpus):
+    def __init__(self, name, gpus, own_network=False):
         self.name = name
+        self._network = ["--net"] * own_network
         # Not below pytest's folder, which only root may enter.
         self.folder = Path(tempfile.mkdtemp(prefix="gpufleet-host-", dir="/tmp"))
         self.folder.chmod(0o755)
@@ -92,8 +96,48 @@ class Host:
 
     def entering(self):
         """What to put before a command to run it on this host."""
-        init = Path(f"/proc/{self._boot.pid}/task/{self._boot.pid}/children").read_text().split()[0]
-        return ["nsenter", "-t", init, "-m", "-p"]
+        return ["nsenter", "-t", self._init, "-m", "-p", *self._network]
+
+    @property
+    def _init(self):
+        return wait_for(Path(f"/proc/{self._boot.pid}/task/{self._boot.pid}/children").read_text).split()[0]
+
+    def wire_to(self, server, address, own_address):
+        """Both have their own network. `server` takes ssh at `address`; this host, on loopback alone."""
+        link = f"ip link add uplink netns {self._init} type veth peer name {self.name} netns {server._init}"
+        subprocess.run(link.split(), env={"PATH": SYSTEM_PATH}, check=True)
+        self.run(f"ip address add {own_address}/30 dev uplink && ip link set dev uplink up")
+        server.run(f"ip address add {address}/30 dev {self.name} && ip link set dev {self.name} up")
+        server.configure_sshd(f"ListenAddress {address}:{server.port}")
+
+    def configure_sshd(self, line):
+        self.go_silent()
+        with (self.folder / "sshd_config").open("a") as file:
+            file.write(f"{line}\n")
+        self.come_back()
+
+    def add_files(self, files):
+        """Below /dev, /sys or /proc/driver, on this host alone. In /dev they are copies of /dev/null."""
+        if any(path.startswith("/dev/") for path in files):
+            self.run(
+                "mkdir /run/dev && mount -t tmpfs -o mode=755 dev /run/dev && cd /run/dev && mkdir pts shm"
+                " && cp -a /dev/null /dev/zero /dev/full /dev/tty /dev/*random /dev/ptmx /dev/fd /dev/std* ."
+                " && mount --bind /dev/pts pts && mount --bind /dev/shm shm && mount --rbind /run/dev /dev"
+            )
+        for top in ("/sys/class", "/sys/bus", "/proc/driver"):
+            if any(path.startswith(top) for path in files):
+                self.run(f"mount -t tmpfs -o mode=755 fake {top}")
+        for path, text in files.items():
+            write = "cp -a /dev/null" if path.startswith("/dev/") else f"printf %s {shlex.quote(text)} >"
+            self.run(f"mkdir -p {Path(path).parent} && {write} {path}")
+
+    def reboot(self):
+        """All its processes die at once, and its disk stays."""
+        self._boot.kill()
+        self._boot.wait()
+        wait_for(lambda: not self._answers(), "sshd to end")
+        self.start()
+        self.run(f"echo {uuid.uuid4()} >/run/id; mount --bind /run/id /proc/sys/kernel/random/boot_id")
 
     def run(self, command):
         """A shell command's output, as root on this host, without ssh."""
@@ -123,10 +167,10 @@ class Host:
 
     def start(self):
         sshd = shutil.which("sshd", path=SYSTEM_PATH)
-        isolated = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        isolated = ["unshare", *self._network, "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         with (self.folder / "sshd.log").open("w") as log:
             self._boot = subprocess.Popen(
-                [*isolated, "sh", "-c", _BOOT, "boot", sshd],
+                [*isolated, "sh", "-c", _BOOT, "boot", sshd, *self._network],
                 cwd=self.folder,
                 env={"PATH": SYSTEM_PATH},
                 stdin=subprocess.DEVNULL,
@@ -156,6 +200,19 @@ class Host:
         return pids
 
     def _answers(self):
+        if self._network:
+            scan = [
+                "nsenter",
+                "-t",
+                self._init,
+                "--net",
+                "ssh-keyscan",
+                "-t",
+                "ed25519",
+                "-p",
+                str(self.port),
+            ]
+            return b"ssh-ed25519" in subprocess.run([*scan, "127.0.0.1"], capture_output=True).stdout
         try:
             with socket.create_connection(("127.0.0.1", self.port), timeout=30) as connection:
                 return connection.recv(4) == b"SSH-"
@@ -227,9 +284,9 @@ class Hosts:
         self._listeners = []
         self._save()
 
-    def start(self, name="gpu-01", gpus=4, *, behind=None, image=False):
+    def start(self, name="gpu-01", gpus=4, *, behind=None, image=False, own_network=False):
         """A host that `ssh NAME` logs in to as root, through the jump host `behind` if there is one."""
-        host = self._new(name, gpus, image)
+        host = self._new(name, gpus, image, own_network)
         host.authorize(self.key.with_suffix(".pub").read_text())
         with self.known_hosts.open("a") as file:
             file.write(f"[127.0.0.1]:{host.port} {host.public_host_key}")
@@ -268,8 +325,8 @@ class Hosts:
         for listener in self._listeners:
             listener.close()
 
-    def _new(self, name, gpus, image):
-        host = Host(name, gpus)
+    def _new(self, name, gpus, image, own_network=False):
+        host = Host(name, gpus, own_network)
         self._hosts.append(host)
         host.start()
         if image:

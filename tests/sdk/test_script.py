@@ -118,6 +118,32 @@ def test_scripts_run_under_bash_where_there_is_one_and_read_its_startup_file(ima
     assert result.stdout.strip() == ("bash hello" if image.shell == "bash" else "")
 
 
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "case $- in\n    *i*) ;;\n      *) return;;\nesac",
+        '[ -z "$PS1" ] && return',
+        "[[ $- != *i* ]] && return",
+    ],
+)
+def test_run_sees_what_setup_appends_below_the_line_that_ends_a_bashrc(tmp_path, home, guard):
+    image = Image("bash", tmp_path / "image", home)
+    (home / ".bashrc").write_text(f"{guard}\n")
+    setup = "echo 'tool() { echo found; }' >>~/.bashrc"
+    assert image.run(setup=setup, run="tool").stdout == "found\n"
+
+
+def test_a_bashrc_neither_ends_the_job_nor_changes_its_folder_cards_or_variables(tmp_path, home):
+    image = Image("bash", tmp_path / "image", home)
+    changes = "cd /; export CUDA_VISIBLE_DEVICES=7 RATE=1 PYTHONPATH=$PYTHONPATH:more"
+    (home / ".bashrc").write_text(f'[ -z "$PS1" ] && return\n{changes}\nexec sh\nexit\n')
+    env = {"CUDA_VISIBLE_DEVICES": "2", "RATE": AWKWARD, "PYTHONPATH": "own"}
+    result = image.run(
+        env=env, run='echo "$(pwd -P) $CUDA_VISIBLE_DEVICES $RATE $PYTHONPATH"; exit 3; echo on'
+    )
+    assert (result.returncode, result.stdout) == (3, f"{home}/sky_workdir 2 {AWKWARD} own:more\n")
+
+
 def test_conda_activate_works_under_bash(tmp_path, home):
     image = Image("bash", tmp_path / "image", home)
     image.add_script("conda", f"echo {tmp_path}")

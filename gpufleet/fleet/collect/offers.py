@@ -31,9 +31,12 @@ class _Spare(NamedTuple):
     memory_gib: float | None
 
 
-def _spare(node: Node) -> _Spare | None:
-    if not node.cards or not node.takes_jobs:
-        return None
+def _spares(node: Node) -> tuple[_Spare, ...]:
+    return tuple(map(_spare, node.by_model)) if node.cards and node.takes_jobs else ()
+
+
+def _spare(node: Node) -> _Spare:
+    assert node.cards
     counts, rate, memory_gib = node.counts, node.cost_per_gpu_hour, node.cards[0].memory_gib
     return _Spare(
         node.provider,
@@ -49,9 +52,10 @@ def _spare(node: Node) -> _Spare | None:
 def _owned_offers(states: Sequence[ProviderState], nodes: Rows[Node]) -> Iterator[Offer]:
     """One per provider and model, sized to the most cards that are free on one node."""
     groups: dict[tuple[str, str | None], dict[_Spare, int]] = {}
-    for spare, count in nodes.tally(_spare).items():
-        if spare:
-            groups.setdefault((spare.provider, spare.model), {})[spare] = count
+    for spares, count in nodes.tally(_spares).items():
+        for spare in spares:
+            group = groups.setdefault((spare.provider, spare.model), {})
+            group[spare] = group.get(spare, 0) + count
     by_name = {state.name: state for state in states}
     for (provider, model), group in groups.items():
         roomiest, state = max(group, key=lambda spare: spare.free), by_name[provider]

@@ -91,8 +91,7 @@ def waste_of_whole(subject: Target | Volume) -> Waste:
 
 
 def waste_of_cards(node: Node, cards: Iterable[Gpu]) -> Waste:
-    rate = node.cost_per_gpu_hour
-    return {(node.id, card.index): rate for card in cards} if rate else {}
+    return {(node.id, card.index): rate for card in cards if (rate := node.cost_of(card))}
 
 
 def waste_of_replicas(snapshot: Snapshot, job: Job, replicas: Iterable[Replica]) -> Waste:
@@ -104,7 +103,7 @@ def waste_of_replicas(snapshot: Snapshot, job: Job, replicas: Iterable[Replica])
         held[replica.node] = held.get(replica.node, 0) + replica.gpus
     waste: dict[tuple[str | int, ...], float] = {}
     for node in snapshot.nodes_of(job):
-        if held.get(node.id) and (rate := node.cost_per_gpu_hour):
+        if held.get(node.id) and (rate := node.held_by(job.id).cost_per_gpu_hour):
             part = held[node.id] / _held_on(node, job)
             for card in _cards_on(node, job):
                 waste[node.id, card.index, job.id] = rate * part * share_of_card(snapshot, job, node, card)

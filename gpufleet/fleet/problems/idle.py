@@ -158,7 +158,7 @@ def _problem(snapshot: Snapshot, target: Target, cards: Sequence[_IdleCard], idl
     waste: dict[tuple[str | int, ...], float] = {}
     so_far = 0.0
     for node, card, quiet in cards:
-        if (rate := node.cost_per_gpu_hour) is not None:
+        if (rate := node.cost_of(card)) is not None:
             if isinstance(target, Node):
                 waste[node.id, card.index] = rate
             else:

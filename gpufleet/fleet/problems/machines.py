@@ -58,7 +58,7 @@ def _health(snapshot: Snapshot, node: Node) -> Problem | None:
         message += f": {cause}" if cause else ""
         return _whole(snapshot, node, "unhealthy", message, "down", since)
     if faulty := [card for card in node.cards or () if card.fault]:
-        rate, cards = node.cost_per_gpu_hour, counted(len(faulty), "faulty GPU")
+        rate, cards = node.with_only(faulty).cost_per_gpu_hour, counted(len(faulty), "faulty GPU")
         cause, details = node.fault or faulty[0].fault, [f"GPU {card.index}: {card.fault}" for card in faulty]
         if node.unfit and node.status == "ready":
             details.append("gpufleet launches nothing here, but its scheduler may send other jobs.")

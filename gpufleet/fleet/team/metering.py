@@ -24,9 +24,28 @@ class Share(NamedTuple):
 
 def shares_of(node: Node, snapshot: Snapshot, source: str, launcher: str | None = None) -> Iterator[Share]:
     """`launcher` stands in for the owner of a rented machine whose vendor names none."""
-    cards = () if node.status == "stopped" else node.cards or ()
-    jobs = snapshot.shown_jobs.grouped(node_ids_of).get(node.id, ()) if cards else ()
+    if not node.cards or node.status == "stopped":
+        yield from _shares(node, [], snapshot, source, launcher)
+        return
+    jobs = snapshot.shown_jobs.grouped(node_ids_of).get(node.id, ())
     claims = [(job, sum(it.gpus for it in job.replicas if it.node == node.id)) for job in jobs]
+    for part in node.by_model:
+        here = [(job, gpus * _fraction_on(part, node, job)) for job, gpus in claims]
+        yield from _shares(part, here, snapshot, source, launcher)
+
+
+def _fraction_on(part: Node, node: Node, job: Job) -> float:
+    """Of the job's cards on the node. Where those are not known, all cards count alike."""
+    if part is node:
+        return 1
+    here, held = (sum(job.id in card.jobs for card in it.cards or ()) for it in (part, node))
+    return here / held if held else part.counts.total / node.counts.total
+
+
+def _shares(
+    node: Node, claims: list[tuple[Job, float]], snapshot: Snapshot, source: str, launcher: str | None
+) -> Iterator[Share]:
+    cards = () if node.status == "stopped" else node.cards or ()
     claimed = sum(gpus for _, gpus in claims)
     scale = min(1, len(cards) / claimed) if claimed else 0  # Processes on one card each claim all of it.
     whole, price, idle_below = not node.takes_jobs, node.cost_per_gpu_hour, snapshot.idle_below

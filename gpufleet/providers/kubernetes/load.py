@@ -1,4 +1,4 @@
-"""Load from dcgm-exporter: its samples, read from its pods or from Prometheus, as readings of cards."""
+"""Load from dcgm-exporter or AMD's exporter: samples from their pods or Prometheus, as readings of cards."""
 
 import queue
 import re
@@ -13,6 +13,7 @@ from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.providers.kubernetes.nodes.cards import GpuAssignment, Layout
 from gpufleet.providers.kubernetes.nodes.record import ListedNode
 from gpufleet.sdk import Deadline, Node, ProviderError, Reading, Rejected
+from gpufleet.sdk.amd_exporter import is_amd_metric, with_amd_translated
 from gpufleet.sdk.dcgm import Metric, Sample, by_card, card_fault, card_reading, mig_instance, samples_by_node
 from gpufleet.sdk.http import Request
 from gpufleet.sdk.text import counted, explain
@@ -33,7 +34,7 @@ _LABEL = re.compile(r'[ \t]*([a-zA-Z_][a-zA-Z0-9_]*)[ \t]*=[ \t]*"((?:[^"\\]++|\
 _ESCAPE = re.compile(r"\\(.)")
 
 NO_LOAD = ProviderError(
-    f"it serves neither {Metric.UTILISATION} nor {Metric.ENGINE_ACTIVE}",
+    f"it serves neither {Metric.UTILISATION} nor {Metric.ENGINE_ACTIVE}, nor AMD's gpu_gfx_activity",
     "Add one to the exporter's list of counters.",
 )
 
@@ -133,14 +134,14 @@ def _metrics_path(node: Node) -> str | None:
 
 def _scrape(client: Client, path: str, deadline: Deadline) -> list[Sample]:
     body = client.http.fetch(Request("GET", path, timeout=SCRAPE_SECONDS), deadline, MAX_SCRAPE_BYTES).body
-    return list(parse_samples(body.decode(errors="replace"), set(Metric)))
+    return with_amd_translated(parse_samples(body.decode(errors="replace"), set(Metric)))
 
 
 def parse_samples(text: str, wanted: Container[str]) -> Iterator[Sample]:
-    """The samples of the wanted metrics. Malformed lines are skipped."""
+    """The samples of the wanted metrics, and of AMD's. Malformed lines are skipped."""
     for line in text.split("\n"):
         name = _NAME.match(line)
-        if name and name[1] in wanted and len(line) <= MAX_LINE_CHARACTERS:
+        if name and (name[1] in wanted or is_amd_metric(name[1])) and len(line) <= MAX_LINE_CHARACTERS:
             with suppress(ValueError, IndexError):
                 yield Sample(name[1], *_labels_and_value(line, name.end()))
 
@@ -163,5 +164,7 @@ def query_prometheus(
     url: str, nodes: Sequence[Node], deadline: Deadline, all_nodes: Sequence[Node] = ()
 ) -> Iterator[tuple[Node, list[Sample]]]:
     names = {node.handle.exporter.pod: node.key for node in (*all_nodes, *nodes) if node.handle.exporter}
-    by_node = samples_by_node(url, names | {node.key: node.key for node in (*all_nodes, *nodes)}, deadline)
+    by_node = samples_by_node(
+        url, names | {node.key: node.key for node in (*all_nodes, *nodes)}, deadline, nodes
+    )
     return ((node, by_node[node.key]) for node in nodes if node.key in by_node)

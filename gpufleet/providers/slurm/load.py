@@ -38,7 +38,7 @@ def from_prometheus(
 ) -> Iterator[Reading]:
     from gpufleet.sdk import dcgm  # Its HTTP client is slow to import.
 
-    samples = dcgm.samples_by_node(url, {name: name for name in cluster.nodes}, deadline)
+    samples = dcgm.samples_by_node(url, {name: name for name in cluster.nodes}, deadline, nodes)
     for node in nodes:
         for index, some in dcgm.by_card(node, samples.get(node.key, ())).items():
             if node.key not in cluster.holdings.guessed:

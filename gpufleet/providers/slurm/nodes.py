@@ -11,7 +11,7 @@ from gpufleet.providers.slurm.gres import Layout, Use, layout_of, use_of
 from gpufleet.providers.slurm.records import JobRecord, NodeRecord, Partition, Reservation
 from gpufleet.providers.slurm.site import Site
 from gpufleet.sdk import CardState, Gpu, Node, NodeStatus, Room, Slice
-from gpufleet.sdk.catalog import rate_for, spec
+from gpufleet.sdk.catalog import rate_for, spec, with_rates
 
 _SUFFIXES = {
     "*": "not_responding",
@@ -168,6 +168,7 @@ class NodeRows:
         self._provider, self._site, self._identity = provider, site, site.identity
         self._closed = {name: site.why_closed(it) for name, it in partitions.items()}
         self._needs_reservation = {it.name for it in partitions.values() if it.fields.get("ReqResv") == "YES"}
+        self._rates = settings.rates
         self._rate = lru_cache(None)(lambda model: rate_for(model, settings.rates))
         self._hardware = lru_cache(None)(self._hardware_of)
 
@@ -197,7 +198,7 @@ class NodeRows:
         is_billed = price is not None and status != "stopped"
         is_out_of_service = state.is_drained or "down" in state.flags
         has_spare = len(use.whole) + len(use.shared) < len(state.layout.units)
-        return Node(
+        node = Node(
             provider=self._provider,
             key=record.name,
             name=record.name,
@@ -218,6 +219,7 @@ class NodeRows:
             actions=_OUT_OF_SERVICE if is_out_of_service else _IN_SERVICE,
             handle=state,
         )
+        return with_rates(node, self._rates) if status != "stopped" and node.is_mixed else node
 
     def _hardware_of(
         self, layout: Layout

@@ -1,9 +1,10 @@
 """Planning a launch, and choosing its host and cards."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
-from gpufleet.providers.ssh import SshSettings
+from gpufleet.providers.ssh import HostSettings
 from gpufleet.providers.ssh.polling import HostPoller
 from gpufleet.providers.ssh.rows import first_few
 from gpufleet.sdk import (
@@ -18,9 +19,9 @@ from gpufleet.sdk import (
     Uncertain,
     job_environment,
 )
-from gpufleet.sdk.catalog import matches
+from gpufleet.sdk.catalog import matches, spec
 from gpufleet.sdk.ssh.connection import Connection, ScriptFailed
-from gpufleet.sdk.ssh.jobs import JobSpec, check_folder_volumes, check_task, has_job, start_job
+from gpufleet.sdk.ssh.jobs import JobSpec, Queued, check_folder_volumes, check_task, has_job, start_job
 from gpufleet.sdk.ssh.probe import Card, HostInfo
 from gpufleet.sdk.text import counted
 
@@ -32,14 +33,14 @@ class _NameTaken(Rejected):
     """Applies to the whole provider, so no other host is tried."""
 
 
-def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_id: str) -> Plan:
+def plan(provider: str, settings: HostSettings, task: Task, offer: Offer, launch_id: str) -> Plan:
     warnings = (*check_task(task), *_ignored(task))
     if not has_job(task):
         raise Rejected("The task has nothing to run", "Give it a command, `run` or an image.")
     check_folder_volumes(task)
     environment = job_environment(task, launch_id=launch_id, provider=provider, region=None)
     runtimes = (settings.runtime,) if settings.runtime else ("docker", "podman")
-    spec = JobSpec(
+    job = JobSpec(
         task=task,
         launch_id=launch_id,
         environment=environment,
@@ -47,8 +48,8 @@ def plan(provider: str, settings: SshSettings, task: Task, offer: Offer, launch_
         share_log=settings.share_logs,
         mounts=task.volumes,
     )
-    request = {**spec.preview(), "gpus": math.ceil(task.gpus), "gpu_model": offer.gpu_model}
-    return Plan(task=task, offer=offer, launch_id=launch_id, request=request, warnings=warnings, handle=spec)
+    request = {**job.preview(), "gpus": math.ceil(task.gpus), "gpu_model": offer.gpu_model}
+    return Plan(task=task, offer=offer, launch_id=launch_id, request=request, warnings=warnings, handle=job)
 
 
 def start_on_a_host(
@@ -57,16 +58,36 @@ def start_on_a_host(
     poller: HostPoller,
     connect: Callable[[str], Connection],
     deadline: Deadline,
+    *,
+    may_queue: bool,
 ) -> str:
     """Start the job, and return its host. Hosts that fit at their last probe are tried first."""
 
-    def choose(info: HostInfo) -> Sequence[Card]:
+    def choose(info: HostInfo, *, or_queue: bool = False) -> Sequence[Card] | Queued:
         if _name_in_use(info, plan):
             raise _NameTaken(
                 f"A job named {plan.task.name} is already running on {plan.offer.provider}",
                 f"Choose another name with --name, or end it with `gpufleet down {plan.task.name}`.",
             )
-        return _choose_cards(info, plan.task, plan.offer.gpu_model)
+        try:
+            return _choose_cards(info, plan.task, plan.offer.gpu_model)
+        except NoCapacity:
+            if or_queue and (queued := _place_in_queue(info, plan.task, plan.offer.gpu_model)):
+                return queued
+            raise
+
+    def start(hosts: Iterable[str], *, or_queue: bool) -> str | None:
+        for name in hosts:
+            try:
+                start_job(connect(name), plan.handle, partial(choose, or_queue=or_queue), deadline)
+                return name
+            except (Uncertain, _NameTaken):
+                raise
+            except ProviderError as error:
+                refusals[name] = error
+            finally:
+                poller.request([name])
+        return None
 
     def refresh(hosts: Sequence[str]) -> None:
         with deadline.within(_REFRESH_SECONDS) as step:
@@ -75,30 +96,33 @@ def start_on_a_host(
     # A job of that name may have ended since its host was last probed.
     refresh([name for name in names if _name_in_use(poller.state(name).info, plan)])
     refusals: dict[str, ProviderError] = {}
+    every_name = names
     for probe_again in (False, True):
         if probe_again:
             refresh(names)
         spare, lacking = dict[str, int](), []
         for name in names:
             try:
-                if (info := poller.state(name).info) is None:
-                    raise NoCapacity("does not answer")
+                if (info := (state := poller.state(name)).info) is None:
+                    raise NoCapacity(f"does not answer: {state.error}" if state.error else "does not answer")
                 choose(info)
                 spare[name] = len(_free_cards(info))
             except NoCapacity as error:
                 refusals[name] = error
                 lacking.append(name)
-        for name in sorted(spare, key=spare.__getitem__):  # Fullest first, to keep empty hosts whole.
-            try:
-                start_job(connect(name), plan.handle, choose, deadline)
-                return name
-            except (Uncertain, _NameTaken):
-                raise
-            except ProviderError as error:
-                refusals[name] = error
-            finally:
-                poller.request([name])
+        # Fullest first, to keep empty hosts whole.
+        if started := start(sorted(spare, key=spare.__getitem__), or_queue=False):
+            return started
         names = lacking
+    backlogs = {
+        name: _backlog(info, queued)
+        for name in every_name
+        if may_queue
+        and (info := poller.state(name).info)
+        and (queued := _place_in_queue(info, plan.task, plan.offer.gpu_model))
+    }
+    if started := start(sorted(backlogs, key=backlogs.__getitem__), or_queue=True):
+        return started
     raise _refusal(plan, refusals)
 
 
@@ -121,14 +145,35 @@ def _choose_cards(info: HostInfo, task: Task, model: str | None) -> Sequence[Car
     suitable = [card for card in info.cards or () if _suits(card, task, model)]
     if not suitable:
         raise NoCapacity("has no such cards")
-    by_model: dict[str | None, list[Card]] = {}
-    for card in _free_cards(info):
-        if card in suitable:
-            by_model.setdefault(card.model, []).append(card)
-    most = max(by_model.values(), key=len, default=[])
+    most = _most_of_one_model(card for card in _free_cards(info) if card in suitable)
     if len(most) < wanted:
-        raise NoCapacity(f"has {len(most)} of {len(suitable)} free")
+        waiting = info.waiting_for(suitable)
+        queue = f", and {counted(len(waiting), 'job')} queued" if waiting else ""
+        raise NoCapacity(f"has {len(most)} of {len(suitable)} free{queue}")
     return adjacent_cards(most, wanted)
+
+
+def _place_in_queue(info: HostInfo, task: Task, model: str | None) -> Queued | None:
+    """None where no wait would help."""
+    sizes = ((info.cpus, task.cpus), (info.memory_gib, task.memory_gib))
+    if info.fault or any(has is not None and has < (needs or 0) for has, needs in sizes):
+        return None
+    whole = (card for card in info.cards or () if not (card.fault or card.mig or card.prohibited))
+    cards = _most_of_one_model(card for card in whole if card.readable and _suits(card, task, model))
+    return Queued(cards, math.ceil(task.gpus)) if 0 < task.gpus <= len(cards) else None
+
+
+def _backlog(info: HostInfo, queued: Queued) -> float:
+    """The cards that would be handed out up to and with this job, for each that there is."""
+    ahead = sum(job.ticket.count for job in info.waiting_for(queued.cards) if job.ticket)
+    return (ahead + queued.count) / len(queued.cards)
+
+
+def _most_of_one_model(cards: Iterable[Card]) -> list[Card]:
+    by_model: dict[str | None, list[Card]] = {}
+    for card in cards:
+        by_model.setdefault(card.model, []).append(card)
+    return max(by_model.values(), key=len, default=[])
 
 
 def adjacent_cards(free: Sequence[Card], wanted: int) -> Sequence[Card]:
@@ -148,7 +193,9 @@ def adjacent_cards(free: Sequence[Card], wanted: int) -> Sequence[Card]:
 
 
 def _suits(card: Card, task: Task, model: str | None) -> bool:
-    enough_memory = (card.memory_mib or 0) / 1024 >= (task.gpu_memory_gib or 0) * _USABLE_MEMORY_SHARE
+    known = spec(card.model)
+    memory_gib = (card.memory_mib or 0) / 1024 or (known and known.memory_gib) or 0
+    enough_memory = memory_gib >= (task.gpu_memory_gib or 0) * _USABLE_MEMORY_SHARE
     return enough_memory and matches(model, card.model) and matches(task.gpu_model, card.model)
 
 
@@ -161,6 +208,8 @@ def _ignored(task: Task) -> list[str]:
         "region is ignored: SSH hosts have none": task.region,
         "ports are the host's own: nothing opens them, but `gpufleet forward` reaches them": task.ports,
         f"{chooser} is replaced by the cards that the job gets": chooser in task.env,
+        "ROCR_ and HIP_VISIBLE_DEVICES are replaced by the cards that the job gets": not task.image
+        and not {"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"}.isdisjoint(task.env),
     }
     return [warning for warning, applies in ignored.items() if applies]
 

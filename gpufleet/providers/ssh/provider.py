@@ -1,13 +1,15 @@
-"""The `ssh` provider."""
+"""The `ssh` provider, most of which the `joined` one shares."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from socket import socket
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpufleet.providers.ssh import SshSettings, launch, rows
+from gpufleet.providers.ssh import HostSettings, SshSettings, launch, rows
 from gpufleet.providers.ssh.hosts import LOCALHOST, HostList, resolve
 from gpufleet.providers.ssh.polling import HostPoller, HostState
 from gpufleet.sdk import (
@@ -41,19 +43,17 @@ LONGEST_PAUSE_SECONDS = 120  # between tries at a failing host
 _LOADING_SECONDS = 5
 _PUBLISH_SECONDS = 0.1
 
+SettingsT = TypeVar("SettingsT", bound=HostSettings)
 
-class SshProvider(Provider[SshSettings]):
+
+class HostsProvider(Provider[SettingsT]):
     refresh_seconds = 10
 
-    def __init__(self, name: str, settings: SshSettings, folders: Folders) -> None:
+    def __init__(self, name: str, settings: SettingsT, folders: Folders) -> None:
         super().__init__(name, settings, folders)
         self._connections = Connections()
         self._poller = HostPoller(self._probe, folders.state / "hosts")
         self._rows: dict[str, tuple[HostState, rows.Rows]] = {}
-
-    def account(self) -> str:
-        # Not the hosts: adding one must not void a lease, and a job's key already names its own.
-        return f"ssh:{self.settings.ssh_config or 'default'}"
 
     def close(self) -> None:
         self._poller.close()
@@ -86,10 +86,12 @@ class SshProvider(Provider[SshSettings]):
 
     def submit(self, plan: Plan, deadline: Deadline) -> Launched:
         try:
-            names = [name for name in self._hosts().names if name not in plan.excluded_nodes]
+            names = [name for name in self._hosts_for(plan) if name not in plan.excluded_nodes]
         except FleetError as error:
             raise Rejected(error.cause, error.fix) from error
-        name = launch.start_on_a_host(plan, names, self._poller, self._connection, deadline)
+        name = launch.start_on_a_host(
+            plan, names, self._poller, self._connection, deadline, may_queue=self.settings.queue
+        )
         return Launched(kind="job", key=f"{name}/{plan.launch_id}", name=plan.task.name)
 
     def hand_over(
@@ -165,8 +167,15 @@ class SshProvider(Provider[SshSettings]):
                 cards = f"{node.counts.free} of {node.counts.total} {node.gpu_model or 'GPUs'} free"
                 yield Check(outcome="ok", finding=f"{node.name}: {cards}")
 
+    @abstractmethod
     def _hosts(self) -> HostList:
-        return resolve(self.settings.hosts, self.settings.ssh_config)
+        """Those to probe."""
+
+    @abstractmethod
+    def _route(self, name: str) -> Route: ...
+
+    def _hosts_for(self, plan: Plan) -> Sequence[str]:
+        return self._hosts().names
 
     def _probe_all(self, deadline: Deadline, *, wait_for_all: bool) -> Inventory:
         hosts = self._hosts()
@@ -174,7 +183,7 @@ class SshProvider(Provider[SshSettings]):
         return self._inventory(hosts, late)
 
     def _connection(self, name: str) -> Connection:
-        return self._connections.to(Route(name, config=self.settings.ssh_config, local=name == LOCALHOST))
+        return self._connections.to(self._route(name))
 
     def _probe(self, name: str, deadline: Deadline) -> HostInfo:
         info = probe(self._connection(name), deadline)
@@ -213,13 +222,33 @@ class SshProvider(Provider[SshSettings]):
 
     def _inventory(self, hosts: HostList, late: Container[str] = ()) -> Inventory:
         all_rows = [self._rows_of(name, late=name in late) for name in hosts.names]
-        gaps = [*filter(None, (host.unread for host in all_rows)), *map(_unmatched, hosts.unmatched)]
+        return self._listing(
+            all_rows, [Pool(queues=self.settings.queue)], list(map(_unmatched, hosts.unmatched))
+        )
+
+    def _listing(
+        self, all_rows: Sequence[rows.Rows], pools: Sequence[Pool], gaps: Sequence[str] = ()
+    ) -> Inventory:
+        gaps = [*filter(None, (host.unread for host in all_rows)), *gaps]
         return Inventory(
-            pools=[Pool()],
+            pools=pools,
+            queues=[rows.queue_of(host) for host in all_rows if any(job.queue for job in host.jobs)],
             nodes=[host.node for host in all_rows],
             jobs=[job for host in all_rows for job in host.jobs],
             partial=rows.first_few(gaps) or None,
         )
+
+
+class SshProvider(HostsProvider[SshSettings]):
+    def account(self) -> str:
+        # Not the hosts: adding one must not void a lease, and a job's key already names its own.
+        return f"ssh:{self.settings.ssh_config or 'default'}"
+
+    def _hosts(self) -> HostList:
+        return resolve(self.settings.hosts, self.settings.ssh_config)
+
+    def _route(self, name: str) -> Route:
+        return Route(name, config=self.settings.ssh_config, local=name == LOCALHOST)
 
 
 def _job(target: Target) -> Job:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gpufleet.providers.ssh.hosts import LOCALHOST
 from gpufleet.providers.ssh.polling import LastSeen
-from gpufleet.sdk import CardState, Details, Fact, Job, Node, NodeStatus, Room, SshAddress
-from gpufleet.sdk.catalog import rate_for
+from gpufleet.sdk import CardState, Details, Fact, Job, Node, NodeStatus, Queue, Room, SshAddress
+from gpufleet.sdk.catalog import rate_for, with_rates
 from gpufleet.sdk.ssh.probe import HostInfo, host_rows
 from gpufleet.sdk.text import counted
 
@@ -55,6 +55,12 @@ def unreachable_rows(
     return Rows(node, jobs, error or f"No answer yet from {host}")
 
 
+def queue_of(host: Rows) -> Queue:
+    node = host.node
+    limit = None if node.cards is None else node.counts.total
+    return Queue(name=node.name, kind="host", gpus_limit=limit, gpus_used=node.counts.used)
+
+
 def first_few(reasons: Sequence[str]) -> str:
     """One line for any number of hosts."""
     more = [f"and {len(reasons) - _REASONS_SHOWN} more"] if len(reasons) > _REASONS_SHOWN else []
@@ -67,10 +73,13 @@ def details_of_host(info: HostInfo) -> Details:
         "Driver": info.driver,
         "CPUs": info.cpus and f"{info.cpus:g}",
         "Memory available": info.memory_available_gib and f"{info.memory_available_gib:g} GiB",
+        "Display adapters": ", ".join(info.display_adapters),
         "Up since": booted and f"{booted:%Y-%m-%d %H:%M} UTC",
     }
     for card in info.cards or ():
-        facts[f"GPU {card.index}"] = ", ".join(filter(None, (card.name, card.uuid, *card.slices, card.fault)))
+        facts[f"GPU {card.index}"] = ", ".join(
+            filter(None, (card.name, card.uuid, *card.buses, *card.slices, card.fault))
+        )
     return _details(facts)
 
 
@@ -89,7 +98,7 @@ def details_of_job(job: Job, info: HostInfo) -> Details:
             "Files": not hosted.runtime and f"~{hosted.login}/gpufleet-jobs/{hosted.launch_id}",
         }
     for process in processes:
-        indices = ",".join(str(card.index) for card in info.cards or () if card.uuid in process.cards)
+        indices = ",".join(str(card.index) for card in info.cards or () if card.key in process.cards)
         facts[f"Process {process.pid}"] = f"{process.name} of {process.user or '?'} on GPU {indices}"
     return _details(facts)
 
@@ -102,16 +111,21 @@ def _rows(provider: str, host: str, info: HostInfo, rates: Mapping[str, float]) 
     ssh = None if host == LOCALHOST else SshAddress(host=host)
     node = Node(provider=provider, key=host, name=host, address=host, ssh=ssh, actions=frozenset({"shell"}))
     node, jobs = host_rows(info, node)
-    prices = [rate_for(node.model_of(card), rates) for card in node.cards or ()]
-    if prices and None not in prices:
-        node = replace(node, cost_per_hour=round(sum(filter(None, prices), 0.0), 4), cost_source="rate")
+    if node.is_mixed:
+        node = with_rates(node, rates)
+    elif node.cards and (rate := rate_for(node.gpu_model, rates)) is not None:
+        node = replace(node, cost_per_hour=round(rate * len(node.cards), 4), cost_source="rate")
     return Rows(node, jobs)
 
 
 def _notes(info: HostInfo) -> list[str]:
     cards = info.cards or ()
     kinds = {
-        "split by MIG": [card for card in cards if card.mig],
+        "split by MIG": [card for card in cards if card.mig and not card.buses],
+        "partitioned": [card for card in cards if card.mig and card.buses],
+        "kept for queued jobs": [
+            it for it in cards if info.state_of(it) != "used" and info.waiting_for([it])
+        ],
         "in compute mode Prohibited": [card for card in cards if card.prohibited],
         "unreadable": [card for card in cards if info.state_of(card) == "unknown"],
     }

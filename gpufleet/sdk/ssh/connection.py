@@ -21,10 +21,19 @@ from gpufleet.errors import Cancelled, ProviderError
 from gpufleet.scratch import Scratch
 from gpufleet.sdk.reach import Streams
 from gpufleet.sdk.ssh import is_host_name
-from gpufleet.sdk.ssh.failures import ScriptFailed, Throttled, Unreachable, connection_failure
+from gpufleet.sdk.ssh.failures import LoginDenied, ScriptFailed, Throttled, Unreachable, connection_failure
 from gpufleet.sdk.ssh.session import NEVER_PROMPT, Session
 
-__all__ = ["Connection", "Connections", "Route", "ScriptFailed", "Unreachable", "for_any_shell"]
+__all__ = [
+    "Connection",
+    "Connections",
+    "LoginDenied",
+    "Route",
+    "ScriptFailed",
+    "Unreachable",
+    "for_any_shell",
+    "path_option",
+]
 
 CONNECT_SECONDS = 10
 KEEP_IDLE_SECONDS = 45  # Longer than the poll interval. A connection outlives a killed gpufleet by this long.
@@ -211,7 +220,10 @@ class Connection:
         if self.route.local:
             argv = ["sh", "-c", command] if command else [os.environ.get("SHELL") or "sh"]
         else:
-            argv = _ssh_argv(self.route, "-t" if os.isatty(0) else "-T", ()) + ([command] if command else [])
+            # The user's own kept connection to a host of this name was not checked against our key.
+            is_pinned = any(option.startswith("HostKeyAlias=") for option in self.route.options)
+            argv = _ssh_argv(self.route, "-t" if os.isatty(0) else "-T", ["ControlPath=none"] * is_pinned)
+            argv += [command] if command else []
         try:
             return subprocess.run(argv, check=False).returncode
         except OSError as error:

@@ -15,7 +15,8 @@ from gpufleet.errors import Rejected
 from gpufleet.model import Task
 from gpufleet.sdk.identity import login_name
 from gpufleet.sdk.script import MASTER_PORT, job_command
-from gpufleet.sdk.ssh.host import Card, JobRecord
+from gpufleet.sdk.ssh.host import BUSY_MIB, Card, HostInfo, JobRecord
+from gpufleet.sdk.ssh.pinning import Pinning, pinning
 from gpufleet.sdk.ssh.session import as_block, script
 from gpufleet.text import plain
 
@@ -31,6 +32,14 @@ _RUNTIME_VARIABLE = re.compile(
 )
 
 Cards = Sequence[Card] | None  # None is the whole machine
+
+
+@dataclass(frozen=True)
+class Queued:
+    """The job waits until it is first in line, and so many of these cards are free."""
+
+    cards: Sequence[Card]
+    count: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +81,7 @@ def check_task(task: Task, *, multi_node: bool = False) -> list[str]:
     network = "the job runs on one machine" if task.nodes == 1 else "the network comes with the machines"
     runs = bool(job_command(task))
     ignored = {
-        "queue is ignored: a machine has no queue": task.queue,
+        "queue is ignored: a machine has no named queues": task.queue,
         "priority_class is ignored: a machine has no scheduler": task.priority_class,
         f"network_tier is ignored: {network}": task.fast_network,
         "The registry login is ignored: the task names no image": task.registry and not task.image,
@@ -127,112 +136,109 @@ def check_text(task: Task) -> None:
         raise Rejected("The task holds a NUL character, which no program can be given", "Remove it.")
 
 
-def start_script(spec: JobSpec, runtime: str, cards: Cards) -> str:
+def start_script(spec: JobSpec, runtime: str, choice: Cards | Queued, info: HostInfo) -> str:
+    """`runtime` is empty for a task with no image."""
     task = spec.task
+    cards, queued = (choice.cards, choice) if isinstance(choice, Queued) else (choice, None)
+    keys = None if cards is None else tuple(card.key for card in cards if card.key)
     record = JobRecord(
         name=plain(task.name),
         owner=login_name(),
         image=task.image,
         labels=dict(task.labels),
-        cards=None if cards is None else tuple(card.uuid for card in cards if card.uuid),
+        cards=() if queued else keys,
     )
-    stored = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
+    # A lone surrogate would make it unreadable.
+    stored = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace").decode()
+    pins = pinning(runtime, cards, info)
+    template, arguments = _arguments(spec, runtime, record, cards, pins)
+    choosing = script(
+        "cards",
+        id=spec.launch_id,
+        table=pins.table,
+        template=" ".join(template),
+        cards=" ".join(record.cards or ()),
+        busy_mib=BUSY_MIB,
+        first_port=MASTER_PORT,
+        count=queued.count if queued else "",
+        ahead=" ".join(job.launch_id for job in info.waiting_for(queued.cards)) if queued else "",
+        memory_kib=round((task.memory_gib or 0) * 2**20),
+        record_head=stored.removesuffix("[]}"),  # The cards are its last field.
+    )
+    number = 1 + max((job.ticket.number for job in info.jobs if job.ticket), default=0)
     return script(
         "start",
         id=spec.launch_id,
         runtime=runtime,
-        record=stored.encode(errors="replace").decode(),  # A lone surrogate would make it unreadable.
+        record=stored,
         log_umask="022" if spec.share_log else "077",
-        supervisor=as_block(_supervisor_script(spec, runtime, record, cards)),
+        ticket=f"ticket {number} {queued.count} {' '.join(keys or ())}\n" if queued else "",
+        supervisor=as_block(f"set -- {shlex.join(arguments)}\n{choosing}{_supervisor_script(spec)}"),
     )
 
 
-def _supervisor_script(spec: JobSpec, runtime: str, record: JobRecord, cards: Cards) -> str:
+def _supervisor_script(spec: JobSpec) -> str:
     task, login = spec.task, spec.task.registry
-    if task.image:
-        arguments = _container_arguments(spec, runtime, record, cards)
-    else:
-        arguments = _process_arguments(spec, cards)
-    exports = "".join(
-        f"export {name}={shlex.quote(value.reveal())}\n" for name, value in task.secrets.items()
-    )
+    exports = (f"export {name}={shlex.quote(value.reveal())}\n" for name, value in task.secrets.items())
     mounts = "".join(f"mount_one {shlex.join(pair)}\n" for pair in spec.mounts.items())
-    functions = f'with_secrets() {{\n{exports}exec "$@"\n}}\nmount_all() {{\n{mounts}:\n}}\n'
-    return f"set -- {shlex.join(arguments)}\n{functions}" + script(
+    return f"mount_all() {{\n{mounts}:\n}}\n" + script(
         "supervise",
-        id=spec.launch_id,
-        runtime=runtime,
         image=task.image or "",
         pull_as=_with_registry(task.image or ""),
-        cards=" ".join(record.cards or ()),
         uploads="yes" if needs_bundle(task) else "",
         upload_seconds=UPLOAD_SILENCE_SECONDS,
         registry=(login.server or "docker.io") if login else "",
         registry_user=login.username if login else "",
         registry_password=login.password.reveal() if login else "",
+        secret_exports="".join(exports),
     )
 
 
-def _variables(spec: JobSpec, cards: Cards) -> dict[str, str]:
-    variables = dict(spec.environment)
+def _arguments(
+    spec: JobSpec, runtime: str, record: JobRecord, cards: Cards, pins: Pinning
+) -> tuple[list[str], list[str]]:
+    """Those that depend on which cards the job gets, and the rest."""
+    pinned = dict(pins.variables)
     if cards and "MASTER_PORT" not in spec.task.env:
-        # Jobs share the host's ports, and no two share a first card.
-        for name in {"MASTER_PORT", "PET_MASTER_PORT"}.intersection(variables).difference(spec.task.env):
-            variables[name] = str(MASTER_PORT + cards[0].index)
-    return variables
+        ports = {"MASTER_PORT", "PET_MASTER_PORT"}.intersection(spec.environment).difference(spec.task.env)
+        pinned |= dict.fromkeys(sorted(ports), "@port@")
+    template = [f"{name}={value}" for name, value in pinned.items() if value is not None]
+    assignments = [f"{name}={value}" for name, value in spec.environment.items() if name not in pinned]
+    if not runtime:
+        # Through sh, because env would take a command with "=" in it for one more variable.
+        command = ["/bin/sh", "-c", 'exec "$@"', "gpufleet", *job_command(spec.task)]
+        return [*pins.flags, *template], [*assignments, *command]
+    label = f"--label=gpufleet.gpus={'all' if cards is None else '@indices@'}"
+    flags = [*pins.flags, label, *(f"--env={it}" for it in template)]
+    return flags, _container_arguments(spec, runtime, record, assignments)
 
 
-def _process_arguments(spec: JobSpec, cards: Cards) -> list[str]:
-    variables = _variables(spec, cards)
-    if cards is not None:
-        # UUIDs, since CUDA may number the cards differently.
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid or "" for card in cards)
-    assignments = (f"{name}={value}" for name, value in variables.items())
-    # Through sh, because env would take a command with "=" in it for one more variable.
-    return ["env", *assignments, "/bin/sh", "-c", 'exec "$@"', "gpufleet", *job_command(spec.task)]
-
-
-def _container_arguments(spec: JobSpec, runtime: str, record: JobRecord, cards: Cards) -> list[str]:
+def _container_arguments(
+    spec: JobSpec, runtime: str, record: JobRecord, variables: Sequence[str]
+) -> list[str]:
     task = spec.task
-    variables = {**_variables(spec, cards), "GPUFLEET_BUNDLE": _BUNDLE_IN_CONTAINER}
-    variables["GPUFLEET_FOLDERS"] = FOLDERS_IN_CONTAINER
-    if cards is not None:
-        variables.pop("NVIDIA_VISIBLE_DEVICES", None)
-        if not cards:  # CUDA images ask for every card.
-            variables |= {"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""}
+    own = (f"GPUFLEET_BUNDLE={_BUNDLE_IN_CONTAINER}", f"GPUFLEET_FOLDERS={FOLDERS_IN_CONTAINER}")
     labels = {
         **task.labels,
         "gpufleet.launch-id": spec.launch_id,
         "gpufleet.name": record.name,
         "gpufleet.owner": record.owner or "",
-        "gpufleet.gpus": "all" if cards is None else ",".join(str(card.index) for card in cards),
     }
     command = job_command(task)
     # podman reads an entrypoint that looks like JSON as JSON, so it always gets that.
     entrypoint = [json.dumps([word]) if runtime == "podman" else word for word in command[:1]]
     return [
-        "create",
         f"--name=gpufleet-{spec.launch_id}",
         "--network=host",
         "--ipc=host",
-        *_runtime_flags(runtime, cards),
+        "--security-opt=label=disable" if runtime == "podman" else "--init",
         *(f"--volume={folder}:{path}" for path, folder in spec.mounts.items()),
         *(f"--label={name}={value}" for name, value in labels.items()),
-        *(f"--env={name}={value}" for name, value in variables.items()),
-        *(f"--env={name}" for name in task.secrets),
+        *(f"--env={assignment}" for assignment in (*variables, *own, *task.secrets)),
         *(f"--entrypoint={word}" for word in entrypoint),
         str(task.image),
         *command[1:],
     ]
-
-
-def _runtime_flags(runtime: str, cards: Cards) -> list[str]:
-    devices = ["all"] if cards is None else [str(card.index) for card in cards]
-    if runtime == "podman":
-        return ["--security-opt=label=disable", *(f"--device=nvidia.com/gpu={device}" for device in devices)]
-    # Without the inner quotes docker would split the list at its commas.
-    gpus = "all" if cards is None else f'"device={",".join(devices)}"'
-    return ["--init", *(["--gpus", gpus] if devices else [])]
 
 
 def _with_registry(image: str) -> str:

@@ -24,6 +24,7 @@ from gpufleet.sdk.ssh.job_spec import (
     FOLDERS_IN_CONTAINER,
     Cards,
     JobSpec,
+    Queued,
     check_folder_volumes,
     check_task,
     check_text,
@@ -38,6 +39,7 @@ from gpufleet.text import plain
 
 __all__ = [
     "JobSpec",
+    "Queued",
     "attach",
     "check_folder_volumes",
     "check_task",
@@ -65,15 +67,20 @@ LOCK_SECONDS = 60
 _ATTEMPTS = 3
 _STEP_SECONDS = 30
 _UPLOAD_CHUNK_BYTES = 2**18
-_SUDO_DOCKER = "sudo -n -E docker"
+_SUDO_DOCKER = "sudo -n -E docker"  # as every release knows it in a job's state; it is run without -E
 
 T = TypeVar("T")
 
 
 def start_job(
-    connection: Connection, spec: JobSpec, choose_cards: Callable[[HostInfo], Cards], deadline: Deadline
+    connection: Connection,
+    spec: JobSpec,
+    choose_cards: Callable[[HostInfo], Cards | Queued],
+    deadline: Deadline,
 ) -> None:
     """Start the job on the chosen cards, or on the whole machine if `choose_cards` returns None.
+
+    If it returns `Queued`, the job waits on the host for its turn.
 
     Safe to repeat. After any error but `Uncertain`, nothing has started.
     """
@@ -85,7 +92,7 @@ def start_job(
         if any(job.launch_id == spec.launch_id for job in info.jobs):
             return
         runtime = sections.get("runtime", "").strip().replace("sudo", _SUDO_DOCKER)
-        start = start_script(spec, runtime, choose_cards(info))
+        start = start_script(spec, runtime, choose_cards(info), info)
         try:
             session.send_script(start)
             session.finish()
@@ -98,7 +105,7 @@ def start_job(
 def upload_and_wait(
     connection: Connection, spec: JobSpec, bundle: Path | None, progress: Progress, deadline: Deadline
 ) -> None:
-    """Upload the job's files, and wait until it has started. Raises if it cannot."""
+    """Upload the job's files, and wait until it has started or only lacks its turn. Raises if it cannot."""
     if bundle and needs_bundle(spec.task):
         receive = script("upload", id=spec.launch_id)
         retry(lambda: upload(connection, receive, bundle, progress, deadline), deadline)

@@ -69,21 +69,34 @@ def _read_cards(sections: Mapping[str, str]) -> tuple[Card, ...] | None:
 
 
 def read_driver(sections: Mapping[str, str]) -> HostInfo:
-    """The cards, and the driver's version and fault."""
+    """The cards and their processes, and the driver's version and fault."""
     cards, output = _read_cards(sections), sections.get("cards", "").strip()
     version = next((_known(row.get("driver_version")) for row in _card_rows(output)), None)
     fault = STUCK if "stuck" in sections else _driver_fault(output) if cards is None else None
-    return HostInfo(cards=cards, fault=fault, driver=version)
+    files = _read_device_files(sections.get("minors", ""))
+    cards = cards and tuple(replace(card, devices=files.get(card.uuid or "", ())) for card in cards)
+    processes = tuple(_read_processes(sections.get("apps", "")))
+    return HostInfo(cards=cards, fault=fault, driver=version, processes=processes)
+
+
+def is_missing(sections: Mapping[str, str]) -> bool:
+    return _NOT_FOUND_STATUS in sections.get("cards", "").splitlines()
+
+
+def _read_device_files(output: str) -> dict[str, tuple[str, ...]]:
+    """By UUID. A card's minor number need not be its index."""
+    found = re.findall(r"^GPU UUID:\s*(\S+)\nDevice Minor:\s*([0-9]{1,3})$", output, re.M)
+    return {uuid: (f"/dev/nvidia{minor}",) for uuid, minor in found}
 
 
 def _driver_fault(output: str) -> str:
     if _NOT_FOUND_STATUS in output.splitlines():
-        return "nvidia-smi was not found. Put it on the PATH of non-interactive logins"
+        return "nvidia-smi was not found, nor amd-smi. Put one on the PATH of non-interactive logins"
     known = next((fault for words, fault in _DRIVER_FAULTS.items() if words in output), None)
     return known or f"nvidia-smi lists no cards: {' '.join(output.split())[:200]}"
 
 
-def read_processes(output: str) -> list[Process]:
+def _read_processes(output: str) -> list[Process]:
     processes: dict[int, Process] = {}
     for uuid, pid, path in re.findall(r"^(GPU-[^,\s]*), *([0-9]{1,9}), *(.*)$", output, re.M):
         name = (_known(path.strip()) or "").split(" -")[0].rpartition("/")[2]

@@ -1,16 +1,16 @@
 """Reading a host's cards, their health, their processes and gpufleet's jobs, in one round trip."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from gpufleet.deadline import Deadline
 from gpufleet.model import JobStatus
-from gpufleet.sdk.ssh import nvidia_smi
+from gpufleet.sdk.ssh import amd_smi, nvidia_smi
 from gpufleet.sdk.ssh.connection import Connection
-from gpufleet.sdk.ssh.host import Card, HostedJob, HostInfo, JobRecord, Process
+from gpufleet.sdk.ssh.host import Card, HostedJob, HostInfo, JobRecord, Process, Ticket
 from gpufleet.sdk.ssh.nvidia_smi import number
 from gpufleet.sdk.ssh.rows import host_rows
 from gpufleet.sdk.ssh.session import script
@@ -21,6 +21,7 @@ SMI_SECONDS = 12  # for all queries together
 PROBE_SECONDS = 25
 _LATEST_TIME = 2**33
 _SIGKILLED = 137
+_LARGEST_DISPLAY_MIB = 4096
 _JOB_SECTION = re.compile(r"job ([0-9a-f]{12})")
 
 _Outcome = tuple[JobStatus, str | None, int | None]  # with a reason and an exit code
@@ -48,21 +49,61 @@ def split_sections(output: str, mark: str) -> dict[str, str]:
 
 def parse_probe(sections: Mapping[str, str]) -> HostInfo:
     host = _pairs(sections.get("host", ""))
-    available_kib = number(host.get("MemAvailable:"))
+    info = _without_display_adapters(_read_drivers(sections))
     return replace(
-        nvidia_smi.read_driver(sections),
-        processes=_read_processes(sections, host),
+        info,
+        processes=_with_details(info.processes, sections, host),
+        devices=tuple(re.findall(r"^/dev/[a-z-]+$", sections.get("devices", ""), re.M)),
+        kfd_group=_whole(host.get("kfd_group")),
         jobs=tuple(
             _read_job(found[1], text, host)
             for name, text in sections.items()
             if (found := _JOB_SECTION.fullmatch(name))
         ),
         cpus=number(host.get("cpus")),
-        memory_available_gib=None if available_kib is None else round(available_kib / 2**20, 1),
+        memory_gib=_gib(host.get("MemTotal:")),
+        memory_available_gib=_gib(host.get("MemAvailable:")),
         booted=_time(host.get("btime")),
         in_use=bool(number(host.get("logins"))),
         identity={name: host[name] for name in ("boot_id", "system_uuid", "machine_id") if host.get(name)},
     )
+
+
+def _read_drivers(sections: Mapping[str, str]) -> HostInfo:
+    """The tool of a vendor whose cards the host does not have may be installed all the same."""
+    nvidia, amd = nvidia_smi.read_driver(sections), amd_smi.read_driver(sections)
+    if amd is None or "stuck" in sections:
+        return nvidia
+    if not nvidia.cards:
+        return amd if amd.cards or nvidia_smi.is_missing(sections) else nvidia
+    after = nvidia.cards[-1].index + 1
+    cards = (*nvidia.cards, *(replace(card, index=after + card.index) for card in amd.cards or ()))
+    return replace(nvidia, cards=cards, processes=nvidia.processes + amd.processes)
+
+
+def _without_display_adapters(info: HostInfo) -> HostInfo:
+    """A small card counts as one beside a card with three times its memory."""
+    largest = max((card.memory_mib or 0 for card in info.cards or ()), default=0)
+    adapters = [
+        card
+        for card in info.cards or ()
+        if "DGX Display" in (card.name or "")
+        or 0 < (card.memory_mib or 0) <= min(_LARGEST_DISPLAY_MIB, largest / 3)
+    ]
+    if not adapters:
+        return info
+    keys = {card.key for card in adapters}
+    return replace(
+        info,
+        cards=tuple(card for card in info.cards or () if card not in adapters),
+        processes=tuple(process for process in info.processes if not keys.issuperset(process.cards)),
+        display_adapters=tuple(card.name or "unnamed" for card in adapters),
+    )
+
+
+def _gib(kib: str | None) -> float | None:
+    value = number(kib)
+    return None if value is None else round(value / 2**20, 1)
 
 
 def _pairs(text: str) -> dict[str, str]:
@@ -79,8 +120,10 @@ def _whole(text: str | None) -> int | None:
     return None if value is None else int(value)
 
 
-def _read_processes(sections: Mapping[str, str], host: Mapping[str, str]) -> tuple[Process, ...]:
-    processes = {process.pid: process for process in nvidia_smi.read_processes(sections.get("apps", ""))}
+def _with_details(
+    found: Sequence[Process], sections: Mapping[str, str], host: Mapping[str, str]
+) -> tuple[Process, ...]:
+    processes = {process.pid: process for process in found}
     containers = _pairs(sections.get("containers", ""))
     booted, ticks_per_second = _time(host.get("btime")), number(host.get("ticks")) or 100
     rows = re.findall(r"^([0-9]+(?:,[0-9]+)*) ([0-9]{1,12}) (\S+) (.*)$", sections.get("processes", ""), re.M)
@@ -111,7 +154,7 @@ def _read_job(launch_id: str, text: str, host: Mapping[str, str]) -> HostedJob:
     runtime = state.get("runtime", "")
     own = uid == host.get("uid")
     gone = own and "no such" in rest.lower()
-    status, reason, exit_code = _outcome(state, _time(host.get("btime")), gone)
+    status, reason, exit_code = _outcome(state, host, gone)
     return HostedJob(
         launch_id=launch_id,
         record=record,
@@ -128,23 +171,39 @@ def _read_job(launch_id: str, text: str, host: Mapping[str, str]) -> HostedJob:
         started=_time(state.get("started")),
         finished=_time(state.get("finished")),
         lease=state.get("lease"),
+        ticket=_ticket(state) if status == "queued" else None,
     )
 
 
-def _outcome(state: Mapping[str, str], booted: float | None, gone: bool) -> _Outcome:
+def _ticket(state: Mapping[str, str]) -> Ticket | None:
+    found = re.fullmatch(r"([0-9]{1,9}) ([0-9]{1,4}) (.+)", state.get("ticket", ""))
+    if not found or "claimed" in state:
+        return None
+    return Ticket(number=int(found[1]), count=int(found[2]), cards=tuple(found[3].split()))
+
+
+def _is_of_an_earlier_boot(state: Mapping[str, str], host: Mapping[str, str]) -> bool:
+    if state.get("boot") and host.get("boot_id"):  # A machine without a battery boots in the past.
+        return state["boot"] != host["boot_id"]
+    created, booted = _time(state.get("created")), _time(host.get("btime"))
+    return created is not None and booted is not None and created < booted
+
+
+def _outcome(state: Mapping[str, str], host: Mapping[str, str], gone: bool) -> _Outcome:
     if failure := state.get("failure"):
         return "failed", failure, None
     if "exit" in state:
         return _exited(state["exit"], state.get("oom"))
     if state.get("supervised") == "yes":
+        if _ticket(state):
+            return "queued", state.get("phase"), None
         return ("running", None, None) if "started" in state else ("starting", state.get("phase"), None)
     match state.get("inspected", "").split():
         case ["running" | "paused" | "restarting", _, _]:
             return "running", "its supervisor was killed, so its log here has stopped", None
         case ["exited" | "stopped" | "dead", code, oom]:
             return _exited(code, oom)
-    created = _time(state.get("created"))
-    if created is not None and booted is not None and created < booted:
+    if _is_of_an_earlier_boot(state, host):
         return "failed", "the machine restarted", None
     if "container" in state and "inspected" not in state and not gone:
         return "unknown", "its supervisor was killed, and this login cannot inspect its container", None

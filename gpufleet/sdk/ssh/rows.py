@@ -1,7 +1,7 @@
 """A host's probe as nodes, jobs and readings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ def host_rows(info: HostInfo, node: Node) -> tuple[Node, list[Job]]:
             model=None if card.model == node.gpu_model else card.model,
             jobs=_jobs_on(card.index, holders),
             uuid=card.uuid,
-            reserved=(card.mig or card.prohibited) and not (card.fault or info.fault),
+            reserved=info.state_of(card) == "unavailable" and not (card.fault or info.fault),
             **_measurements(card),
         )
         for card in info.cards or ()
@@ -65,11 +65,13 @@ def _measurements(card: Card) -> dict[str, Any]:
 def _slices(info: HostInfo) -> tuple[Slice, ...]:
     """A process names only its card, so the slices in use are unknown once the card has a process."""
     cards = info.cards or ()
-    totals = Counter(profile for card in cards for profile in card.slices)
-    busy = {name for card in cards if card.slices and info.state_of(card) == "used" for name in card.slices}
+    slices = [
+        (card, profile if card.buses else f"mig-{profile}") for card in cards for profile in card.slices
+    ]
+    totals = Counter(name for _, name in slices)
+    busy = {name for card, name in slices if info.state_of(card) == "used"}
     return tuple(
-        Slice(name=f"mig-{profile}", total=total, used=None if profile in busy else 0)
-        for profile, total in totals.items()
+        Slice(name=name, total=total, used=None if name in busy else 0) for name, total in totals.items()
     )
 
 
@@ -83,22 +85,39 @@ def _holders(info: HostInfo, node: Node) -> _Holders:
     found: _Holders = []
     for hosted in info.jobs:
         used = {uuid for process in info.processes if hosted.runs(process) for uuid in process.cards}
-        held = {card.index for card in cards if hosted.holds(card) or card.uuid in used}
-        found.append((_launched_job(hosted, node), held))
+        held = {card.index for card in cards if hosted.holds(card) or card.key in used}
+        job = _launched_job(hosted, node)
+        found.append((_waiting(job, hosted, info) if hosted.ticket else job, held))
     foreign: dict[str, list[Process]] = {}
     for process in info.processes:
         if not any(hosted.runs(process) for hosted in info.jobs):
             foreign.setdefault(process.replica_name, []).append(process)
     for processes in foreign.values():
         used = {uuid for process in processes for uuid in process.cards}
-        found.append((_foreign_job(processes, node), {card.index for card in cards if card.uuid in used}))
+        found.append((_foreign_job(processes, node), {card.index for card in cards if card.key in used}))
     # A card that several jobs use is split between them, so that its cost is counted once.
     users = Counter(index for _, held in found for index in held)
-    return [(_with_gpus(job, sum(1 / users[index] for index in held)), held) for job, held in found]
+    return [
+        (_holding(job, [card for card in cards if card.index in held], users), held) for job, held in found
+    ]
 
 
-def _with_gpus(job: Job, gpus: float) -> Job:
-    return replace(job, replicas=(replace(job.replicas[0], gpus=round(gpus, 4)),))
+def _holding(job: Job, cards: Sequence[Card], users: Mapping[int, int]) -> Job:
+    gpus = round(sum(1 / users[card.index] for card in cards), 4)
+    model = cards[0].model if cards else None
+    return replace(job, gpu_model=model or job.gpu_model, replicas=(replace(job.replicas[0], gpus=gpus),))
+
+
+def _waiting(job: Job, hosted: HostedJob, info: HostInfo) -> Job:
+    assert hosted.ticket
+    cards = [card for card in info.cards or () if card.key in hosted.ticket.cards]
+    job = replace(job, gpus=hosted.ticket.count, gpu_model=cards[0].model if cards else job.gpu_model)
+    if hosted.status != "queued" or not cards:
+        return job
+    host = job.replicas[0].hostname
+    reason = f"place {info.waiting_for(cards).index(hosted) + 1} in the queue of {host}"
+    hindrance = Hindrance(kind="placement", message=reason, since=job.created_at)
+    return replace(job, reason=reason, queue=host, hindrance=hindrance)
 
 
 def _launched_job(hosted: HostedJob, node: Node) -> Job:

@@ -179,7 +179,8 @@ def test_a_vendor_that_boots_the_image_itself_gets_a_job_without_a_container(hos
 def test_docker_is_run_through_sudo_where_the_login_is_not_in_its_group(hosts, cloud):
     provider = cloud(vm())
     machine = rent(hosts, provider)
-    machine.install("sudo", 'shift 2; ELEVATED=yes exec "$@"')
+    # As sudo-rs, it passes no variable on.
+    machine.install("sudo", 'shift; exec env -i "PATH=$PATH" "HOME=$HOME" ELEVATED=yes "$@"')
     machine.install("docker", '[ -n "$ELEVATED" ] && echo "$1 $TOKEN" >>~/calls')
     hand_over(provider, image=IMAGE, secrets={"TOKEN": Secret("x")})
     [job] = provider.inventory(soon()).jobs

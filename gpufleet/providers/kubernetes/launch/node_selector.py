@@ -106,6 +106,7 @@ def _has_gpus(node: Node, task: Task, model: str | None) -> bool:
     return (
         bool(handle.resource or handle.device_class)
         and matches(model, node.gpu_model)
+        and all(matches(task.gpu_model, part.gpu_model) for part in node.by_model)  # A pod may get any.
         and units >= task.gpus
         and _memory_of_one(node, handle.resource) >= (task.gpu_memory_gib or 0)
         and (task.gpu_vendor is None or (card is not None and card.vendor.lower() == task.gpu_vendor.lower()))

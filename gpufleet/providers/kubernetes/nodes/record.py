@@ -25,7 +25,7 @@ from gpufleet.providers.kubernetes.objects import NodeObject
 from gpufleet.providers.kubernetes.resources import GIB, NVIDIA_GPU
 from gpufleet.providers.kubernetes.workloads.pods import Exporter, Pod
 from gpufleet.sdk import Gpu, Node, Room, Slice, Supply
-from gpufleet.sdk.catalog import rate_for, spec
+from gpufleet.sdk.catalog import rate_for, spec, with_rates
 from gpufleet.sdk.text import counted
 
 _NODE_ACTIONS = {False: frozenset({"cordon", "drain"}), True: frozenset({"cordon", "drain", "uncordon"})}
@@ -81,7 +81,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
     if hardware.register and hardware.count:
         leftovers += Layout(hardware, occupancy.holders, occupancy.assignment).leftovers()
     addresses = {address.type: address.address for address in reversed(item.status.addresses)}
-    return Node(
+    node = Node(
         provider=provider,
         key=item.metadata.name,
         name=item.metadata.name,
@@ -126,6 +126,7 @@ def node_record(provider: str, machine: Machine, occupancy: Occupancy, rates: Ma
             exporter=next((pod.exporter for pod in occupancy.pods if pod.exporter), None),
         ),
     )
+    return with_rates(node, rates) if node.is_mixed else node
 
 
 def _with_hidden_devices(hardware: Hardware, occupancy: Occupancy) -> Hardware:

@@ -34,7 +34,7 @@ SKYPILOT_MANAGED_JOB = "skypilot-managed-job-id"
 STATIC_POD = "kubernetes.io/config.mirror"
 _KEPT_ANNOTATIONS = (SKYPILOT_CLUSTER, SKYPILOT_MANAGED_JOB, COMPLETION_INDEX, STATIC_POD)
 _EXPORTER_NAMES = frozenset({"dcgm-exporter", "nvidia-dcgm-exporter", "gke-managed-dcgm-exporter"})
-_EXPORTER_PORT = 9400
+_EXPORTER_PORT, _AMD_EXPORTER_PORT = 9400, 5000
 _CLOUDWATCH_OPERATOR = "amazon-cloudwatch-agent-operator"
 _RUNTIME_LAYERS = re.compile(r"^.*(container process|container init): |: unknown$")
 
@@ -97,7 +97,7 @@ class Pod(Member, frozen=True, kw_only=True, gc=False):
     finished_at: datetime | None
     demand: Demand | None  # while it has no node
     hindrance: Hindrance | None
-    exporter: Exporter | None  # set on a running dcgm-exporter
+    exporter: Exporter | None  # set on a running exporter of GPU metrics
 
     @property
     def finished(self) -> bool:
@@ -213,10 +213,16 @@ def _failure(item: PodObject, raw_status: str) -> str:
 
 def _exporter(item: PodObject) -> Exporter | None:
     labels = item.metadata.labels
-    if _EXPORTER_NAMES.isdisjoint((labels.get("app"), labels.get("app.kubernetes.io/name"))):
+    app, name = labels.get("app", ""), labels.get("app.kubernetes.io/name")
+    is_amds = app.endswith("amdgpu-metrics-exporter") or (
+        name == "metrics-exporter"  # which anyone's may be called
+        and any("device-metrics-exporter" in (it.image or "") for it in item.spec.containers)
+    )
+    if not is_amds and _EXPORTER_NAMES.isdisjoint((app, name)):
         return None
+    usual = _AMD_EXPORTER_PORT if is_amds else _EXPORTER_PORT
     ports = (port for container in item.spec.containers for port in container.ports)
-    port = next((port.container_port for port in ports if port.name.endswith("metrics")), _EXPORTER_PORT)
+    port = next((port.container_port for port in ports if port.name.endswith("metrics")), usual)
     tls = labels.get("app.kubernetes.io/managed-by") == _CLOUDWATCH_OPERATOR
     return Exporter(item.metadata.namespace, item.metadata.name, port, tls)
 

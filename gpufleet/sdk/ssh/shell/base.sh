@@ -3,6 +3,7 @@
 # Shared by all users of a host. It outlasts a reboot, and is sticky, so nobody can remove another's files.
 root=${GPUFLEET_HOST_FOLDER:-/var/tmp}
 folder=$root/gpufleet-job-$id
+driver_tools=/usr/lib/wsl/lib:/usr/sbin:/opt/rocm/bin # on WSL, on a Jetson, and AMD's
 
 fail() { printf 'gpufleet: %s\n' "$1" >&2; exit 1; }
 
@@ -35,7 +36,7 @@ read_runtime() {
   runtime=$(recorded runtime)
   case $runtime in
     docker | podman) ;;
-    'sudo -n -E docker') [ -O "$folder" ] || runtime=docker ;;
+    'sudo -n -E docker') if [ -O "$folder" ]; then runtime='sudo -n docker'; else runtime=docker; fi ;;
     *) runtime= ;;
   esac
 }

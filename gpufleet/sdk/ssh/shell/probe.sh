@@ -1,9 +1,9 @@
 # Cards, processes and jobs in one round trip. Takes smi_seconds, card_fields, health_fields and process_fields.
 # During a launch descriptor 9 is the host's lock, which nothing that may linger must inherit.
 need flock timeout
-PATH=$PATH:/usr/lib/wsl/lib
+PATH=$PATH:$driver_tools
 
-smi() { LC_ALL=C timeout -s KILL $((smi_seconds * 2)) nvidia-smi "$@" 2>&1; }
+smi() { limited nvidia-smi "$@"; }
 
 # One lost card can fail a query for all of them, while the others still answer one by one.
 query() {
@@ -38,6 +38,34 @@ query_driver() {
     smi --query-remapped-rows=gpu_uuid,remapped_rows.pending,remapped_rows.failure --format=csv,noheader
   esac
   case $answer in *Enabled*) section slices; smi -L ;; esac
+  section minors; grep -hs -e '^GPU UUID:' -e '^Device Minor:' /proc/driver/nvidia/gpus/*/information
+  if [ -e /dev/kfd ] || ! command -v nvidia-smi >/dev/null; then query_amd; fi
+}
+
+limited() { LC_ALL=C timeout -s KILL $((smi_seconds * 2)) "$@" 2>&1; }
+
+# An option that this version does not know fails the whole call, and without options it prints everything.
+query_amd() {
+  listed=
+  if command -v amd-smi >/dev/null; then
+    section 'amd list'
+    if limited amd-smi list --json; then
+      listed=yes
+      section 'amd static'
+      limited amd-smi static --asic --vram --bus --driver --json || limited amd-smi static --json
+      section 'amd metric'
+      limited amd-smi metric --usage --mem-usage --power --temperature --ecc --json || limited amd-smi metric --json
+      section 'amd process'; limited amd-smi process --json
+    fi
+  fi
+  if [ -z "$listed" ] && command -v rocm-smi >/dev/null; then
+    section rocm
+    limited rocm-smi --showuse --showmeminfo vram --showproductname --showbus --showpids --showtemp --showpower \
+      --showdriverversion --json
+    section 'rocm pids'; limited rocm-smi --showpidgpus
+  fi
+  section kfd
+  grep -HsE '^(simd_count|location_id|domain|drm_render_minor) ' /sys/class/kfd/kfd/topology/nodes/*/properties
 }
 
 # A stuck nvidia-smi cannot be killed, so it is left behind rather than waited for. It has inherited
@@ -85,16 +113,20 @@ section host
 echo "uid $(id -u)"
 echo "cpus $(nproc)"
 echo "ticks $(getconf CLK_TCK 2>/dev/null)"
-grep -h -e '^btime ' -e '^MemAvailable:' /proc/stat /proc/meminfo
+grep -h -e '^btime ' -e '^MemTotal:' -e '^MemAvailable:' /proc/stat /proc/meminfo
 echo "boot_id $(cat /proc/sys/kernel/random/boot_id 2>/dev/null)"
 echo "system_uuid $(cat /sys/class/dmi/id/product_uuid 2>/dev/null)"
 echo "machine_id $(cat /etc/machine-id 2>/dev/null)"
 echo "logins $(grep -lzsE '^sshd(-session)?: [^ ]+@pts|^([^ ]*/)?(sftp-server|scp|rsync)$' /proc/[0-9]*/cmdline | wc -l)"
+[ ! -e /dev/kfd ] || stat -c 'kfd_group %g' /dev/kfd
 driver=$(probe_driver)
 printf '%s\n' "$driver"
+section devices
+for device in /dev/nvidiactl /dev/nvidia-uvm /dev/nvidia-uvm-tools; do [ ! -e "$device" ] || echo "$device"; done
 section processes
 in_docker= in_podman=
-for pid in $(printf '%s\n' "$driver" | sed -n 's/^GPU-[^,]*, *\([0-9][0-9]*\),.*/\1/p' | sort -u); do
+for pid in $(printf '%s\n' "$driver" | grep -oE '^GPU-[^,]*, *[0-9]+,|"pid": *"?[0-9]+|"PID[0-9]+' |
+  sed 's/,$//; s/.*[^0-9]//' | sort -u); do
   report_process "$pid" 2>/dev/null
 done
 section containers

@@ -4,7 +4,7 @@ works() {
   case $1 in
     docker) command -v docker && ! docker --version | grep -qi podman && timeout 10 docker version ;;
     podman) command -v podman ;;
-    sudo) command -v docker && timeout 10 sudo -n -E docker version ;;
+    sudo) command -v docker && timeout 10 sudo -n docker version ;;
   esac >/dev/null 2>&1
 }
 runtime=

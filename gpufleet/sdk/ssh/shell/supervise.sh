@@ -1,24 +1,40 @@
 # Runs one job, detached, with its log as stdout and its folder locked on descriptor 7.
-# Takes id, runtime, image, pull_as, cards, uploads, upload_seconds, registry, registry_user, registry_password,
-# the functions `with_secrets` and `mount_all`, and as arguments the runtime's `create` command or the job's own.
+# Takes id, image, pull_as, uploads, upload_seconds, registry, registry_user, registry_password, secret_exports,
+# the function `mount_all`, cards.sh, and as arguments those of the runtime's `create`, or of `env`.
 exec </dev/null
+read_runtime
 # By descriptor, since after a teardown the folder's name may be another login's.
 held=/proc/$$/fd/7
 record() { printf '%s\n' "$@" >>"$held/state"; }
 finish() { rm -f "$held"/private/bundle*; record "finished $(date +%s)" "exit $1"; exit; }
 give_up() { printf 'gpufleet: %s\n' "$1"; record "failure $1"; finish 125; }
 # Processes that the runtime leaves running must not inherit the lock.
-engine() { $runtime "$@" 7<&-; }
+engine() { $runtime "$@" 5<&- 7<&-; }
+# sudo-rs cannot pass the environment on, and sudo would log the variables that it is asked to.
+with_secrets() {
+  if [ "$1" = sudo ]; then
+    shift 2
+    printf %s "$secret_exports" | sudo -n sh -c 'eval "$(cat)"; exec "$@"' gpufleet "$@"
+  else
+    eval "$secret_exports"
+    exec "$@"
+  fi
+}
 bundle=$folder/private/bundle
 name=gpufleet-$id
 
 # The runtime stores a registry login in a file, so that file is put in memory and removed after the pull.
 pull() (
   if [ -n "$registry_user" ]; then
+    # The config also says which daemon to use, as it does for rootless docker.
+    contexts=${DOCKER_CONFIG:-$HOME/.docker}/contexts
+    [ "$runtime" != docker ] || export DOCKER_CONTEXT="$(docker context show 2>/dev/null)"
     DOCKER_CONFIG=$(mktemp -d -p /dev/shm || mktemp -d -p "$folder/private") || exit
     trap 'rm -rf "$DOCKER_CONFIG"' EXIT
     trap 'exit 1' TERM
     export DOCKER_CONFIG REGISTRY_AUTH_FILE="$DOCKER_CONFIG/config.json"
+    [ ! -d "$contexts" ] || ln -s "$contexts" "$DOCKER_CONFIG/contexts"
+    case $runtime in sudo*) runtime="sudo -n env DOCKER_CONFIG=$DOCKER_CONFIG docker" ;; esac
     printf %s "$registry_password" |
       engine login --username="$registry_user" --password-stdin ${registry:+"$registry"} || exit
   fi
@@ -38,9 +54,8 @@ await_files() {
 
 # Other launches honour the claim, but someone working by hand may have come during a long pull or upload.
 check_cards() {
-  holders=$(timeout -s KILL 20 nvidia-smi --query-compute-apps=gpu_uuid --format=csv,noheader 2>/dev/null)
   for card in $cards; do
-    case $holders in *"$card"*) give_up "another process took one of its cards before it started" ;; esac
+    ! is_taken "$card" || give_up "another process took one of its cards before it started"
   done
 }
 
@@ -54,7 +69,7 @@ mount_one() {
 
 run_container() {
   cd "$folder/private" || exit
-  container=$(with_secrets $runtime "$@" 7<&-) || give_up "the container could not be created"
+  container=$(with_secrets $runtime create $pinning "$@" 7<&-) || give_up "the container could not be created"
   record "container $container"
   if [ -f "$bundle" ]; then
     chmod 644 "$bundle"
@@ -80,7 +95,7 @@ run_process() {
   export GPUFLEET_JOB="$folder" GPUFLEET_WORKDIR="$workdir" GPUFLEET_BUNDLE="$bundle"
   record "started $(date +%s)"
   # The job inherits the lock, and so keeps its cards even if this supervisor is killed.
-  (with_secrets "$@")
+  (with_secrets env $pinning "$@")
   finish $?
 }
 
@@ -93,6 +108,7 @@ if [ -n "$image" ] && ! engine image inspect "$image" >/dev/null 2>&1; then
   delayed=yes
 fi
 [ -z "$uploads" ] || await_files
-[ -z "$delayed" ] || [ -z "$cards" ] || check_cards
+if [ -n "$count" ]; then await_turn; elif [ -n "$delayed" ]; then check_cards; fi
+pin
 record "phase starting"
 if [ -n "$image" ]; then run_container "$@"; else run_process "$@"; fi

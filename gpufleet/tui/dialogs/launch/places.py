@@ -28,7 +28,7 @@ _OUTLOOKS: Mapping[Outlook, Cell] = {
 
 def _free_gpus(snapshot: Snapshot, width: int) -> Cell:
     free: Counter[str | None] = Counter()
-    for node in snapshot.nodes:
+    for node in (part for whole in snapshot.nodes for part in whole.by_model):
         free[node.gpu_model] += node.counts.free
     together = largest_fit(snapshot.nodes)
     parts = [

@@ -54,9 +54,10 @@ def test_an_exporter_pod_shows_load_against_the_right_job(cluster, worker, names
 
 
 @pytest.fixture
-def prometheus():
+def prometheus(request):
     labels = {"Hostname": "n", "pod": "dcgm-x", "namespace": "monitoring", "exported_namespace": "ml"}
-    metric = {"__name__": "DCGM_FI_DEV_GPU_UTIL", "gpu": "1", "exported_pod": "a", **labels}
+    own = getattr(request, "param", {"__name__": "DCGM_FI_DEV_GPU_UTIL", "gpu": "1"})
+    metric = {**own, "exported_pod": "a", **labels}
     series = [
         {"metric": metric, "value": [1.5, "77"]},
         {"metric": metric | {"Hostname": "x"}, "value": [1, "5"]},
@@ -84,6 +85,15 @@ def test_prometheus_series_are_tied_to_their_node_and_pod(prometheus):
     measurement = Measurement(*answer)
     assert measurement.assignment().cards_of == {("ml", "a"): (1,)}
     assert [(one.index, one.load) for one in measurement.readings(will_be_reassigned=True)] == [(1, 77)]
+
+
+@pytest.mark.parametrize("prometheus", [{"__name__": "amd_gpu_gfx_activity", "gpu_id": "1"}], indirect=True)
+def test_prometheus_is_asked_for_amds_metrics_too(prometheus):
+    nodes = [Mapped(node(resources={"amd.com/gpu": "2"}, labels={})).node]
+    (answer,) = query_prometheus(f"http://{prometheus}/", nodes, soon())
+    assert [(one.index, one.load) for one in Measurement(*answer).readings(will_be_reassigned=True)] == [
+        (1, 77)
+    ]
 
 
 def test_a_wrong_prometheus_address_is_reported_without_its_password(prometheus):

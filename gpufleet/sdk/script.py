@@ -155,14 +155,15 @@ place() {
 # disarmed. What follows it was written for a person: it may not end the job, or change its folder or cards.
 _READ_BASHRC = (
     "if [ -r ~/.bashrc ]; then "
-    "_rc=$(<~/.bashrc) _kept=$(declare -p PWD {names} 2>/dev/null); "
+    "_rc=$(<~/.bashrc) _kept=$(declare -p PWD {pinning} {names} 2>/dev/null); "
     """_rc=${{_rc/'case $- in'/case i in}} _rc=${{_rc/'$- != *i*'/i != *i*}}; """
     """_rc=${{_rc/'-z "$PS1"'/-z i}}; """
-    'exec() {{ :; }}; exit() {{ :; }}; . <(printf "%s\\n" "$_rc"); unset -f exec exit; '
+    'exec() {{ :; }}; exit() {{ :; }}; . <(printf "%s\\n" "$_rc") || :; unset -f exec exit; '
+    "set +eux; trap - EXIT ERR; unset {pinning}; "
     'eval "$_kept"; cd "$PWD"; unset _rc _kept; fi; '
     '[ "$(type -t conda)" != file ] || . "$(conda info --base)/etc/profile.d/conda.sh"; '
 )
-_PINNING = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_PINNING = "CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES"
 
 # One line, so that errors give the task's own line numbers. The trap makes the shell outlast a command
 # that is saving its state.
@@ -285,7 +286,7 @@ def _steps(task: Task) -> Iterator[str]:
         own = (
             name for name in (*task.env, *task.secrets) if name.isidentifier() and not name.endswith("PATH")
         )
-        prelude = _READ_BASHRC.format(names=" ".join([*_PINNING, *own]))
+        prelude = _READ_BASHRC.format(pinning=_PINNING, names=" ".join(own))
         yield _CHOOSE_SHELL.format(bash_prelude=shlex.quote(prelude))
     if task.setup:
         yield f'{_in_shell(task.setup, "setup")} || fail "setup failed with exit code $_status" "$_status"\n'

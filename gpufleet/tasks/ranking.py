@@ -178,6 +178,8 @@ class _Search:
     def _pool_objection(self, task: Task, pool: Pool) -> str | None:
         # With its provider, or a machine could be called as another provider's queue or region is.
         if pool.by_name and not (task.infra and _names(task, pool)):
+            if task.infra and (asked := task.queue or task.region):
+                return f"it has no machine named {asked}"
             return (
                 f"it takes only launches that name a machine, as in --machine {self._provider.pools[0].name}"
             )

@@ -135,11 +135,13 @@ def test_run_sees_what_setup_appends_below_the_line_that_ends_a_bashrc(tmp_path,
 
 def test_a_bashrc_neither_ends_the_job_nor_changes_its_folder_cards_or_variables(tmp_path, home):
     image = Image("bash", tmp_path / "image", home)
-    changes = "cd /; export CUDA_VISIBLE_DEVICES=7 RATE=1 PYTHONPATH=$PYTHONPATH:more"
+    changes = "set -e; cd /; false; trap 'echo bye' EXIT; export PYTHONPATH=$PYTHONPATH:more"
+    changes += " CUDA_VISIBLE_DEVICES=7 HIP_VISIBLE_DEVICES=7 RATE=1"
     (home / ".bashrc").write_text(f'[ -z "$PS1" ] && return\n{changes}\nexec sh\nexit\n')
     env = {"CUDA_VISIBLE_DEVICES": "2", "RATE": AWKWARD, "PYTHONPATH": "own"}
     result = image.run(
-        env=env, run='echo "$(pwd -P) $CUDA_VISIBLE_DEVICES $RATE $PYTHONPATH"; exit 3; echo on'
+        env=env,
+        run='false; echo "$(pwd -P) $CUDA_VISIBLE_DEVICES$HIP_VISIBLE_DEVICES $RATE $PYTHONPATH"; exit 3',
     )
     assert (result.returncode, result.stdout) == (3, f"{home}/sky_workdir 2 {AWKWARD} own:more\n")
 

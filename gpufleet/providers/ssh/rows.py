@@ -68,7 +68,7 @@ def first_few(reasons: Sequence[str]) -> str:
 
 
 def details_of_host(info: HostInfo) -> Details:
-    booted = info.booted and datetime.fromtimestamp(info.booted, UTC)
+    booted = info.booted and 0 < info.booted < 2**33 and datetime.fromtimestamp(info.booted, UTC)
     facts: dict[str, object] = {
         "Driver": info.driver,
         "CPUs": info.cpus and f"{info.cpus:g}",

@@ -36,7 +36,8 @@ def pinning(runtime: str, cards: Sequence[Card] | None, info: HostInfo) -> Pinni
     if runtime:
         return Pinning(_flags(runtime, cards[0], "@indices@", info), {"NVIDIA_VISIBLE_DEVICES": None}, table)
     if not cards[0].buses:
-        return Pinning([], {"CUDA_VISIBLE_DEVICES": "@visible@"}, table)
+        no_amd = {"ROCR_VISIBLE_DEVICES": ""} if any(card.buses for card in info.cards or ()) else {}
+        return Pinning([], {"CUDA_VISIBLE_DEVICES": "@visible@", **no_amd}, table)
     # HIP would narrow the cards further by either of these.
     narrowing = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
     variables = {**dict.fromkeys(narrowing), "ROCR_VISIBLE_DEVICES": "@visible@"}

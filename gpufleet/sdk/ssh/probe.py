@@ -1,5 +1,6 @@
 """Reading a host's cards, their health, their processes and gpufleet's jobs, in one round trip."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -75,7 +76,11 @@ def _read_drivers(sections: Mapping[str, str]) -> HostInfo:
     if amd is None or "stuck" in sections:
         return nvidia
     if not nvidia.cards:
-        return amd if amd.cards or nvidia_smi.is_missing(sections) else nvidia
+        # A processor's own graphics must not hide a broken NVIDIA driver.
+        is_amd_host = any((card.memory_mib or math.inf) > _LARGEST_DISPLAY_MIB for card in amd.cards or ())
+        return (
+            amd if nvidia_smi.is_missing(sections) or (is_amd_host and not sections.get("minors")) else nvidia
+        )
     after = nvidia.cards[-1].index + 1
     cards = (*nvidia.cards, *(replace(card, index=after + card.index) for card in amd.cards or ()))
     return replace(nvidia, cards=cards, processes=nvidia.processes + amd.processes)

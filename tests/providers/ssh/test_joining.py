@@ -53,8 +53,12 @@ class Office:
         argv = [*host.entering(), "setpriv", *identity, *map(str, command)]
         return {"args": argv, "env": host.environment | own, "stdin": subprocess.DEVNULL, "umask": 0o077}
 
-    def run(self, user, *arguments, expect=0, on=None, within=()):
-        call = self._as(on or self.bastion, user, *within, *COMMAND, *arguments)
+    def run(self, user, *arguments, expect=0, on=None, agent=False):
+        call = self._as(on or self.bastion, user, *COMMAND, *arguments)
+        if agent:
+            socket = self.bastion.shared / "agent"
+            self.bastion.run(f"ssh-agent -a {socket} >/dev/null 2>&1; chmod 666 {socket}")
+            call["env"]["SSH_AUTH_SOCK"] = str(socket)
         done = subprocess.run(**call, capture_output=True, text=True)
         return checked(Ran(done.returncode, done.stdout, done.stderr), expect)
 
@@ -117,6 +121,8 @@ def test_a_machine_joins_runs_a_job_is_cut_off_and_comes_back_with_its_log(offic
     listing = office.await_status("down")
     assert "missed three heartbeats (last seen " in listing["nodes"][0]["reason"]
     assert (listing["totals"]["gpus_unavailable"], listing["jobs"][0]["status"]) == (2, "unknown")
+    office.run("team-b", "ls")
+    office.run("team-a", "ls", expect=3)
     assert "desk is down" in office.run("team-a", *ON_THE_DESK, *program, expect=1).err
     wait_for(lambda: "Trying again" in office.said.read_text(), "it to notice")
 
@@ -132,10 +138,12 @@ def test_a_name_is_bound_to_its_login_and_host_key_until_it_is_forgotten(office)
     joined, desk = office.join(), office.desk
     assert "belongs to the login team-a" in office.run("team-b", *office.joining(), on=desk, expect=2).err
     assert "Ask team-a" in office.run("team-b", "forget", "desk", "--yes", expect=1).err
-    assert "refused the login" in office.run("team-b", *ON_THE_DESK, "--", "true", expect=1).err
-    agent = office.run(
-        "team-a", "ssh", "desk", "--", "sh", "-c", "echo [$SSH_AUTH_SOCK]", within=["ssh-agent"]
+    assert (
+        "no machine named dsek"
+        in office.run("team-a", *LAUNCH, "--machine", "dsek", "--", "true", expect=1).err
     )
+    assert "refused the login" in office.run("team-b", *ON_THE_DESK, "--", "true", expect=1).err
+    agent = office.run("team-a", "ssh", "desk", "--", "sh", "-c", "echo [$SSH_AUTH_SOCK]", agent=True)
     assert agent.out == "[]\n"
 
     desk.change_host_key()
@@ -193,7 +201,7 @@ def test_a_heartbeat_that_cannot_be_read_costs_only_its_machine(run, tmp_path, m
         (folder := tmp_path / f"gpufleet-machine-{name}").mkdir()
         (folder / "known_hosts").touch()
         os.mkfifo(folder / "heartbeat") if text is None else (folder / "heartbeat").write_text(text)
-    nodes = run("--provider", "joined", "--once", "--format", "json", expect=3).json["nodes"]
+    nodes = run("--provider", "joined", "--once", "--format", "json").json["nodes"]
     assert [(node["name"], node["status"]) for node in nodes] == [("bad", "down"), ("good", "ready")]
 
 

@@ -61,9 +61,7 @@ def test_a_job_waits_only_behind_those_that_could_use_its_cards(hosts, ssh_user)
     assert (running(user, "L4-2").gpu_model, user.job("H100-2").status) == ("L4", "queued")
 
 
-@pytest.mark.parametrize(
-    "spoilt", [{"memory.used": "9000 MiB"}, {"ecc.errors.uncorrected.volatile.total": "1"}]
-)
+@pytest.mark.parametrize("spoilt", [{"memory.used": "9000 MiB"}, {"remapped_rows.failure": "Yes"}])
 def test_a_card_that_was_taken_by_hand_or_broke_meanwhile_is_passed_over(hosts, ssh_user, tmp_path, spoilt):
     host = hosts.start(gpus=2, image=True)
     user = ssh_user("gpu-01", queue=True)
@@ -87,6 +85,23 @@ def test_a_container_that_outlives_its_supervisor_keeps_its_card_from_the_queue(
     user.end(other)
     job = running(user, "train")
     assert [card.jobs for card in user.node().cards] == [(orphan.id,), (job.id,)]
+
+
+def test_a_job_that_can_no_longer_start_fails_and_lets_the_next_one_run(hosts, ssh_user):
+    host = hosts.start(gpus=2)
+    user = ssh_user("gpu-01", queue=True)
+    holder = user.launch("holder", gpus=2, command=SLEEP)
+    total_gib = int(host.run("grep MemTotal /proc/meminfo").split()[1]) / 2**20
+    user.launch("greedy", memory_gib=total_gib - 0.06, command=SLEEP)
+    user.launch("large", gpus=2, command=SLEEP)
+    user.launch(command=SLEEP)
+    host.driver.unknown_fields.add("remapped_rows.failure")
+    host.driver.set(0, {"ecc.errors.uncorrected.volatile.total": "1"})
+    user.end(holder)
+    job = running(user, "train")
+    assert user.node().cards[1].jobs == (job.id,)
+    assert "too little memory" in user.job("greedy").reason
+    assert "a card broke" in user.job("large").reason
 
 
 def test_on_amd_cards_a_job_waits_for_memory_that_someone_else_uses(hosts, ssh_user):

@@ -94,6 +94,12 @@ def test_a_driver_that_is_not_loaded_is_the_hosts_fault_unless_it_has_other_card
     assert parse_probe({"cards": "0, GPU-a, NVIDIA L4", **failed}).fault is None
 
 
+def test_a_processors_own_graphics_hide_no_broken_nvidia_driver():
+    integrated = sections_of([device("0000:0c:00.0", name="AMD Radeon Graphics", total=512, used=20)])
+    info = parse_probe(integrated | {"cards": "Failed to initialize NVML: Driver/library version mismatch"})
+    assert (info.cards, "mismatch" in info.fault) == (None, True)
+
+
 def test_a_host_may_have_both_vendors_cards():
     node, _ = rows(sections_of(FOUR[:1]) | {"cards": "0, GPU-a, NVIDIA L4"})
     assert [(card.index, node.model_of(card)) for card in node.cards] == [(0, "L4"), (1, "MI300X")]

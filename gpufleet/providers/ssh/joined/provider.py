@@ -35,7 +35,7 @@ from gpufleet.sdk import (
 from gpufleet.sdk.ssh.connection import Route, path_option
 from gpufleet.sdk.ssh.probe import HostInfo
 
-# The machine is a colleague's, so it is given nothing of the user's, whatever the SSH config says.
+# The machine is a colleague's, so it is lent none of the user's credentials, whatever the SSH config says.
 _DISTRUST = (
     "StrictHostKeyChecking=yes",
     f"GlobalKnownHostsFile={os.devnull}",
@@ -45,6 +45,7 @@ _DISTRUST = (
     "CheckHostIP=no",
     "ForwardAgent=no",
     "ForwardX11=no",
+    "GSSAPIDelegateCredentials=no",
     "ClearAllForwardings=yes",
 )
 
@@ -115,11 +116,14 @@ class JoinedProvider(HostsProvider[HostSettings]):
 
     def _is_probed(self, machine: Machine) -> bool:
         """Failed logins from every teammate's dashboard would fill its log, or get them all banned."""
+        return machine.is_alive and self._has_login(machine)
+
+    def _has_login(self, machine: Machine) -> bool:
         jobs = machine.heartbeat.report.jobs if machine.heartbeat else ()
         has_login = self._poller.state(machine.name).seen or any(
             job.login == getpass.getuser() for job in jobs
         )
-        return machine.is_alive and bool(has_login)
+        return bool(has_login)
 
     def _route(self, name: str) -> Route:
         folder = folder_of(_machine(name).name)
@@ -150,6 +154,8 @@ class JoinedProvider(HostsProvider[HostSettings]):
                 found = self._from_heartbeat(machine._replace(heartbeat=None))
             if is_probed:  # The user's latest job may be newer than the heartbeat.
                 found = found._replace(unread=state.error or f"No answer yet from {name}")
+            elif not self._has_login(machine):  # A colleague's desk that is switched off fails no script.
+                found = found._replace(unread=None)
         actions = found.node.actions | {FORGET.name}
         node = replace(
             found.node, pools=(name,), owner=machine.login, address=None, ssh=None, actions=actions

@@ -26,6 +26,7 @@ while timeout "$silence_seconds" head -n 1 <&3 >"heartbeat.$token" 2>/dev/null |
   # A line that was cut short has no end.
   [ "$(wc -l <"heartbeat.$token")" = 1 ] || break
   [ "$(cat connection)" = "$token" ] || { rm -f "heartbeat.$token"; refuse "another \`gpufleet join\` has taken over $name"; }
+  touch -c known_hosts connection sshd # or a sweep of old files would take them
   chmod 666 sshd && mv "heartbeat.$token" heartbeat || break
   section heard
 done

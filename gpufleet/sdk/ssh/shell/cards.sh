@@ -40,13 +40,21 @@ is_taken() {
   return 1
 }
 
-# It was healthy when the job was queued, which may be days ago.
-is_usable() {
+# It was healthy when the job was queued, which may be days ago. An old driver knows only the first field.
+is_faulty() {
+  look_up "$1"
+  [ "$buses" = - ] || return
+  errors=--query-gpu=ecc.errors.uncorrected.volatile.total
+  answer=$(ask_nvidia $errors,remapped_rows.failure,remapped_rows.pending,retired_pages.pending) ||
+    answer=$(ask_nvidia $errors)
+  case ", $answer" in *', '[1-9]* | *', Yes'* | *'device handle'* | *'GPU is lost'*) ;; *) false ;; esac
+}
+
+is_idle() {
   ! is_taken "$1" || return
   [ "$buses" = - ] || return 0
-  answer=$(ask_nvidia --query-gpu=memory.used,ecc.errors.uncorrected.volatile.total) || return
-  case ${answer#*, } in [1-9]*) return 1 ;; esac
-  case $answer in '[N/A]'*) ;; [0-9]*) [ "${answer%%,*}" -lt "$busy_mib" ] ;; *) false ;; esac
+  answer=$(ask_nvidia --query-gpu=memory.used) || return
+  case $answer in '[N/A]') ;; [0-9]*) [ "$answer" -lt "$busy_mib" ] ;; *) false ;; esac
 }
 
 # A container can outlive its supervisor, and one that this login cannot inspect may be running.
@@ -73,14 +81,21 @@ read_claims() (
 is_claimed() { case $claims in *"\"$1\""* | *'"cards": null'*) ;; *) false ;; esac; }
 
 # Sets `cards`. The driver is asked before the host's lock is taken, since it can hang.
+# A job that no other job's end would help gives up, or it would hold up the queue for ever.
 choose_cards() {
-  [ "$(sed -n 's/^MemAvailable: *\([0-9]*\).*/\1/p' /proc/meminfo)" -ge "$memory_kib" ] || return
-  claims=$(read_claims) cards= lacking=$count
+  claims=$(read_claims) cards= lacking=$count healthy=0
+  if [ "$(sed -n 's/^MemAvailable: *\([0-9]*\).*/\1/p' /proc/meminfo)" -lt "$memory_kib" ]; then
+    [ -n "$claims" ] || give_up "too little memory is available, with no job left to wait for"
+    return 1
+  fi
   for card in $(printf '%s\n' "$table" | sed 's/^<//; s/>.*//'); do
-    if [ "$lacking" -gt 0 ] && ! is_claimed "$card" && is_usable "$card"; then
-      cards="$cards $card" lacking=$((lacking - 1))
+    if [ "$lacking" -gt 0 ] && ! is_claimed "$card"; then
+      ! is_faulty "$card" || continue
+      if is_idle "$card"; then cards="$cards $card" lacking=$((lacking - 1)); fi
     fi
+    healthy=$((healthy + 1))
   done
+  [ "$healthy" -ge "$count" ] || give_up "a card broke while it waited, and too few are left"
   [ "$lacking" = 0 ]
 }
 

@@ -48,7 +48,10 @@ def _rows(jobs: Iterable[Job], context: ViewContext) -> list[Row]:
 def model_of(job: Job, context: ViewContext) -> str | None:
     """The model that it holds, or else the one that it asks for."""
     node = context.snapshot.find_node(job.nodes[0]) if job.nodes else None
-    return (node and node.held_by(job.id).gpu_model) or job.gpu_model
+    part = node and node.held_by(job.id)
+    if part and part.is_mixed and not job.gpus_held:
+        return job.gpu_model or part.gpu_model
+    return (part and part.gpu_model) or job.gpu_model
 
 
 def _model(job: Job, context: ViewContext) -> Cell:

@@ -164,7 +164,10 @@ class HostsProvider(Provider[SettingsT]):
                 finding = f"{node.name} is the same machine as {owners[uuid]}, so its cards count twice"
                 yield Check(outcome="warning", finding=finding, fix=f'Add "!{node.name}" to `hosts`.')
             else:
-                cards = f"{node.counts.free} of {node.counts.total} {node.gpu_model or 'GPUs'} free"
+                parts = (
+                    f"{it.counts.free} of {it.counts.total} {it.gpu_model or 'GPUs'}" for it in node.by_model
+                )
+                cards = f"{', '.join(parts)} free"
                 yield Check(outcome="ok", finding=f"{node.name}: {cards}")
 
     @abstractmethod

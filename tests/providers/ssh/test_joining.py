@@ -155,7 +155,10 @@ def test_a_name_is_bound_to_its_login_and_host_key_until_it_is_forgotten(office)
     assert (joined.wait(), "desk was removed" in office.said.read_text()) == (2, True)
     assert not list(office.bastion.shared.glob("gpufleet-machine-*"))
     office.join()
-    office.run("team-a", *ON_THE_DESK, "--follow", "--", "true")
+    (task := office.bastion.shared / "task.yaml").write_text(
+        "resources: {infra: joined/desk}\nrun: echo ran\n"
+    )
+    assert office.run("team-a", "launch", task, "--yes", "--follow").out.endswith("ran\n")
 
 
 @pytest.mark.parametrize(

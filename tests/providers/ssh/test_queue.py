@@ -48,7 +48,7 @@ def test_a_large_job_is_not_overtaken_until_it_is_cancelled(hosts, ssh_user):
     assert running(user, "small").gpus_held == 1
 
 
-def test_a_job_waits_only_behind_those_that_could_use_its_cards(hosts, ssh_user):
+def test_a_job_waits_only_behind_those_that_could_use_its_cards(hosts, ssh_user, home, run):
     hosts.start(gpus=2).driver.set(1, {"name": "NVIDIA L4", "memory.total": "23034 MiB"})
     user = ssh_user("gpu-01", queue=True)
     jobs = [
@@ -57,6 +57,8 @@ def test_a_job_waits_only_behind_those_that_could_use_its_cards(hosts, ssh_user)
         for at in "12"
     ]
     assert [job.reason for job in jobs] == [None, "place 1 in the queue of gpu-01"] * 2
+    write_config(home, {"lab": {"type": "ssh", "hosts": ["gpu-01"]}})
+    assert "H100" not in run("ls", "--filter", "name:L4-2").out
     user.end(jobs[2])
     assert (running(user, "L4-2").gpu_model, user.job("H100-2").status) == ("L4", "queued")
 

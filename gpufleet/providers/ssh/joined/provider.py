@@ -91,9 +91,8 @@ class JoinedProvider(HostsProvider[HostSettings]):
                     outcome="failed", finding=f"{name}: no heartbeat since {_time_of(machine)}", fix=fix
                 )
             elif state.info is None:
-                finding = (
-                    f"{name} is listed, but you cannot launch on it: {state.error or 'it does not answer'}"
-                )
+                cause = (state.error or "it does not answer").replace("`ssh ", "`gpufleet ssh ")
+                finding = f"{name} is listed, but you cannot launch on it: {cause}"
                 yield Check(outcome="warning", finding=finding, fix=f"Ask {machine.login} for a login on it.")
             else:
                 yield Check(outcome="ok", finding=f"{name}: joined by {machine.login}, and you can log in")

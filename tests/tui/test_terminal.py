@@ -177,7 +177,7 @@ def test_a_crash_is_reported_without_locals_or_secrets(start, key):
 def test_in_tmux_the_demo_suspends_resumes_and_ends_with_its_window(tmux, tmp_path, home):
     demo = f"trap '' HUP; echo $$ > pid; exec {DEMO}"
     tmux.open()
-    tmux.send([f"sh -c {shlex.quote(demo)}", "Enter"], "sft-70b")  # It is of the first provider.
+    tmux.send([f"sh -c {shlex.quote(demo)}", "Enter"], "prod ■")  # the first provider's nodes
     tmux.send(["2", "d"], "Nodes › h100-01")
     tmux.send(["Escape", "5"], "─ Prices")
     tmux.send(["n"], "best first")

@@ -107,6 +107,7 @@ def _request(arguments: Namespace) -> LaunchRequest:
     if not (arguments.task_file or arguments.gpus or arguments.image or arguments.program or arguments.dev):
         example = "gpufleet launch --gpus H100:8 -- python train.py"
         raise UsageError("There is nothing to launch", f"Give a task file, or flags and a command: {example}")
+    only_provider = arguments.provider[0] if len(arguments.provider) == 1 else None
     overrides = Overrides(
         name=arguments.name,
         gpus=arguments.gpus,
@@ -116,11 +117,7 @@ def _request(arguments: Namespace) -> LaunchRequest:
         image=arguments.image,
         env=arguments.env,
         secrets=arguments.secret,
-        provider="joined"
-        if arguments.machine
-        else arguments.provider[0]
-        if len(arguments.provider) == 1
-        else None,
+        provider="joined" if arguments.machine else only_provider,
         max_price=arguments.max_price,
         lease=arguments.lease,
         idle=arguments.idle,

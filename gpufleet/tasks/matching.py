@@ -12,7 +12,8 @@ def suitable_parts(node: Node, task: Task, *, in_slices: bool) -> Iterator[Node]
     """The node once for each model of which it has enough, with only the cards that the task could use."""
     if task.gpus and node.any_card and node.is_mixed:
         is_safe = all(is_right_card(task, node.model_of(card), card.memory_gib) for card in node.cards or ())
-        yield from [node] * (is_safe and _could_hold(node, task, in_slices))
+        if is_safe and _could_hold(node, task, in_slices):
+            yield node
         return
     for part in node.by_model if task.gpus else (node,):
         cards = part.cards or ()

@@ -6,12 +6,13 @@ from functools import cached_property
 from itertools import starmap
 
 from gpufleet.providers.slurm import SlurmSettings, notation, records
-from gpufleet.providers.slurm.commands import Reply, assignments, source
+from gpufleet.providers.slurm.commands import Reply, source
 from gpufleet.providers.slurm.holdings import Holdings
 from gpufleet.providers.slurm.limits import RunningJobs
 from gpufleet.providers.slurm.nodes import NodeState, node_states
 from gpufleet.providers.slurm.records import JobRecord, NodeRecord, Partition, Reservation
 from gpufleet.providers.slurm.site import QOS_COLUMNS, USER_COLUMNS, Site
+from gpufleet.sdk.ssh.connection import assignments
 
 # With more jobs, `scontrol -d show job` costs the controller three times as much as all the rest.
 MOST_JOBS_DETAILED = 2500

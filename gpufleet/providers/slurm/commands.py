@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from gpufleet.sdk import Deadline, ProviderError, Rejected, Uncertain
-from gpufleet.sdk.ssh.connection import Connection
+from gpufleet.sdk.ssh.connection import Connection, assignments, split_sections
 
 _SCRIPTS = Path(__file__).with_name("shell")
 _TIMED_OUT = (124, 137)  # timeout's exit codes
@@ -30,8 +30,7 @@ class Reply:
     """A script's output, by the names that it gave to `ask`."""
 
     def __init__(self, output: str, mark: str) -> None:
-        sections = (part.partition("\n") for part in output.split(f"\n{mark} ")[1:])
-        self._sections = {name: text for name, _, text in sections}
+        self._sections = split_sections(output, mark)
 
     def __contains__(self, name: str) -> bool:
         return name in self._sections
@@ -69,10 +68,6 @@ class Reply:
 def script(name: str, /, **variables: object) -> str:
     """Outside text gets into a script only through these quoted variables."""
     return assignments(**variables) + source("base") + source(name)
-
-
-def assignments(**variables: object) -> str:
-    return "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in variables.items())
 
 
 @cache

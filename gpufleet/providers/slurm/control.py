@@ -11,7 +11,6 @@ from gpufleet.providers.slurm import commands, notation
 from gpufleet.providers.slurm.limits import limits_on, longest
 from gpufleet.providers.slurm.listing import Lister
 from gpufleet.providers.slurm.records import NONE, JobRecord
-from gpufleet.providers.slurm.site import Site
 from gpufleet.sdk import ActionCall, Deadline, Job, ProviderError, Rejected, Target
 from gpufleet.sdk.ssh.connection import Connection
 from gpufleet.sdk.text import counted, exact_duration, plain
@@ -30,10 +29,6 @@ class Control:
         self._looking = threading.Lock()
         self._live: dict[str, tuple[float, dict[str, str]]] = {}  # by user: when, and the states by key
 
-    @property
-    def _site(self) -> Site:
-        return self._lister.cluster.site if self._lister.cluster else Site()
-
     def teardown_notes(self, job: Job) -> list[str]:
         parts: Sequence[JobRecord] = job.handle
         notes = ["It has ended, so it only leaves the list." if job.finished else "Slurm cancels it."]
@@ -47,7 +42,7 @@ class Control:
 
     def cancel(self, job: Job, deadline: Deadline) -> None:
         # First, since whoever is cut off after scancel must still find the job gone.
-        mark = self._lister.own_jobs(self._site).dismiss(job.handle)
+        mark = self._lister.own_jobs(self._lister.site).dismiss(job.handle)
         folder = job.handle[0].work_dir if job.launch_id else None
         if job.finished:  # Its id may be another job's by now.
             if folder:
@@ -103,7 +98,7 @@ class Control:
         return f"{call.target.name} is released."
 
     def lease_notes(self, job: Job, expires_at: datetime | None) -> list[str]:
-        site, cluster = self._site, self._lister.cluster
+        site, cluster = self._lister.site, self._lister.cluster
         record: JobRecord = next(it for it in job.handle if not it.finished)
         seconds = None if expires_at is None else _seconds_until(expires_at)
         if record.tasks != NONE and job.status != "queued":
@@ -135,13 +130,13 @@ class Control:
         seconds = None if expires_at is None else _seconds_until(expires_at)
         text = commands.script("lease", job=job.key, seconds="" if seconds is None else max(1, seconds))
         failure = commands.run(self._connection, text, deadline).failure("answer")
-        if failure and "permission denied" in failure.cause and job.owner == self._site.login:
+        if failure and "permission denied" in failure.cause and job.owner == self._lister.site.login:
             raise Rejected(f"The lease of {job.name} cannot be extended: {_NO_EXTENSION}")
         if failure:
             raise failure
 
     def check_node(self, call: ActionCall, *, resumes: bool) -> list[str]:
-        if not (self._site.is_operator or self._site.accounts_error):
+        if not (self._lister.site.is_operator or self._lister.site.accounts_error):
             raise Rejected("only Slurm's administrators may change a node", "Ask them.")
         if len(call.reason) > LONGEST_REASON:
             raise Rejected(f"the reason is over {LONGEST_REASON} characters long", "Shorten it.")

@@ -45,6 +45,11 @@ class Lister:
         self._whole_arrays: set[str] = set()
         self._first_submitted: Mapping[str, str] = {}
 
+    @property
+    def site(self) -> Site:
+        """As last listed. Before that it is empty."""
+        return self.cluster.site if self.cluster else Site()
+
     def inventory(self, deadline: Deadline, newer_than: float | None = None) -> Inventory:
         """One call at a time. Those who waited for it share the next."""
         wanted_at = time.monotonic() if newer_than is None else newer_than
@@ -79,8 +84,7 @@ class Lister:
         mark, is_due = new_mark(), time.monotonic() - self._site_read_at > SITE_SECONDS
         text = ended.script(mark, self._settings) + listing_script(mark, with_site=is_due, with_ended=is_due)
         reply = commands.run(self._connection, text, deadline)
-        site = self.cluster.site if self.cluster else Site()
-        site = read_site(reply, site) if is_due else site
+        site = read_site(reply, self.site) if is_due else self.site
         cluster = read_cluster(reply, mark, site, self._settings)
         own, known = [job for job in cluster.jobs if job.user == site.login], self.own_jobs(site)
         if is_due:

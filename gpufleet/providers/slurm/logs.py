@@ -10,7 +10,7 @@ from gpufleet.providers.slurm.jobs import Seat
 from gpufleet.providers.slurm.listing import Lister
 from gpufleet.providers.slurm.records import NONE, JobRecord
 from gpufleet.sdk import Deadline, Job, LogOptions, ProviderError, Rejected, TimedOut
-from gpufleet.sdk.ssh.connection import Connection, ScriptFailed, Unreachable
+from gpufleet.sdk.ssh.connection import Connection, ScriptFailed, Unreachable, assignments
 
 FOLLOW_SECONDS = 5  # for one remote reader
 MOST_READERS = 6  # sshd allows ten sessions on a connection.
@@ -116,7 +116,7 @@ class Logs:
         options: LogOptions,
         deadline: Deadline,
     ) -> Generator[bytes, None, str]:
-        reader = commands.assignments(
+        reader = assignments(
             log=log_path(record, place, errors=options.container == "stderr"),
             ended=f"{record.work_dir}/ended" if record.launch_id else "",
             search=record.label.partition("+")[0] if not (record.launch_id or record.stdout) else "",

@@ -93,7 +93,7 @@ class Steps:
     ) -> str:
         if not isinstance(target, Job):
             raise Rejected(f"{target.name} is a node of a Slurm cluster", "Name a job of yours on it.")
-        site = self._lister.cluster.site if self._lister.cluster else Site()
+        site = self._lister.site
         if target.owner != site.login:
             raise Rejected(f"{target.name} belongs to {target.owner}", "Slurm lets only them into it.")
         replica = replica or next((it for it in target.replicas if it.status == "running"), None)

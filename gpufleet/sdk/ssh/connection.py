@@ -22,7 +22,7 @@ from gpufleet.scratch import Scratch
 from gpufleet.sdk.reach import Streams
 from gpufleet.sdk.ssh import is_host_name
 from gpufleet.sdk.ssh.failures import LoginDenied, ScriptFailed, Throttled, Unreachable, connection_failure
-from gpufleet.sdk.ssh.session import NEVER_PROMPT, Session
+from gpufleet.sdk.ssh.session import NEVER_PROMPT, Session, assignments, split_sections
 
 __all__ = [
     "Connection",
@@ -31,8 +31,10 @@ __all__ = [
     "Route",
     "ScriptFailed",
     "Unreachable",
+    "assignments",
     "for_any_shell",
     "path_option",
+    "split_sections",
 ]
 
 CONNECT_SECONDS = 10

@@ -33,8 +33,8 @@ from gpufleet.sdk.ssh.job_spec import (
     start_script,
 )
 from gpufleet.sdk.ssh.nvidia_smi import number
-from gpufleet.sdk.ssh.probe import parse_probe, probe_script, split_sections
-from gpufleet.sdk.ssh.session import script
+from gpufleet.sdk.ssh.probe import parse_probe, probe_script
+from gpufleet.sdk.ssh.session import script, split_sections
 from gpufleet.text import plain
 
 __all__ = [

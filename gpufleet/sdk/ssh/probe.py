@@ -14,7 +14,7 @@ from gpufleet.sdk.ssh.connection import Connection
 from gpufleet.sdk.ssh.host import Card, HostedJob, HostInfo, JobRecord, Process, Ticket
 from gpufleet.sdk.ssh.nvidia_smi import number
 from gpufleet.sdk.ssh.rows import host_rows
-from gpufleet.sdk.ssh.session import script
+from gpufleet.sdk.ssh.session import script, split_sections
 
 __all__ = ["Card", "HostInfo", "host_rows", "probe"]
 
@@ -41,11 +41,6 @@ def probe_script() -> str:
 def probe(connection: Connection, deadline: Deadline) -> HostInfo:
     with deadline.within(PROBE_SECONDS) as step, connection.session(probe_script(), step) as session:
         return parse_probe(split_sections(session.read_until("end"), session.mark))
-
-
-def split_sections(output: str, mark: str) -> dict[str, str]:
-    parts = (part.partition("\n") for part in output.split(f"\n{mark} ")[1:])
-    return {name: text for name, _, text in parts}
 
 
 def parse_probe(sections: Mapping[str, str]) -> HostInfo:

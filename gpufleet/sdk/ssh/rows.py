@@ -29,11 +29,11 @@ def host_rows(info: HostInfo, node: Node) -> tuple[Node, list[Job]]:
     cards = tuple(
         Gpu(
             index=card.index,
-            state=info.state_of(card),
+            state=(state := info.state_of(card)),
             model=None if card.model == node.gpu_model else card.model,
             jobs=_jobs_on(card.index, holders),
             uuid=card.uuid,
-            reserved=info.state_of(card) == "unavailable" and not (card.fault or info.fault),
+            reserved=state == "unavailable" and not (card.fault or info.fault),
             **_measurements(card),
         )
         for card in info.cards or ()

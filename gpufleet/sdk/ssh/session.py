@@ -30,8 +30,18 @@ _log = logging.getLogger(__name__)
 
 def script(name: str, /, **variables: object) -> str:
     """A script from shell/, after base.sh. Outside text gets into it only through these quoted variables."""
-    assignments = "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in variables.items())
-    return assignments + _read("base") + _read(name)
+    return assignments(**variables) + _read("base") + _read(name)
+
+
+def assignments(**variables: object) -> str:
+    """Shell variables, quoted, to put before a script."""
+    return "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in variables.items())
+
+
+def split_sections(output: str, mark: str) -> dict[str, str]:
+    """A script's output, by the names that it gave to `section`."""
+    parts = (part.partition("\n") for part in output.split(f"\n{mark} ")[1:])
+    return {name: text for name, _, text in parts}
 
 
 @cache

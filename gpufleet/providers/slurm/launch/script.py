@@ -12,6 +12,7 @@ from gpufleet.sdk import Plan, Rejected, Task, job_command, job_environment
 from gpufleet.sdk.catalog import spec
 from gpufleet.sdk.runs import SERVE
 from gpufleet.sdk.script import MASTER_VARIABLES, PEER_VARIABLES, RANK_VARIABLES, WITH_JOB_VARIABLES
+from gpufleet.sdk.ssh.connection import assignments
 
 # Known only on the node, as these variables of shell/job.sh.
 _FROM_THE_NODE = {
@@ -74,7 +75,7 @@ def registry_file(task: Task, container: Container | None) -> str:
 
 def job_file(plan: Plan, folder: str, container: Container | None, cpus: int | None) -> str:
     task, card = plan.task, spec(plan.offer.gpu_model)
-    settings = commands.assignments(
+    settings = assignments(
         folder=folder,
         name=" ".join(task.name.split()),
         nodes=task.nodes,

@@ -3,7 +3,6 @@
 import os
 import random
 import secrets
-import shlex
 import subprocess
 import tempfile
 import time
@@ -25,6 +24,7 @@ from gpufleet.sdk.ssh.connection import (
     Route,
     ScriptFailed,
     Unreachable,
+    assignments,
     path_option,
 )
 from gpufleet.sdk.ssh.probe import HostInfo, probe
@@ -85,13 +85,12 @@ class Tunnel:
                 deadline.sleep(pause * random.uniform(0.5, 1), self._bastion)
 
     def _connect(self, deadline: Deadline) -> NoReturn:
-        variables = {
-            "name": self._name,
-            "host_keys": self._host_keys(),
-            "token": secrets.token_hex(8),
-            "silence_seconds": round(4 * self._every + _STEP_SECONDS),
-        }
-        script = "".join(f"{key}={shlex.quote(str(value))}\n" for key, value in variables.items())
+        script = assignments(
+            name=self._name,
+            host_keys=self._host_keys(),
+            token=secrets.token_hex(8),
+            silence_seconds=round(4 * self._every + _STEP_SECONDS),
+        )
         script += Path(__file__).with_name("register.sh").read_text(encoding="utf-8")
         # Not below TMPDIR, which may be too long for a socket's path.
         with (

@@ -38,5 +38,5 @@ $(VENV)/.runs: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.tests: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,postgres,runpod]'
+	$(BIN)/pip install --quiet --editable '.[aws,dev,postgres,runpod]'
 	touch $@ $(VENV)/.runs

@@ -62,6 +62,10 @@ class Rejected(ProviderError):
     """The request was refused and changed nothing: do not try it again as it is."""
 
 
+class NeverStarted(ProviderError):
+    """From `hand_over`: what the launch rented is already gone, so nothing bills."""
+
+
 class Uncertain(ProviderError):
     """The request may or may not have taken effect, so something may be billing."""
 

@@ -11,7 +11,10 @@ pytest_plugins = [f"tests.fixtures.{path.stem}" for path in Path(__file__).paren
 
 # Anything that could lead a test to the developer's own clusters, accounts or files.
 OUTSIDE_PREFIXES = (
+    "AWS_",
+    "BOTO",
     "KUBE",
+    "VAST",
     "PG",
     "RUNPOD",
     "LAMBDA",
@@ -28,6 +31,7 @@ OUTSIDE_NAMES = ("NO_COLOR", "TMUX", "STY")
 DAEMON_FIXTURES = {
     "cluster",
     "hosts",
+    "moto",
     "postgres",
     "s3",
     "slurm_lab",
@@ -46,6 +50,7 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("GPUFLEET_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("LANG", "C.UTF-8")
     go_by(None)  # An earlier test's `team.user`.
     return folder

@@ -229,7 +229,7 @@ def _add_launch(parser: argparse.ArgumentParser) -> None:
     add("--down", action="store_true", default=None, help="tear the machine down once the job has succeeded")
     add("--dev", action="store_true", default=None, help="skip `run`, and stay up for `exec` and `ssh`")
     add("--no-rent", action="store_true", help="use only your own GPUs, and queue if they are busy")
-    add("--spot", action="store_true", help="prefer spot capacity, as use_spot does")
+    add("--spot", action="store_true", help="rent a spot machine, as use_spot does")
     add("--queue", metavar="Q", help="the scheduler's queue or partition")
     add("--machine", metavar="M", help="a machine that has joined; no other launch goes to one")
     add("--wait", action="store_true", help="wait for capacity")

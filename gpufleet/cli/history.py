@@ -31,15 +31,16 @@ def history(fleet: Fleet, arguments: Namespace) -> int:
 
 def _cells(entry: HistoryEntry) -> list[str]:
     costed_elsewhere = entry.action == "teardown" and entry.estimated_cost is None
+    cause = "" if entry.cause in (None, "user") else f" ({entry.cause})"
     return [
         f"{entry.at.astimezone():%Y-%m-%d %H:%M}",
-        entry.action if entry.cause in (None, "user") else f"{entry.action} ({entry.cause})",
+        entry.action + cause * (entry.action == "teardown"),
         entry.name,
         entry.provider,
         "?" if entry.gpus is None else describe_gpus(entry.gpus, entry.gpu_model),
         dollars(entry.price_per_hour),
         "-" if costed_elsewhere else dollars(entry.estimated_cost),
-        entry.outcome + _job_result(entry),
+        entry.outcome + cause * (entry.action == "launch") + _job_result(entry),
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from gpufleet.model.record import Record, cached, node_id, volume_id
+from gpufleet.model.record import Record, cached, node_id, reservation_id, volume_id
 
 Action = Literal["logs", "shell", "terminate", "stop", "start"]
 CardState = Literal["used", "free", "unavailable", "unknown"]
@@ -117,6 +117,11 @@ class Node(Record, frozen=True, kw_only=True, dict=True):
     created_at_estimated: bool = False  # it is not the source's own, so it cannot tell two machines apart
     lease_expires_at: datetime | None = None
     lease_set_by: str | None = None  # set by gpufleet alone
+    carries_lease: bool = False  # its vendor has a place for a lease on it
+    lease_note: str | None = None  # what is in that place
+    lease_timer: bool = False  # a timer in the machine is known to obey that note
+    interruption: str | None = None  # why its vendor has stopped this spot machine
+    managed_by: str | None = None  # what owns it, so that it is not ended from here: "the EKS cluster prod"
     in_use: bool = False  # someone is logged in to it, or is copying files
     stops_at: datetime | None = None  # when its vendor's own timer stops it
     aliases: tuple[str, ...] = ()  # its ids under other providers; set by gpufleet alone
@@ -223,3 +228,20 @@ class Volume(Record, frozen=True, kw_only=True):
     @property
     def id(self) -> str:
         return volume_id(self.provider, self.key)
+
+
+class Reservation(Record, frozen=True, kw_only=True):
+    """Machines that are paid for, whether or not they run. Those that do are listed as nodes."""
+
+    provider: str
+    key: str
+    name: str
+    machines: int
+    unused: int
+    instance_type: str | None = None
+    region: str | None = None
+    cost_per_hour: float | None = None  # of the unused ones
+
+    @property
+    def id(self) -> str:
+        return reservation_id(self.provider, self.key)

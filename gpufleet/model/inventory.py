@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Literal
 
-from gpufleet.model.hardware import Node, Volume
+from gpufleet.model.hardware import Node, Reservation, Volume
 from gpufleet.model.record import Record
 from gpufleet.model.work import Job, Target
 
@@ -64,12 +64,22 @@ class Pool(Record, frozen=True, kw_only=True):
         return self.payment in ("rented", "spot")
 
 
+class Ending(Record, frozen=True, kw_only=True):
+    """A rented machine that is gone, and why, for as long as its vendor tells."""
+
+    node: Node  # as it last was
+    cause: str  # "EC2 took its spot capacity back"
+    interrupted: bool = False  # its vendor took it back
+
+
 class Inventory(Record, frozen=True, kw_only=True):
     """Everything that one provider has. What is absent from it is gone, unless it is `partial`."""
 
     nodes: Sequence[Node] = ()
     jobs: Sequence[Job] = ()
     volumes: Sequence[Volume] = ()
+    reservations: Sequence[Reservation] = ()
+    endings: Sequence[Ending] = ()
     pools: Sequence[Pool] = ()  # where launches can go
     quotas: Sequence[Quota] = ()
     queues: Sequence[Queue] = ()

@@ -1,11 +1,13 @@
 """What to run, where it could run, and what would be sent."""
 
+import math
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from gpufleet.model.record import Record
 from gpufleet.model.work import Demand
@@ -14,6 +16,14 @@ from gpufleet.text import plain
 
 OfferSource = Literal["live", "cache", "bundled"]
 OWNED_TIER = "owned"
+
+
+class Disk(Record, frozen=True, kw_only=True):
+    """The disk in an offer's price, where the renter chooses its size."""
+
+    size_gb: float
+    price_per_gb_hour: float
+    largest_gb: float | None = None
 
 
 class Offer(Record, frozen=True, kw_only=True):
@@ -32,6 +42,7 @@ class Offer(Record, frozen=True, kw_only=True):
     gpu_memory_gib: float | None = None  # per card
     cpus: float | None = None
     memory_gib: float | None = None
+    disk: Disk | None = None
     source: OfferSource = "live"
     as_of: datetime | None = None
 
@@ -52,6 +63,14 @@ class Offer(Record, frozen=True, kw_only=True):
     @property
     def price_per_gpu_hour(self) -> float | None:
         return self.price_per_hour / self.gpus if self.gpus and self.price_per_hour is not None else None
+
+    def with_disk(self, size_gb: float | None) -> "Offer":
+        if not (self.disk and size_gb) or self.price_per_hour is None:
+            return self
+        price = self.price_per_hour + (math.ceil(size_gb) - self.disk.size_gb) * self.disk.price_per_gb_hour
+        return replace(
+            self, price_per_hour=round(price, 6), disk=replace(self.disk, size_gb=math.ceil(size_gb))
+        )
 
 
 class GitSource(msgspec.Struct, frozen=True, kw_only=True):
@@ -145,10 +164,16 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     demand: Demand | None = None  # what a scheduler would be asked for, where one places the job
     adds_nodes: bool | None = None  # whether a pool that grows would do so for this job; None: it may
     excluded_nodes: frozenset[str] = frozenset()  # keys of nodes that it must not use; set by gpufleet alone
+    terms: tuple[str, ...] = ()  # for the confirmation: what else the user agrees to
+    can_stop: bool = True  # False where the provider can stop other machines, but not this one
+    carries_lease: bool = False  # the request will hold `lease_note`
+    lease_timer: bool = False  # and starts a timer in the machine that obeys it
+    lease_note: str | None = None  # set by gpufleet alone, just before `submit`
+    max_price: float | None = None  # likewise: the user's limit for one machine, if they set one
     handle: Any = None
 
     def __post_init__(self) -> None:
-        for name in ("warnings", "changes"):
+        for name in ("warnings", "changes", "terms"):
             msgspec.structs.force_setattr(self, name, tuple(map(plain, getattr(self, name))))
 
 

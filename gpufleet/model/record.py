@@ -111,6 +111,10 @@ def volume_id(provider: str, key: str) -> str:
     return _identify(provider, "volume", key)
 
 
+def reservation_id(provider: str, key: str) -> str:
+    return _identify(provider, "reservation", key)
+
+
 def _identify(provider: str, kind: str, key: str) -> str:
     if (usual := f"{provider}/{kind}/{key}").isprintable():
         return usual

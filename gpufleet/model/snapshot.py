@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from gpufleet.model.hardware import CardCounts, Gpu, Node, Volume
+from gpufleet.model.hardware import CardCounts, Gpu, Node, Reservation, Volume
 from gpufleet.model.inventory import Credit, Pool, Queue, Quota
 from gpufleet.model.launching import Offer
 from gpufleet.model.past import TimelineEvent, UsageReport, Watcher
@@ -49,7 +49,7 @@ class ProviderState(Record, frozen=True, kw_only=True):
 class Problem(Record, frozen=True, kw_only=True):
     kind: str  # one of `fleet.problems.KINDS`
     key: str  # stable while the problem lasts
-    subject: str  # the id of a node, job or volume; otherwise a provider's name, or "fleet"
+    subject: str  # the id of a node, job, volume or reservation; otherwise a provider's name, or "fleet"
     name: str  # the subject, as people call it
     provider: str | None = None
     message: str  # a plain sentence
@@ -130,6 +130,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     nodes: Rows[Node] = msgspec.field(default_factory=Rows)  # with and without GPUs
     jobs: Rows[Job] = msgspec.field(default_factory=Rows)  # likewise
     volumes: Sequence[Volume] = ()
+    reservations: Sequence[Reservation] = ()
     offers: Sequence[Offer] = ()
     problems: Sequence[Problem] = ()  # costliest first, snoozed ones last
     wasted_per_hour: float = 0  # no dollar is counted twice

@@ -79,9 +79,10 @@ class KeyPlaces:
     variables: tuple[str, ...]
     file: str
     parse: Callable[[str], str | None] | None = None  # finds the key in a format of the vendor's own
+    older_files: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return " or ".join([*(f"${name}" for name in self.variables), self.file])
+        return " or ".join([*(f"${name}" for name in self.variables), self.file, *self.older_files])
 
     def discover(self, name: str, settings: CloudSettingsT) -> Mapping[str, CloudSettingsT]:
         """One provider if there is a key. A damaged one counts, so that the user hears of it."""
@@ -111,8 +112,11 @@ class KeyPlaces:
         for name in self.variables:
             if key := _from_variable(name):
                 return key
-        path = Path(self.file).expanduser()
-        return self._from_file(path) if os.path.lexists(path) else None
+        config = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+        paths = (
+            Path(it.replace("~/.config", config, 1)).expanduser() for it in (self.file, *self.older_files)
+        )
+        return next((self._from_file(path) for path in paths if os.path.lexists(path)), None)
 
     @property
     def _forms(self) -> str:

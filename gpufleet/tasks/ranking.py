@@ -136,6 +136,8 @@ class _Search:
             self._reasons.append(reason)
             return []
         pools = self._provider.pools
+        if {"rented", "spot"} <= {pool.payment for pool in pools} and not task.tier:
+            pools = [pool for pool in pools if pool.payment != ("rented" if task.spot else "spot")]
         named = [pool for pool in pools if _names(task, pool)]
         return [candidate for pool in named or pools for candidate in self._in_pool(task, pool)]
 
@@ -228,7 +230,8 @@ class _Search:
             fits = live_here and is_big_enough(offer, task) and is_where_asked(offer, task)
             if fits and self._pool_of(offer) is pool:
                 outlook: Outlook = _full(pool) if offer.available is False else "now"
-                yield Candidate(task=task, offer=replace(offer, pool=pool.name or None), outlook=outlook)
+                placed = replace(offer.with_disk(task.disk_gib), pool=pool.name or None)
+                yield Candidate(task=task, offer=placed, outlook=outlook)
 
     def _pool_of(self, offer: Offer) -> Pool | None:
         pools = [pool for pool in self._provider.pools if pool.rents and offer.pool in (None, pool.name)]
@@ -324,7 +327,7 @@ def _nothing_matches(task: Task, pool: Pool) -> str:
         wishes += [
             f"{task.cpus:g} CPUs" if task.cpus else None,
             f"{task.memory_gib:g} GiB of memory" if task.memory_gib else None,
-            task.tier,
+            task.tier or ("spot" if pool.payment == "spot" else None),
             f"in {task.region}" if task.region else None,
         ]
     return f"{'sells no machine with' if pool.rents else 'no node has'} {', '.join(filter(None, wishes))}"

@@ -80,8 +80,16 @@ def _card_counts(node: Node) -> Cell:
 def _set_by(target: Target, context: ViewContext) -> Cell:
     if not target.lease_set_by:
         return ()
-    is_shared = context.snapshot.has_team or (isinstance(target, Job) and target.carries_lease)
+    is_shared = context.snapshot.has_team or target.carries_lease
     return cell(f"  set by {target.lease_set_by}" if is_shared else "  private", "muted")
+
+
+def _timer(node: Node) -> Cell:
+    if not (node.carries_lease and node.lease_expires_at):
+        return ()
+    return (
+        cell(", on its own timer", "muted") if node.lease_timer else cell(", needs reap or watch", "warning")
+    )
 
 
 def _node_facts(node: Node, context: ViewContext) -> Facts:
@@ -92,8 +100,9 @@ def _node_facts(node: Node, context: ViewContext) -> Facts:
         yield "Slices", cell(f"{'?' if kind.used is None else kind.used} of {kind.total} {kind.name} used")
     yield "Load", figures.load(node.load, context, node.counts.used > 0)
     yield "Cost", _cost(node.cost_per_hour, _COST_SOURCES[node.cost_source])
-    yield "Lease", nodes.lease_of(node, context) + _set_by(node, context)
+    yield "Lease", nodes.lease_of(node, context) + _set_by(node, context) + _timer(node)
     yield "Owner", cell(node.owner)
+    yield "Part of", cell(node.managed_by)
     tenure = "spot" if node.spot else "rented" if node.rented else "owned"
     yield "Provider", cell(node.provider) + cell(f"  {tenure}", "muted")
     yield "Region", cell(node.region)

@@ -131,7 +131,8 @@ _EXPORT: Export[Node] = Export(
     "nodes",
     "id provider name status raw_status reason gpu_model gpus gpus_used gpus_free gpus_unavailable "
     "gpus_unknown slices load cost_per_hour cost_source region address created_at lease_expires_at "
-    "rented instance_type launch_id down_on_success aliases gpus_reserved labels ssh lease_set_by",
+    "rented instance_type launch_id down_on_success aliases gpus_reserved labels ssh lease_set_by "
+    "lease_timer spot",
     {
         "reason": lambda node, _: node.reason or node.fault,
         "gpus": _count("total"),

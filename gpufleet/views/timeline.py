@@ -9,7 +9,7 @@ from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Column, Export, Row, View, attribute
 
 _TONES: Mapping[str, Tone] = {
-    **dict.fromkeys(("node-failed", "job-failed", "job-oom"), "bad"),
+    **dict.fromkeys(("node-failed", "job-failed", "job-oom", "interrupted"), "bad"),
     **dict.fromkeys(("spend", "warning", "gap"), "warning"),
     **dict.fromkeys(("node-recovered", "job-succeeded"), "good"),
 }

@@ -10,7 +10,9 @@ from tests.support.places import PLACES
 
 
 @pytest.mark.daemon
-@pytest.mark.parametrize("where", [*(it for it in PLACES if it != "in_container"), "in_pod", "on_slurm"])
+@pytest.mark.parametrize(
+    "where", [*(it for it in PLACES if it != "in_container"), "in_pod", "on_slurm", "on_aws", "on_vast"]
+)
 def test_one_script_does_a_days_work(where, request, tmp_path):
     command = ["sh", Path(__file__).with_name("workday.sh"), *map(str, free_ports(2))]
     flags = request.getfixturevalue(where)

@@ -91,6 +91,16 @@ class FakeCloud(FakeServer):
         switch(f"api_key_{secrets.token_hex(12)}", {})
         return lambda: switch(*before)
 
+    def rotate_key(self):
+        self.api_key = f"api_key_{secrets.token_hex(12)}"
+        self.key_file.write_text(self.api_key)
+
+    def settings_of(self, user):
+        """With a key of their own to the same account."""
+        (path := self.folder / f"{user}-key").write_text(key := f"{user}_key_{self.type}")
+        self.other_keys.add(key)
+        return self.settings | {"api_key_file": str(path)}
+
     def provider(self, folders, name=None, **settings):
         """A new provider on this fake, which closes it."""
         plugin = entry_points(group="gpufleet.providers")[self.type].load()
@@ -133,6 +143,9 @@ class FakeCloud(FakeServer):
             raise Refusal(403, "unknown client")
         if call.headers[header] not in [prefix + key for key in (self.api_key, *self.other_keys)]:
             raise Refusal(401, "invalid API key", "global/invalid-api-key")
+        self.finish_booting()
+
+    def finish_booting(self):
         for machine in self.machines.values():
             if self.boots and machine.request and machine.status == self.starting:
                 self.boot(machine)
@@ -148,9 +161,12 @@ class FakeCloud(FakeServer):
             raise Refusal(404, "no such machine", "global/object-does-not-exist")
         return self.machines[machine_id]
 
-    def _new_machine(self, name, product, gpus, region, status):
+    def new_id(self):
+        return f"{self.type[0]}{next(self._numbers):04}{secrets.token_hex(3)}"
+
+    def _new_machine(self, name, product, gpus, region, status, machine_id=None):
         per_hour = round(self.products[product].per_gpu_hour * max(1, gpus), 4)
-        machine_id = f"{self.type[0]}{next(self._numbers):04}{secrets.token_hex(3)}"
+        machine_id = machine_id or self.new_id()
         with self.lock:
             self.machines[machine_id] = Machine(machine_id, name, product, gpus, per_hour, region, status)
             return self.machines[machine_id]

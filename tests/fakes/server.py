@@ -86,6 +86,7 @@ class FakeServer:
         self.limit = None  # one of `limits`
         self.throttled = []  # the calls that it refused, which are not in `calls`
         self.crashes = []  # of the fake itself
+        self.seconds_ahead = 0  # of the time that its replies tell
         self.lock = threading.RLock()  # held while a route runs
         self.closing = threading.Event()
         self._faults = []
@@ -153,6 +154,10 @@ class FakeServer:
     def check_access(self, call):
         """Raise a `Refusal` for a call without the key."""
 
+    def check_body(self, call):
+        if call.raw_body and call.headers["Content-Type"] != "application/json":
+            raise Refusal(415, "the body must be JSON")
+
     def error(self, status, message, code=None):
         return Reply(status, {"message": message})
 
@@ -202,8 +207,7 @@ class FakeServer:
                 self.check_access(call)
                 if handler is None:
                     raise Refusal(404, "no such route")
-                if call.raw_body and call.headers["Content-Type"] != "application/json":
-                    raise Refusal(415, "the body must be JSON")
+                self.check_body(call)
                 reply = handler(self, call, *arguments)
                 reply = reply if isinstance(reply, Reply) else Reply(200, reply)
                 if not isinstance(reply.body, bytes):
@@ -270,6 +274,9 @@ class _Handler(BaseHTTPRequestHandler):
         for chunk in reply.stream or [content]:
             self.wfile.write(chunk)
         self.close_connection = bool(reply.stream) or "Content-Length" in reply.headers
+
+    def date_time_string(self, timestamp=None):
+        return super().date_time_string(time.time() + self.server.fake.seconds_ahead)
 
     def log_message(self, *arguments):
         pass

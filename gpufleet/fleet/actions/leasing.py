@@ -25,15 +25,21 @@ from gpufleet.fleet.team.sharing import Sharing
 from gpufleet.fleet.team.timeline import Timeline
 from gpufleet.model import Job, Node, Snapshot, Target
 from gpufleet.sdk.actions import TEARDOWN
-from gpufleet.sdk.leases import CarriesLeases, LimitsLeases
+from gpufleet.sdk.leases import TIMER_GRACE_SECONDS, CarriesLeases, LimitsLeases
 from gpufleet.sdk.protocols import EnforcesLeases, StopsAfterLease
 from gpufleet.tasks.policy import Policy
 from gpufleet.text import plain_name
 from gpufleet.units import exact_duration
 
 LISTING_LASTS = timedelta(seconds=2)  # An older one is renewed: the question may have waited for hours.
+SETTLE_SECONDS = 3  # for a teardown that was sent on the old lease to arrive
 PRIVATE = "This lease is private: without `team.store`, teammates cannot see or move it."
 HOW_TO_ENFORCE = "Keep a dashboard or `gpufleet watch` open, or run `gpufleet reap` from cron."
+TIMER_TERMS = (
+    f"With no gpufleet running, its own timer tears it down {exact_duration(TIMER_GRACE_SECONDS)} after the "
+    "lease ends. No log or output is saved then."
+)
+NO_TIMER = "It has no working timer of its own, so its lease needs `gpufleet reap`, a watcher or a dashboard."
 UNENFORCED = f"Nothing is enforcing leases now. {HOW_TO_ENFORCE}"
 
 
@@ -71,7 +77,11 @@ class Leases:
                 *self._actions.notes(TEARDOWN, target),
             ]
             notes += [PRIVATE] * self.is_private(target)
-            note = self.enforcement_note(target.provider, rented=isinstance(target, Node))
+            if isinstance(target, Node) and target.lease_timer:
+                notes.append(TIMER_TERMS)
+            else:
+                notes += [NO_TIMER] * (isinstance(target, Node) and target.carries_lease)
+                note = self.enforcement_note(target.provider, rented=isinstance(target, Node))
         return Confirmation(
             f"Tear down {target.name} in {exact_duration(seconds)}?",
             [Item(target.name, summarise(target), [*replaced, *notes])],
@@ -85,7 +95,7 @@ class Leases:
         return message
 
     def is_private(self, target: Target) -> bool:
-        lives_on_it = isinstance(target, Job) and (target.enforces_own_lease or target.carries_lease)
+        lives_on_it = target.carries_lease or _keeps_own_lease(target)
         return not (lives_on_it or self._sharing.has_team)
 
     def _own_notes(self, target: Target, expires_at: datetime | None) -> list[str]:
@@ -128,10 +138,9 @@ class Leases:
                 self._store(lease, target, source, keep=False)
             return message
         target = self._as_it_is_now(lease, target, source, deadline)
-        if isinstance(target, Job) and target.carries_lease:
+        if target.carries_lease:
             try:
-                self._carry(lease, target, source, deadline)
-                return message
+                return message + self._carry(lease, target, source, deadline)
             except NotOffered as error:
                 message += "" if self._sharing.has_team else f" It is private: {explain(error)}"
         if self._sharing.has_team:
@@ -141,13 +150,28 @@ class Leases:
         self._store(lease, target, source, keep=expires_at is not None)
         return message
 
-    def _carry(self, lease: Lease, job: Job, source: Source, deadline: Deadline) -> None:
+    def _carry(self, lease: Lease, target: Target, source: Source, deadline: Deadline) -> str:
+        """Returns what to add to the message."""
         provider, user = source.able_to(CarriesLeases, "carry a lease"), self._sharing.user
-        note = source.call(lambda step: provider.read_lease(job, step), deadline)
-        lease = as_carried(lease.after(carried_lease(job, note, source.scope or Scope("", ""), user)), user)
-        source.call(lambda step: provider.write_lease(job, as_note(lease, job), step), deadline)
-        source.rows_wanted.set()
-        self._store(lease, job, source, keep=True)
+        note = source.call(lambda step: provider.read_lease(target, step), deadline)
+        earlier = carried_lease(target, note, source.scope or Scope("", ""), user)
+        lease = as_carried(lease.after(earlier), user)
+        try:
+            source.call(lambda step: provider.write_lease(target, as_note(lease, target), step), deadline)
+        finally:  # A write whose answer was lost may have worked.
+            source.rows_wanted.set()
+        self._store(lease, target, source, keep=True)
+        if not (lease.rented and earlier and earlier.expired(self._collector.clock())):
+            return ""
+        # Its timer or a teammate's gpufleet may have read the old lease a moment ago.
+        deadline.wait(SETTLE_SECONDS)
+        try:
+            found = find_target(lease, source.list_in_turn(deadline))
+        except FleetError as error:
+            raise FleetError(_too_late(target.name, "may have").cause, explain(error)) from error
+        if found is None or found.status == "terminating":
+            raise _too_late(target.name)
+        return " The old one had ended, so check in two minutes that it is still there."
 
     def _store_with_stop_time(self, lease: Lease, node: Node, source: Source, deadline: Deadline) -> str:
         """Returns what to add to the message."""
@@ -296,9 +320,10 @@ class Leases:
                 if not (in_store and other.store == ledger.team.store):
                     self._journal.remove_lease(other)
             if keep and not in_store:
-                self._journal.put(
-                    lease.inheriting(it) if (it := lease_on(target, listing, ledger)) else lease
-                )
+                known = lease_on(target, listing, ledger)
+                if known and lease.carried and lease.rented:  # Its note says whether --down still stands.
+                    known = replace(known, down=lease.down)
+                self._journal.put(lease.inheriting(known) if known else lease)
             teardowns = {*ledger.about(Teardown, lease), *orders_on(Teardown, target, listing, ledger)}
             return self._call_off(teardowns, listing.asked_at)
 
@@ -347,9 +372,9 @@ def _gone(name: str) -> Rejected:
     return Rejected(f"{name} is gone, so its lease cannot be changed", "`gpufleet history` may say why.")
 
 
-def _too_late(name: str) -> FleetError:
+def _too_late(name: str, has: str = "has") -> FleetError:
     return FleetError(
-        f"The lease of {name} may not hold: its teardown has already begun",
+        f"The lease of {name} may not hold: its teardown {has} already begun",
         "It is not sent again. If it is still there in two minutes, the change stands.",
     )
 

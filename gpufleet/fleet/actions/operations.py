@@ -22,7 +22,7 @@ from gpufleet.fleet.store.entries import Lease, Process, Teardown, TeardownCause
 from gpufleet.fleet.store.journal import Journal
 from gpufleet.fleet.team.sharing import Sharing
 from gpufleet.fleet.team.timeline import Timeline
-from gpufleet.model import Job, Node, Target
+from gpufleet.model import Node, Target
 from gpufleet.sdk.actions import ActionSpec, Progress
 
 REPORT_EVERY_SECONDS = 0.25
@@ -52,7 +52,7 @@ class Operations:
         source, now = self._collector.sources[target.provider], self._collector.clock()
         operation = Operation(spec, target, source, deadline, lease=lease, why=why)
         operation.on_end = partial(self._note, operation, resumes.id if resumes else os.urandom(8).hex(), now)
-        if lease and isinstance(target, Job) and (lease.carried or target.carries_lease):
+        if lease and (lease.carried or target.carries_lease):
             operation.before_sending = partial(require_standing, source, target, lease)
         if cause == "idle":  # Its rule is its own reminder.
             operation.is_withdrawn = lambda: True

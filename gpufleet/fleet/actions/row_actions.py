@@ -17,7 +17,7 @@ from gpufleet.fleet.collect.collector import Collector
 from gpufleet.fleet.collect.validation import validated
 from gpufleet.fleet.team.sharing import Sharing
 from gpufleet.model import FINISHED, Details, Job, Node, Replica, Target
-from gpufleet.sdk.actions import BUILT_IN, START, STOP, ActionCall, ActionSpec, Progress
+from gpufleet.sdk.actions import BUILT_IN, START, STOP, TEARDOWN, ActionCall, ActionSpec, Progress
 from gpufleet.sdk.protocols import Describes, OpensShell, ShowsManifest, StopsAndStarts
 from gpufleet.text import counted, plain
 from gpufleet.threads import in_parallel
@@ -95,6 +95,8 @@ class RowActions:
             raise Rejected(f"{target.provider} cannot {words.verb} anything")
         if name in self._offered_by(target):
             return spec
+        if spec in BUILT_IN and isinstance(target, Node) and target.managed_by:
+            raise _managed(target, spec.verb)
         if not spec.removes:
             raise Rejected(
                 self._needless(spec, target) or f"Cannot {spec.verb} {target.name}: it is {_state(target)}"
@@ -191,6 +193,9 @@ class RowActions:
             notes = [f"{error.cause.rstrip('.')}."]
         if (spec.removes or (spec.destroys and not spec.check)) and isinstance(target, Node):
             notes[:0] = self._what_ends_on(target)
+        shown = self._collector.latest.find(target.id) if spec is START else None
+        if shown and shown.lease_expires_at and shown.lease_expires_at <= self._collector.clock():
+            notes.append("Its lease has ended, so it may be torn down at once. Change the lease first.")
         if spec.removes and self.log_keeper.job_to_keep(target):
             notes.append("The end of its log is saved first, for `gpufleet logs`.")
         return notes + machines_still_billing(source, target) if spec.removes else notes
@@ -201,6 +206,8 @@ class RowActions:
             return Rejected(
                 f"{target.name} is an owned node, which gpufleet never tears down", "Name a job on it."
             )
+        if isinstance(target, Node) and target.managed_by:
+            return _managed(target, TEARDOWN.verb)
         if target.status == "terminating":
             return Rejected(f"{target.name} is already terminating")
         cause = f"{target.name} cannot be torn down from here" + (
@@ -306,6 +313,10 @@ def _applies(spec: ActionSpec, target: Target) -> bool:
     if isinstance(target, Job):
         return spec.rows != "node"
     return spec.rows != "job" and (target.rented or not spec.removes)
+
+
+def _managed(node: Node, verb: str) -> Rejected:
+    return Rejected(f"Cannot {verb} {node.name} from here: it belongs to {node.managed_by}", "Do it there.")
 
 
 def _state(target: Target) -> str:

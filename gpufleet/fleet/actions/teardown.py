@@ -19,7 +19,7 @@ from gpufleet.fleet.notices import Notifier
 from gpufleet.fleet.store.database import StateError
 from gpufleet.fleet.store.entries import Lease, Process, Scope, Teardown, TeardownCause
 from gpufleet.fleet.store.journal import Journal
-from gpufleet.fleet.store.lease_notes import carried_lease
+from gpufleet.fleet.store.lease_notes import carried_lease, is_same_order
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.fleet.store.name_locks import free_name
 from gpufleet.fleet.team.sharing import Sharing
@@ -40,15 +40,19 @@ class LeaseChanged(Rejected):
     """Or it could not be read again."""
 
 
-def require_standing(source: Source, job: Job, lease: Lease, deadline: Deadline) -> None:
-    """For a lease that is written on its job."""
+def require_standing(source: Source, target: Target, lease: Lease, deadline: Deadline) -> None:
+    """For a lease that is written on its target."""
     try:
         provider = source.able_to(CarriesLeases, "carry a lease")
-        note = source.call(lambda step: provider.read_lease(job, step), deadline)
+        note = source.call(lambda step: provider.read_lease(target, step), deadline)
     except FleetError as error:
         raise LeaseChanged(f"its lease cannot be read again. {explain(error)}") from error
-    latest = carried_lease(job, note, source.scope or Scope(source.name, ""), "")
-    if (latest.at != lease.at and (lease.carried or latest.at > lease.at)) if latest else lease.carried:
+    latest = carried_lease(target, note, source.scope or Scope(source.name, ""), "")
+    if (
+        (not is_same_order(latest, lease) and (lease.carried or latest.at > lease.at))
+        if latest
+        else lease.carried
+    ):
         raise LeaseChanged(LEASE_CHANGED)
 
 

@@ -336,6 +336,7 @@ class Collector:
             nodes=nodes,
             jobs=jobs,
             volumes=[volume for listing in listed.values() for volume in listing.inventory.volumes],
+            reservations=[it for listing in listed.values() for it in listing.inventory.reservations],
             offers=all_offers(sources, states, nodes, bundled=self._shows_bundled_prices),
             idle_below=self._idle_below,
             history=self._store.load_history.cards,

@@ -99,13 +99,14 @@ class _Search:
                     (job, home.find(shown.provider + job.id.removeprefix(job.provider))) for job in jobs
                 ]
         self._hide(hidden)
-        volumes: set[tuple[str, str]] = set()
-        for listing in (self._witnesses[it.scope.provider].listing for it in listings):
-            namespace, inventory = listing.scope.namespace, listing.inventory
-            first_seen = [it for it in inventory.volumes if (namespace, it.key) not in volumes]
-            volumes.update((namespace, it.key) for it in first_seen)
-            if len(first_seen) < len(inventory.volumes):
-                self._put(replace(listing, inventory=replace(inventory, volumes=first_seen)))
+        for kind in ("volumes", "reservations"):
+            seen: set[tuple[str, str]] = set()
+            for listing in (self._witnesses[it.scope.provider].listing for it in listings):
+                namespace, listed = listing.scope.namespace, getattr(listing.inventory, kind)
+                first_seen = [it for it in listed if (namespace, it.key) not in seen]
+                seen.update((namespace, it.key) for it in first_seen)
+                if len(first_seen) < len(listed):
+                    self._put(replace(listing, inventory=replace(listing.inventory, **{kind: first_seen})))
 
     def _within_clusters(self) -> Iterator[tuple[str, str]]:
         """Yields each provider whose cluster is shown under another, and that other."""

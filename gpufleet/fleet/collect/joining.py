@@ -8,7 +8,10 @@ from msgspec.structs import replace
 
 from gpufleet.model import Gpu, Node
 
-_OF_THE_BILL = ("owner", "instance_type", "region", "spot", "launch_id", "stops_at")
+_OF_THE_BILL = (
+    *("owner", "instance_type", "region", "spot", "launch_id", "stops_at"),
+    *("carries_lease", "lease_note", "lease_timer", "interruption", "managed_by"),
+)
 _MEASURED = ("load", "memory_used_gib", "temperature_c", "power_w")
 
 

@@ -19,9 +19,10 @@ from gpufleet.fleet.collect.identity import (
 from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.store.entries import LISTING_LAG, REQUEST_LAG, Launch, Lease, Scope, Teardown
 from gpufleet.fleet.store.journal import EntryT, Journal
-from gpufleet.fleet.store.lease_notes import as_carried, carried_lease
+from gpufleet.fleet.store.lease_notes import ENDED_BY_TIMER, as_carried, carried_lease, is_same_order
 from gpufleet.fleet.store.ledger import Ledger
-from gpufleet.model import Job, Node, Target
+from gpufleet.model import Ending, Job, Node, Target
+from gpufleet.sdk.leases import TIMER_GRACE_SECONDS
 
 # A lease outlives its target's absence, so that a spell of faulty listings cannot lift it.
 FORGET_LEASES_AFTER = timedelta(days=1)
@@ -62,8 +63,12 @@ class _Settlement:
             yield from self._settle_launch(launch)
         for lease in ledger.leases.values():
             yield from self._settle_lease(lease)
-        for job in self._listing.jobs.where(_has_a_note):
-            yield from self._take_note(job)
+        noted: list[Target] = [
+            *self._listing.nodes.where(_has_a_note),
+            *self._listing.jobs.where(_has_a_note),
+        ]
+        for row in noted:
+            yield from self._take_note(row)
         gone = [teardown for teardown in ledger.teardowns if self._is_done(teardown)]
         for teardown in ledger.teardowns:
             yield from self._settle_teardown(teardown)
@@ -92,6 +97,10 @@ class _Settlement:
         found = found or (find_target(launch, listing) if launch.rented else None)
         if found and (seen := _with_progress(self._as_seen(launch, found), found, listing)) != launch:
             yield partial(self._journal.put, seen)
+        ending = next((it for it in listing.inventory.endings if _is_its_end(it, launch)), None)
+        if ending and launch.open and not found and not launch.in_progress(listing.as_of):
+            yield amend(**self._as_ended(launch, ending))
+            return
         if not has_held(launch, self._scope) or not listing.is_complete(for_machines=launch.rented):
             return
         age = listing.asked_at - launch.at
@@ -103,7 +112,21 @@ class _Settlement:
             if age > REQUEST_LAG:
                 yield amend(state="absent", process=None)
         elif age > LISTING_LAG:
-            yield amend(state="ended", ended_at=listing.as_of)
+            yield amend(**self._as_ended(launch, None))
+
+    def _as_ended(self, launch: Launch, ending: Ending | None) -> dict[str, object]:
+        """A timer may have ended it days ago, and the bill with it."""
+        now, ended = self._listing.as_of, {"state": "ended", "ended_at": self._listing.as_of}
+        at = ending and ending.node.status_since
+        if ending and ending.interrupted:
+            return ended | {"end_cause": "interrupted", "error": ending.cause, "ended_at": at or now}
+        ends = max((it.expires_at or now for it in self._ledger.about(Lease, launch)), default=now)
+        fires = ends + timedelta(seconds=TIMER_GRACE_SECONDS)
+        if self._ledger.about(Teardown, launch):
+            return ended
+        if launch.lease_timer and fires <= (at or now):
+            return ended | {"end_cause": "lease", "error": ENDED_BY_TIMER, "ended_at": at or fires}
+        return ended | ({"error": ending.cause, "ended_at": at or now} if ending else {})
 
     def _is_done(self, teardown: Teardown) -> bool:
         listing = self._listing
@@ -128,7 +151,7 @@ class _Settlement:
         listing, remove = self._listing, partial(self._journal.remove_lease, lease)
         if found := find_target(lease, listing):
             stops_at = found.stops_at if isinstance(found, Node) else None
-            if lease.carried and isinstance(found, Job) and self._has_lost_its_note(found, lease):
+            if lease.carried and self._has_lost_its_note(found, lease):
                 yield remove
             elif lease is not (latest := lease_on(found, listing, self._ledger)):
                 if not lease.store or (latest and latest.is_shared):  # The store weighs a private one itself.
@@ -147,14 +170,16 @@ class _Settlement:
             elif lease.missing_since is None:
                 yield partial(self._journal.put, replace(lease, missing_since=listing.asked_at))
 
-    def _take_note(self, job: Job) -> Iterator[_Change]:
-        """The job itself has the latest order, unless an older gpufleet has since set a private one."""
-        ledger, noted = self._ledger, self._noted_on(job)
-        known = orders_on(Lease, job, self._listing, ledger)
+    def _take_note(self, row: Target) -> Iterator[_Change]:
+        """The row itself has the latest order, unless an older gpufleet has since set a private one."""
+        ledger, noted = self._ledger, self._noted_on(row)
+        known = orders_on(Lease, row, self._listing, ledger)
         if noted is None or any(
-            it.at == noted.at or (it.at > noted.at and self._is_ahead(it)) for it in known
+            is_same_order(it, noted) or (it.at > noted.at and self._is_ahead(it)) for it in known
         ):
             return
+        if launch := next((it for it in ledger.launches if it.launch_id == row.launch_id), None):
+            noted = replace(noted, secret_names=launch.secret_names)
         private = [(ledger.user, it.expires_at) for it in known if it.expires_at and not it.is_shared]
         if private and noted.expires_at:
             noted = as_carried(replace(noted, backers=(*private[:1], *noted.backers)), ledger.user)
@@ -165,11 +190,11 @@ class _Settlement:
         """Whether the listing may not show it yet, or never will."""
         return not lease.carried or abs(self._listing.asked_at - lease.at) < LISTING_LAG
 
-    def _has_lost_its_note(self, job: Job, lease: Lease) -> bool:
-        return job.carries_lease and not self._is_ahead(lease) and self._noted_on(job) is None
+    def _has_lost_its_note(self, row: Target, lease: Lease) -> bool:
+        return row.carries_lease and not self._is_ahead(lease) and self._noted_on(row) is None
 
-    def _noted_on(self, job: Job) -> Lease | None:
-        return carried_lease(job, job.lease_note, self._scope, self._ledger.user)
+    def _noted_on(self, row: Target) -> Lease | None:
+        return carried_lease(row, row.lease_note, self._scope, self._ledger.user)
 
     def _as_seen(self, order: EntryT, row: Target) -> EntryT:
         """With what this listing tells of its target: who holds it, and when it was created."""
@@ -200,8 +225,12 @@ class _Settlement:
         return not isinstance(order, Lease) or enforced.get(here, _NEVER) >= enforced.get(home, _NEVER)
 
 
-def _has_a_note(job: Job) -> bool:
-    return job.lease_note is not None
+def _has_a_note(row: Target) -> bool:
+    return row.lease_note is not None
+
+
+def _is_its_end(ending: Ending, launch: Launch) -> bool:
+    return ending.node.launch_id == launch.launch_id and launch.key in (None, ending.node.key)
 
 
 def _with_progress(launch: Launch, row: Target, listing: Listing) -> Launch:

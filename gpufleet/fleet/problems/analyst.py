@@ -14,7 +14,7 @@ from gpufleet.fleet.problems.autostop import find_autostops
 from gpufleet.fleet.problems.finding import Evidence
 from gpufleet.fleet.problems.idle import find_idle
 from gpufleet.fleet.problems.journal_problems import find_journal_problems
-from gpufleet.fleet.problems.machines import find_machine_problems
+from gpufleet.fleet.problems.machines import find_interruptions, find_machine_problems
 from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
 from gpufleet.fleet.problems.unmeasured import find_denied, find_unmeasured
@@ -39,6 +39,8 @@ KINDS: Mapping[str, Kind] = {
     "unhealthy": Kind([find_machine_problems], severe=True),
     "finished": Kind([find_machine_problems], explains_idle=True),
     "stopped": Kind([find_machine_problems]),
+    "interrupted": Kind([find_machine_problems, find_interruptions], severe=True, headline=True),
+    "reservation": Kind([find_machine_problems]),
     "stuck": Kind(
         [find_journal_problems, find_machine_problems, find_stuck_jobs], severe=True, explains_idle=True
     ),

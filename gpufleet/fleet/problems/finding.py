@@ -16,6 +16,7 @@ from gpufleet.model import (
     Problem,
     Remedy,
     Replica,
+    Reservation,
     Snapshot,
     Target,
     Volume,
@@ -48,7 +49,7 @@ class Evidence(NamedTuple):
         return {name: listing.scope for name, listing in self.listings.items()}
 
 
-def about(subject: Target | Volume, kind: str, *, aspect: str = "", **fields: Any) -> Problem:
+def about(subject: Target | Volume | Reservation, kind: str, *, aspect: str = "", **fields: Any) -> Problem:
     """`aspect` gives it a key of its own, so that snoozing another of its kind does not hide it."""
     return Problem(
         kind=kind,
@@ -56,7 +57,7 @@ def about(subject: Target | Volume, kind: str, *, aspect: str = "", **fields: An
         subject=subject.id,
         name=subject.name,
         provider=subject.provider,
-        owner=None if isinstance(subject, Volume) else subject.owner,
+        owner=subject.owner if isinstance(subject, Node | Job) else None,
         **fields,
     )
 
@@ -86,7 +87,7 @@ def teardown_or_describe(target: Target) -> Remedy:
     return "terminate" if "terminate" in target.actions and not owned_node else "describe"
 
 
-def waste_of_whole(subject: Target | Volume) -> Waste:
+def waste_of_whole(subject: Target | Volume | Reservation) -> Waste:
     return {(subject.id,): subject.cost_per_hour} if subject.cost_per_hour else {}
 
 

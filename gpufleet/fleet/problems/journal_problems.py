@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from gpufleet.fleet.problems.finding import Evidence, about, sentence, teardown_or_describe, wholly_wasted
 from gpufleet.fleet.store.entries import Entry, Launch, Lease, Teardown
+from gpufleet.fleet.store.lease_notes import is_garbled
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.model import Job, Node, Problem, Snapshot, Target
 from gpufleet.units import brief_duration
@@ -36,6 +37,9 @@ def find_journal_problems(evidence: Evidence) -> Iterator[Problem]:
             yield _unconfirmed(entry, message)
         elif not entry.handed_over and entry.target not in torn_down:
             yield from _never_started(snapshot, entry)
+    for node in snapshot.nodes.where(is_garbled):
+        message = "The lease that is written on it cannot be read, so nothing enforces it. Set it again."
+        yield about(node, "lease", aspect="note", message=message, summary="lease unreadable", remedy="lease")
     leased: list[Target] = [*snapshot.nodes.where(_has_an_end), *snapshot.jobs.where(_has_an_end)]
     leased += [it for it in map(snapshot.find, ledger.leases) if it and not it.lease_expires_at]
     for target in leased:
@@ -146,14 +150,19 @@ def _lease(snapshot: Snapshot, target: Target, lease: Lease | None, ledger: Ledg
     if not lease and snapshot.user.login_at(target.provider) not in (None, target.owner):
         return  # On a shared cluster, every stranger's job has a time limit.
     unenforced, fix = bool(lease and not ledger.covers(lease, now)), ""
-    if lease and not lease.concerns(ledger.user):
+    has_timer = isinstance(target, Node) and target.lease_timer and lease and lease.carried
+    if has_timer and ends:
+        unenforced, fix = False, " Its own timer then tears it down." * (now < ends)
+    elif lease and not lease.concerns(ledger.user):
         fix = f" It is {lease.actor}'s, so only their gpufleet or a watcher enforces it."
         fix += " Neither is running." * unenforced
     elif lease and ends and ends <= now and not lease.has_ended_for(ledger.user, now):
         fix = f" {lease.actor} shortened it, so only their gpufleet or a watcher enforces it yet."
     elif unenforced:
         fix = " Nothing is enforcing it: keep a dashboard or `gpufleet watch` open, or run `gpufleet reap`."
-    if lease and snapshot.is_read_only(target):
+    if unenforced and ends and isinstance(target, Node) and target.carries_lease:
+        fix = f" It has no working timer of its own.{fix}"
+    if lease and snapshot.is_read_only(target) and not has_timer:
         unenforced, fix = True, " It is not enforced, since its provider is read_only in the config."
     if ends and ends <= now:
         ago = brief_duration((now - ends).total_seconds())

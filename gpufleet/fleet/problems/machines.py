@@ -1,4 +1,4 @@
-"""Machines and volumes that cost money and give nothing for it."""
+"""Machines, volumes and reservations that cost money and give nothing for it."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -16,7 +16,7 @@ from gpufleet.fleet.problems.finding import (
     waste_of_whole,
     wholly_wasted,
 )
-from gpufleet.model import Node, Problem, Snapshot, Volume, shown_by_default
+from gpufleet.model import Node, Problem, Reservation, Snapshot, Volume, shown_by_default
 from gpufleet.text import counted
 from gpufleet.units import brief_duration
 
@@ -36,6 +36,22 @@ def find_machine_problems(evidence: Evidence) -> Iterator[Problem]:
     for volume in snapshot.volumes:
         if volume.attached is False and volume.cost_per_hour != 0:
             yield _unattached(volume)
+    yield from (_unused(reservation) for reservation in snapshot.reservations if reservation.unused)
+
+
+def find_interruptions(evidence: Evidence) -> Iterator[Problem]:
+    """Of machines that are gone. One that is only stopped is a problem of its rent."""
+    endings = (it for listing in evidence.listings.values() for it in listing.inventory.endings)
+    for ending in {it.node.key: it for it in endings if it.interrupted}.values():
+        yield about(
+            ending.node,
+            "interrupted",
+            message=f"{sentence(ending.cause)} It is gone, and nothing was rented in its place.",
+            summary="interrupted",
+            since=ending.node.status_since,
+            cost_per_hour=0.0,
+            remedy="snooze",
+        )
 
 
 def _may_have_a_problem(node: Node) -> bool:
@@ -93,6 +109,9 @@ def _health(snapshot: Snapshot, node: Node) -> Problem | None:
 
 
 def _rent(snapshot: Snapshot, node: Node, idle: Idle) -> Problem | None:
+    if node.interruption:
+        message = f"{sentence(node.interruption)} Its disk still bills"
+        return _whole(snapshot, node, "interrupted", message, "interrupted", node.status_since)
     if node.status == "stopped":
         if node.cost_per_hour == 0:
             return None
@@ -135,6 +154,21 @@ def _unattached(volume: Volume) -> Problem:
         details=("gpufleet deletes no volumes: use the provider's console.",),
         cost_per_hour=volume.cost_per_hour,
         waste=waste_of_whole(volume),
+    )
+
+
+def _unused(reservation: Reservation) -> Problem:
+    machines = f"{reservation.unused} of {counted(reservation.machines, 'reserved machine')}"
+    kind = " in ".join(filter(None, (reservation.instance_type, reservation.region)))
+    verb = "is" if reservation.unused == 1 else "are"
+    return about(
+        reservation,
+        "reservation",
+        message=f"{machines}{f' ({kind})' * bool(kind)} {verb} unused, and paid for.",
+        summary=f"{reservation.unused} unused",
+        details=("gpufleet changes no reservations: launch into it, or use the provider's console.",),
+        cost_per_hour=reservation.cost_per_hour,
+        waste=waste_of_whole(reservation),
     )
 
 

@@ -157,6 +157,9 @@ class Launch(Entry, frozen=True, kw_only=True):
     actor: str | None = None
     has_outputs: bool = False
     outputs_fetched: bool = False  # after its job had ended; `task_file` names them
+    carries_lease: bool = False  # its request wrote the lease on the machine
+    lease_timer: bool = False  # and started a timer there
+    end_cause: Literal["interrupted", "lease"] | None = None  # where gpufleet did not end it
     deadline_at: datetime | None = None  # the earliest that its provider ends the job, and may delete its log
 
     @property
@@ -175,6 +178,29 @@ class Launch(Entry, frozen=True, kw_only=True):
     @property
     def busy_until(self) -> datetime:
         return self.at + (LONGEST_REQUEST if self.state == "sending" else LONGEST_HAND_OVER)
+
+    def lease_on(self, target_id: str) -> "Lease":
+        ends = self.at + timedelta(seconds=self.lease_seconds) if self.lease_seconds else None
+        backers = ((self.actor or "", ends),) if ends and self.carries_lease else ()
+        return Lease(
+            id=target_id,
+            provider=self.provider,
+            account=self.account,
+            namespace=self.namespace,
+            held_by=self.held_by,
+            name=self.name,
+            at=self.at,
+            rented=self.rented,
+            expires_at=ends,
+            down=self.down,
+            launch_id=self.launch_id,
+            secret_names=self.secret_names,
+            actor=self.actor,
+            launcher=self.actor,
+            has_outputs=self.has_outputs,
+            carried=self.carries_lease,
+            backers=backers,
+        )
 
     def _ids_under(self, provider: str) -> dict[str, object]:
         siblings = tuple(provider + it.removeprefix(self.provider) for it in self.siblings)
@@ -243,7 +269,7 @@ class Lease(Order, frozen=True, kw_only=True):
     store: str = ""  # the id of the team's store that holds it
     serial: int = 0  # its place in that store's order of writes
     stored_as: str = ""  # its key there
-    carried: bool = False  # it is written on its job
+    carried: bool = False  # it is written on its target
     foreign: bool = False  # it is carried, and this user has no part in it
 
     @property

@@ -29,7 +29,7 @@ class HistoryEntry(msgspec.Struct, frozen=True, kw_only=True):
     gpus: float | None
     rented: bool
     outcome: str
-    cause: str | None = None  # of a teardown: user, lease, down or idle
+    cause: str | None = None  # of a teardown: user, lease, down or idle; of a launch, what else ended it
     error: str | None
     ended_at: datetime | None
     price_per_hour: float | None
@@ -53,7 +53,9 @@ def read_history(journal: Journal, now: datetime) -> list[HistoryEntry]:
         known = None if launch.state == "sending" or ended_unseen else cost
         entry = _entry(launch, "launch", _LAUNCH_OUTCOMES[launch.state], known)
         history.append(
-            msgspec.structs.replace(entry, exit_code=launch.exit_code, job_status=launch.job_status)
+            msgspec.structs.replace(
+                entry, exit_code=launch.exit_code, job_status=launch.job_status, cause=launch.end_cause
+            )
         )
     for teardown in teardowns:
         own_cost = teardown.state == "done" and not any(

@@ -4,7 +4,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -170,7 +170,7 @@ class Journal:
                     entry = replace(entry, id=entry_id, target=target, key=key, target_created_at=None)
                     entries.append(entry)
                     if entry.lease_seconds or entry.down:
-                        _put(database, _lease_of(entry, target))
+                        _put(database, entry.lease_on(target))
             entries[0] = replace(entries[0], siblings=tuple(provider + entry.path for entry in entries[1:]))
             machines = max(stored[0].machines, len(entries))
             for entry in entries:  # The size and price of the whole launch are divided among its entries.
@@ -359,26 +359,6 @@ def _is_same_machine(later: Launch | Lease, teardown: Teardown) -> bool:
 def _scaled(launch: Launch, factor: float, machines: int) -> Launch:
     gpus, price = (amount and amount * factor for amount in (launch.gpus, launch.price_per_hour))
     return replace(launch, gpus=gpus, price_per_hour=price, machines=machines)
-
-
-def _lease_of(launch: Launch, target_id: str) -> Lease:
-    return Lease(
-        id=target_id,
-        provider=launch.provider,
-        account=launch.account,
-        namespace=launch.namespace,
-        held_by=launch.held_by,
-        name=launch.name,
-        at=launch.at,
-        rented=launch.rented,
-        expires_at=launch.at + timedelta(seconds=launch.lease_seconds) if launch.lease_seconds else None,
-        down=launch.down,
-        launch_id=launch.launch_id,
-        secret_names=launch.secret_names,
-        actor=launch.actor,
-        launcher=launch.actor,
-        has_outputs=launch.has_outputs,
-    )
 
 
 def _table_of(entry: Launch | Teardown | Lease) -> str:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from gpufleet.model import Job, Node, Target
+from gpufleet.model import Ending, Job, Node, Target
 from gpufleet.model.record import per_record
 from gpufleet.text import describe_gpus
 from gpufleet.units import brief_duration, dollars
@@ -24,6 +24,8 @@ class Change(NamedTuple):
 
 @per_record
 def state_of(row: Target) -> str:
+    if isinstance(row, Node) and row.interruption:
+        return f"{row.status} interrupted"
     if isinstance(row, Node):
         return f"{row.status} faulty" if row.fault or any(it.fault for it in row.cards or ()) else row.status
     texts = (row.reason, row.raw_status, *(it.raw_status for it in row.replicas))
@@ -39,9 +41,18 @@ def change_of(row: Target, before: str | None) -> Change | None:
     return _of_node(row, before) if isinstance(row, Node) else _of_job(row, before or "")
 
 
-def departure(before: str, *, is_node: bool) -> Change | None:
+def end_of(ending: Ending) -> Change:
+    message, at = f"{ending.cause.rstrip('.')}.", ending.node.status_since
+    return (
+        Change("interrupted", message, at)
+        if ending.interrupted
+        else Change("node-gone", message, at, ("down",))
+    )
+
+
+def departure(before: str, *, is_node: bool, cause: str | None = None) -> Change | None:
     if is_node:
-        return Change("node-gone", "It is gone.", unless=("down",))
+        return Change("node-gone", f"It is gone. {cause}." if cause else "It is gone.", unless=("down",))
     if before.split()[0] in ("succeeded", "failed"):
         return None
     return Change("job-gone", f"It was removed while {before.split()[0]}.", None, ("down",), "routine")
@@ -52,6 +63,13 @@ def is_a_jump(before: float, now: float) -> bool:
 
 
 def _of_node(node: Node, before: str | None) -> Change | None:
+    if node.interruption and "interrupted" not in (before or ""):
+        return Change(
+            "interrupted",
+            f"{node.interruption.rstrip('.')}.",
+            node.status_since,
+            ("start",) * (before == "stopped"),
+        )
     if before is None:
         gpus = "? GPUs" if node.cards is None else describe_gpus(len(node.cards), node.gpu_model)
         price = f" at {dollars(node.cost_per_hour)}/h" if node.cost_per_hour else ""

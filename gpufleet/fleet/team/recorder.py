@@ -71,7 +71,7 @@ class Recorder:
         span = self._span_to(now, [at for at in since.values() if at < now], len(snapshot.providers))
 
         def write(sql: Sql) -> None:
-            one_round = Round(sql, snapshot, self._collector.scopes(), team.launches)
+            one_round = Round(sql, snapshot, self._collector.scopes(), self._store.journal.ledger)
             for name, listing in own.items():
                 one_round.record(listing, _scope_key(listing.scope, user), since[name])
             one_round.finish()

@@ -4,7 +4,7 @@ Any number of copies may record at once. Each row has a time up to which it is c
 only what lies after that and after its own last round, so no time is counted twice or filled in.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
@@ -15,14 +15,16 @@ from msgspec.structs import replace
 from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.keys import row_key
 from gpufleet.fleet.store.entries import Scope
+from gpufleet.fleet.store.lease_notes import ENDED_BY_TIMER
+from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.fleet.store.shared import events, tables, usage
 from gpufleet.fleet.store.shared.database import Sql
 from gpufleet.fleet.store.shared.events import Filed
-from gpufleet.fleet.store.team_entries import LaunchNote
-from gpufleet.fleet.team.changes import GONE, Change, change_of, departure, is_a_jump, state_of
+from gpufleet.fleet.team.changes import GONE, Change, change_of, departure, end_of, is_a_jump, state_of
 from gpufleet.fleet.team.metering import share_apart, shares_of, too_varied
 from gpufleet.fleet.team.timeline import event_about
 from gpufleet.model import Node, Snapshot, Target, TimelineEvent, shown_by_default
+from gpufleet.sdk.leases import TIMER_GRACE_SECONDS
 from gpufleet.units import dollars
 
 MISSED_SECONDS = 180  # A recorder that was silent for longer was not watching.
@@ -55,10 +57,10 @@ SOURCES = tables.Table("sources", Recorded)
 
 
 class Round:
-    def __init__(
-        self, sql: Sql, snapshot: Snapshot, scopes: Mapping[str, Scope], launches: Mapping[str, LaunchNote]
-    ) -> None:
-        self._sql, self._snapshot, self._scopes, self._launches = sql, snapshot, scopes, launches
+    def __init__(self, sql: Sql, snapshot: Snapshot, scopes: Mapping[str, Scope], ledger: Ledger) -> None:
+        self._sql, self._snapshot, self._scopes, self._launches = sql, snapshot, scopes, ledger.team.launches
+        overdue = snapshot.taken_at - timedelta(seconds=TIMER_GRACE_SECONDS)
+        self._overdue = {it.machine for it in ledger.leases.values() if it.carried and it.expired(overdue)}
         self._now = snapshot.taken_at.timestamp()
         rows = sql.run(f"SELECT {', '.join(Seen._fields)} FROM seen")
         self._seen = {row[0]: Seen(*row) for row in rows}
@@ -102,7 +104,7 @@ class Round:
                 self._note(row, key, change, listing, known)
             body = msgspec.json.encode(event_about(row, "", "", self._snapshot.taken_at)).decode()
             self._changed.append((key, scope, state, as_of, counted, whole, body))
-        self._note_departures(absent.values(), listing)
+        self._note_departures(absent.values(), listing, self._note_endings(listing))
         recorded = replace(with_gap_until(known, since, self._now), was_listed=True)
         if whole and self._is_news(as_of, recorded.spend_as_of):
             spend = self._note_spend(rows.values(), recorded.spend, listing)
@@ -171,7 +173,18 @@ class Round:
             Filed(event, f"{change.kind} {key} {when}", key, listing.scope.namespace, change.importance)
         )
 
-    def _note_departures(self, absent: Iterable[Seen], listing: Listing) -> None:
+    def _note_endings(self, listing: Listing) -> set[str]:
+        """Also of machines that no recorder saw. Returns their keys."""
+        endings = {row_key(it.node, self._scopes): it for it in listing.inventory.endings}
+        for key, ending in endings.items():
+            change, now = end_of(ending), self._snapshot.taken_at
+            # Its vendor tells of it for an hour, so an action of that long ago explains it.
+            if events.actions_on(self._sql, key, now - timedelta(days=1)).isdisjoint(change.unless):
+                event = event_about(ending.node, change.kind, change.message, change.at or now)
+                self._events.append(Filed(event, f"end {key}", key, listing.scope.namespace, "notable"))
+        return set(endings)
+
+    def _note_departures(self, absent: Iterable[Seen], listing: Listing, told: Container[str]) -> None:
         as_of = listing.asked_at.timestamp()
         for seen in (it for it in absent if it.state != GONE and it.as_of < as_of):
             ((body,),) = self._sql.run("SELECT body FROM seen WHERE key = ?", seen.key)
@@ -188,7 +201,12 @@ class Round:
                     for it in listing.inventory.jobs_unread_on
                 ):
                     continue
-                change = None if is_there else departure(seen.state, is_node=is_node)
+                cause = ENDED_BY_TIMER if seen.key in self._overdue else None
+                change = (
+                    None
+                    if is_there or seen.key in told
+                    else departure(seen.state, is_node=is_node, cause=cause)
+                )
                 if change and (is_node or not self._went_with_its_machine(seen.key)):
                     event = replace(
                         last, at=self._snapshot.taken_at, kind=change.kind, message=change.message

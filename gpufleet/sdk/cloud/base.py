@@ -42,7 +42,7 @@ class Cloud(Provider[SettingsT]):
                 f"{self.name} runs a job on {limit}", "Launch it on Kubernetes, or lower num_nodes."
             )
         if task.spot and offer.tier != "spot":
-            raise Rejected(f"{self.name} has no spot machines", "Remove use_spot.")
+            raise Rejected(f"{self.name} has no spot machines", "Remove use_spot or --spot.")
         surplus = (
             f"The task asks for {counted(task.gpus, 'GPU')}, but this machine has and bills {offer.gpus}"
         )

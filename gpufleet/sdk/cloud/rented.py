@@ -50,6 +50,7 @@ BOOT_SECONDS = 3600
 BOOT_POLL_SECONDS = 3.0
 KEY_ARRIVAL_SECONDS = 180  # sshd can be up before the cloud has installed the key.
 DOWN_WHILE_BOOTING_SECONDS = 180  # A machine can fail a health check or two before it is up.
+TIMER_SECONDS = 60  # sshd can be up before a first boot has started the lease timer.
 _LISTINGS_TO_APPEAR = 20  # A new machine can be missing from the first few.
 _LISTINGS_TO_VANISH = 2
 _LISTING_ATTEMPTS = 20
@@ -108,6 +109,12 @@ class VmCloud(base.Cloud[SettingsT]):
         """Whether a machine that is "down" while it boots is worth waiting for."""
         return False
 
+    def prepare_machine(self, node: Node, deadline: Deadline) -> None:
+        """What a new machine needs once it takes SSH, before its job starts."""
+
+    def note_working_timer(self, node: Node, deadline: Deadline) -> None:
+        """For a plan with a `lease_timer`: mark the machine, so that teammates without SSH know of it too."""
+
     def machine_teardown_notes(self, node: Node) -> Sequence[str]:
         """As `Terminates.teardown_notes`, for a machine."""
         return ["Everything on its local disk is deleted."]
@@ -151,6 +158,8 @@ class VmCloud(base.Cloud[SettingsT]):
             raise ProviderError(f"{created}, and the task needs {task.nodes}", "That bills: tear it down.")
         with deadline.within(BOOT_SECONDS) as booting:
             nodes = [self._await_ssh(machine, progress, booting) for machine in machines]
+        for node in nodes:
+            jobs.retry(partial(self.prepare_machine, node, deadline), deadline)
         peers = [peer for node in nodes if task.nodes > 1 and (peer := self.peer_address(node))]
         if task.nodes > 1 and len(peers) < task.nodes:
             raise ProviderError("A machine has no address for its peers", "They bill: tear them down.")
@@ -162,6 +171,8 @@ class VmCloud(base.Cloud[SettingsT]):
                 jobs.retry(partial(jobs.start_job, connection, spec, lambda _: cards, deadline), deadline)
             for connection, spec in zip(map(self._connect, nodes), specs, strict=False):
                 jobs.upload_and_wait(connection, spec, bundle, progress, deadline)
+            for node in nodes if plan.lease_timer else ():
+                self._check_timer(node, TIMER_SECONDS if task.lease_seconds else 1, progress, deadline)
         finally:
             for machine in machines:
                 self._probes.forget(machine.key)
@@ -187,7 +198,12 @@ class VmCloud(base.Cloud[SettingsT]):
                 found += its_jobs
                 # A broken driver is no `fault`: that would call the rent wasted while a job may still run.
                 reason = node.reason or (info.fault if node.cards else None)
-                node = replace(node, reason=reason, ssh=ssh, actions=node.actions | {"shell"})
+                timer = (
+                    node.lease_timer if info.lease_timer is None else info.lease_timer and node.carries_lease
+                )
+                node = replace(
+                    node, reason=reason, ssh=ssh, lease_timer=timer, actions=node.actions | {"shell"}
+                )
             nodes.append(node)
         answered = {key for key, probe in probes.items() if probe.info and not probe.error}
         unread = frozenset(node.id for node in nodes if node.key not in answered)
@@ -219,7 +235,9 @@ class VmCloud(base.Cloud[SettingsT]):
         if isinstance(target, Node):
             return self.terminate_machine(target, deadline) or []
         key = target.handle.node_key
-        if (node := self._nodes.get(key) or self.machine(key, deadline)) is None:
+        if (
+            node := self._nodes.get(key) or self.machine(key, deadline)
+        ) is None or node.status == "terminating":
             return []
         notes = jobs.end_job(self._connect(node), target, deadline)
         self._probes.forget(key)
@@ -299,6 +317,16 @@ class VmCloud(base.Cloud[SettingsT]):
         if deadline.cancelled:
             raise Cancelled
         raise TimedOut(f"{name} did not open SSH in time", "It bills: tear it down, or wait for it.")
+
+    def _check_timer(self, node: Node, seconds: int, progress: Progress, deadline: Deadline) -> None:
+        """Its job runs whatever comes of this. A listing shows a timer that does not work."""
+        progress("Checking its lease timer")
+        script = (
+            f"for _ in $(seq {seconds * 5}); do [ -e /run/gpufleet/timer ] && exit; sleep 0.2; done; exit 1"
+        )
+        with suppress(ProviderError), deadline.within(seconds + self.timeout_seconds) as step:
+            self._connect(node).run(script, step)
+            self.note_working_timer(node, step)
 
     def _job_specs(
         self, task: Task, offer: Offer, launch_id: str, peers: Sequence[str]

@@ -53,6 +53,7 @@ class ErrorDetail(NamedTuple):
     message: str | None = None
     code: str | None = None
     advice: str | None = None
+    stands_for: int | None = None  # the status that it means, where the vendor sends a misleading one
 
 
 def _read_common_error(body: Fields) -> ErrorDetail:
@@ -153,6 +154,13 @@ class Api:
         """GET, tried again after a failure that may pass."""
         request = Request("GET", path, query, retry=~Retry.NEVER, priority=priority)
         return self._content(self._fetch(request, deadline))
+
+    def search(
+        self, path: str, deadline: Deadline, body: object, priority: Priority = Priority.LISTING
+    ) -> Fields:
+        """As `read`, for a POST that changes nothing."""
+        request = Request("POST", path, retry=~Retry.NEVER, priority=priority, only_reads=True)
+        return self._content(self._fetch(request, deadline, body))
 
     def records(
         self,
@@ -310,9 +318,10 @@ class Api:
         return _RETIRED if self.vendor.may_be_retired else usual
 
     def _read_error(self, response: Response) -> ApiError:
-        name, source, status = self.vendor.name, self._key_source, response.status
-        message, code, advice = self.vendor.read_error(_json(response) or Fields())
-        said = f"HTTP {status}: {_quote(message)}" if message else f"HTTP {status}"
+        detail = self.vendor.read_error(_json(response) or Fields())
+        name, source, status = self.vendor.name, self._key_source, detail.stands_for or response.status
+        message, code, advice = detail[:3]
+        said = f"HTTP {response.status}" + (f": {_quote(message)}" if message else "")
         kind: type[ApiError] = ApiError
         if status == HTTPStatus.TOO_MANY_REQUESTS:
             wait = f"in {math.ceil(seconds)}s" if (seconds := response.retry_after) else "shortly"

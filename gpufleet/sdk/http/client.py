@@ -203,7 +203,7 @@ class Client:
 
     def _error_of(self, response: Response) -> ApiError:
         error = self._read_error(response)
-        error.retry_after = response.retry_after
+        error.retry_after, error.body = response.retry_after, response.body
         return error
 
     def _status_error(self, response: Response) -> ApiError:

@@ -80,6 +80,7 @@ class Request(NamedTuple):
     timeout: float | None = None  # of one attempt
     retry: Retry = Retry.THROTTLED
     priority: Priority = Priority.LISTING
+    only_reads: bool = False  # though it is no GET
 
     @property
     def target(self) -> str:
@@ -94,7 +95,7 @@ class Request(NamedTuple):
 
     @property
     def is_read(self) -> bool:
-        return self.method == "GET" and "Upgrade" not in dict(self.headers)
+        return self.only_reads or (self.method == "GET" and "Upgrade" not in dict(self.headers))
 
     def __repr__(self) -> str:
         return f"{self.method} {self.path}"  # The body may hold secrets.

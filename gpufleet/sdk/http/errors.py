@@ -34,6 +34,7 @@ class ApiError(ProviderError):
     """A reply with a status of 300 or above. `message` and `code` are the server's own, if it gave any."""
 
     retry_after: float | None = None
+    body: bytes = b""  # It may hold secrets.
 
     def __init__(self, cause: str, fix: str = "", *, status: int, message: str = "", code: str = "") -> None:
         super().__init__(cause, fix)

@@ -138,6 +138,7 @@ class HostInfo(msgspec.Struct, frozen=True, kw_only=True):
     kfd_group: int | None = None  # the group that may use AMD cards
     booted: float | None = None
     in_use: bool = False  # someone is logged in, or is copying files
+    lease_timer: bool | None = None  # one has read the machine's lease within two minutes
     identity: dict[str, str] = {}  # the fields of `Node` that tell which machine it is
 
     def state_of(self, card: Card) -> CardState:

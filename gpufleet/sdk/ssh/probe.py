@@ -61,6 +61,7 @@ def parse_probe(sections: Mapping[str, str]) -> HostInfo:
         memory_available_gib=_gib(host.get("MemAvailable:")),
         booted=_time(host.get("btime")),
         in_use=bool(number(host.get("logins"))),
+        lease_timer=bool(host.get("timer")),
         identity={name: host[name] for name in ("boot_id", "system_uuid", "machine_id") if host.get(name)},
     )
 

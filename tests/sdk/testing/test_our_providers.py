@@ -122,6 +122,30 @@ class TestFluidstack(VmContract):
         return fluidstack
 
 
+class TestVast(VmContract):
+    @pytest.fixture
+    def fake(self, vast):
+        return vast
+
+
+class TestAws(VmContract):
+    @pytest.fixture
+    def fake(self, aws):
+        return aws
+
+    @pytest.fixture
+    def hung_provider(self, fake, folders, silent_url):
+        return fake.provider(folders, endpoint_url=silent_url)
+
+
+class TestVastSpot(TestVast):
+    pool_name = "spot"
+
+
+class TestAwsSpot(TestAws):
+    pool_name = "spot"
+
+
 class DemoContract(Contract):
     plugin_actions = demo.plugin.actions
     log_text = "\n"  # Its output is made up.

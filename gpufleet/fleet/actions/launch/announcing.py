@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpufleet.errors import Rejected
+from gpufleet.fleet.actions.leasing import TIMER_TERMS
 from gpufleet.fleet.collect.collector import Collector
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.notices import Notifier
@@ -50,12 +51,14 @@ class Announcer:
             )
             terms.append(f"Its autostop has it {verb} once no job has run on it for {after}.")
         has_lease = (task.lease_seconds and not plan.enforces_own_lease) or (task.down and rented)
-        if has_lease and rented and not self._sharing.has_team:
+        if has_lease and rented and not (self._sharing.has_team or plan.carries_lease):
             terms.append("That order is private: without `team.store`, teammates cannot see or move it.")
-        elif self._sharing.has_team and (has_lease or terms):
+        elif (self._sharing.has_team and terms) or (has_lease and (self._sharing.has_team or rented)):
             terms.append(
                 "Only your own gpufleet saves its log: if a watcher or a teammate ends it, nothing is saved."
             )
+        if task.lease_seconds and plan.lease_timer:
+            terms.append(TIMER_TERMS)
         return terms
 
     def warnings(self, plan: Plan) -> list[str]:
@@ -67,7 +70,8 @@ class Announcer:
         if task.dev:
             return ["autostop never ends a dev box, whose job always runs. Use --idle."]
         if not (task.autostop_down or self._can_stop(plan)):
-            return [f"{plan.offer.provider} cannot stop a machine, so autostop needs `down: true`."]
+            machine = "a machine" if plan.can_stop else "this machine"
+            return [f"{plan.offer.provider} cannot stop {machine}, so autostop needs `down: true`."]
         return []
 
     def require_name_free(self, task: Task, notes: dict[str, LaunchNote] | None = None) -> None:
@@ -114,7 +118,7 @@ class Announcer:
         try:
             self._sharing.write(claim)
         except StateError as error:
-            if has_orders or task.lease_seconds or task.down:
+            if has_orders or ((task.lease_seconds or task.down) and not plan.carries_lease):
                 raise Rejected(
                     "Nothing was launched, since its lease or idle order cannot be stored", str(error)
                 ) from error
@@ -136,7 +140,7 @@ class Announcer:
 
     def _can_stop(self, plan: Plan) -> bool:
         source = self._collector.sources[plan.offer.provider]
-        return not plan.offer.owned and source.can(StopsAndStarts)
+        return not plan.offer.owned and plan.can_stop and source.can(StopsAndStarts)
 
     def _amend(self, launch_id: str, **changes: object) -> None:
         def change(sql: Sql) -> None:

@@ -11,10 +11,11 @@ from pathlib import Path
 import msgspec
 
 from gpufleet.deadline import Deadline
-from gpufleet.errors import FleetError, NoCapacity, ProviderError, Rejected, Uncertain, explain
+from gpufleet.errors import FleetError, NeverStarted, NoCapacity, ProviderError, Rejected, Uncertain, explain
 from gpufleet.fleet.actions.confirmation import price_text
 from gpufleet.fleet.actions.launch.announcing import Announcer
 from gpufleet.fleet.actions.launch.placement import describe_candidate
+from gpufleet.fleet.actions.leasing import HOW_TO_ENFORCE
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.collect.validation import validated
@@ -22,6 +23,7 @@ from gpufleet.fleet.notices import Notifier
 from gpufleet.fleet.store.database import StateError
 from gpufleet.fleet.store.entries import Launch, Process
 from gpufleet.fleet.store.journal import Journal
+from gpufleet.fleet.store.lease_notes import machine_note
 from gpufleet.model import Launched, Node, Plan, job_id, node_id
 from gpufleet.sdk.protocols import HandsOver, Launches, Progress
 from gpufleet.tasks.ranking import Candidate
@@ -77,7 +79,12 @@ class Attempt:
         """`check` sees the open launches just before this one joins them, and may raise."""
         self._deadline.check()
         self._candidate = candidate
-        self._journal.begin_launch(self._intent(request, plan), check)  # If this fails, nothing is sent.
+        intent = self._intent(request, plan)
+        if intent.carries_lease:
+            plan = msgspec.structs.replace(plan, lease_note=machine_note(intent.lease_on(""), self.id))
+        if request.max_price is not None:
+            plan = msgspec.structs.replace(plan, max_price=request.max_price / plan.task.nodes)
+        self._journal.begin_launch(intent, check)  # If this fails, nothing is sent.
         try:
             self._announce(plan)
             launched = self._submit(plan)
@@ -103,6 +110,7 @@ class Attempt:
         ):
             # The listing also tells a lease when its machine was created.
             self._check_billed_rate(list(keys), math.inf if request.max_price is None else request.max_price)
+            self._check_timer(plan, list(keys))
         return result
 
     def _announce(self, plan: Plan) -> None:
@@ -164,6 +172,9 @@ class Attempt:
                     HAND_OVER_SECONDS,
                     grace=CLEAN_UP_SECONDS,
                 )
+        except NeverStarted as error:
+            self._amend(state="ended", ended_at=self._clock(), error=explain(error))
+            raise
         except FleetError as error:
             self._amend(error=explain(error))
             if launched.kind == "job":
@@ -185,6 +196,12 @@ class Attempt:
                     f"{nodes[0].name} is billed at {rate}/h, more than was quoted and over your {limit}/h."
                 )
                 self._notifier.notify(f"{message} To end it: `gpufleet down {as_arguments(*target_ids)}`.")
+
+    def _check_timer(self, plan: Plan, target_ids: Sequence[str]) -> None:
+        listing = self._source.listing if plan.lease_timer and plan.task.lease_seconds else None
+        for node in filter(None, map(listing.nodes.get, target_ids) if listing else ()):
+            if not node.lease_timer:
+                self._notifier.notify(f"The lease timer in {node.name} does not work yet. {HOW_TO_ENFORCE}")
 
     def _intent(self, request: LaunchRequest, plan: Plan) -> Launch:
         task, offer = plan.task, plan.offer
@@ -208,6 +225,8 @@ class Attempt:
             if plan.enforces_own_lease and task.lease_seconds
             else None,
             down=task.down and not offer.owned,
+            carries_lease=plan.carries_lease and bool(task.lease_seconds or task.down),
+            lease_timer=plan.lease_timer,
             secret_names=tuple(task.secrets),
             uploads=task.uploads,
             actor=self._journal.user,

@@ -128,7 +128,9 @@ class Launcher:
             for earlier in self._collector.ledger().launches
             if earlier.name == task.name and not earlier.rented and earlier.provider != plan.offer.provider
         ]
-        needs_enforcing = (task.lease_seconds and not plan.enforces_own_lease) or (task.down and rented)
+        needs_enforcing = (task.lease_seconds and not (plan.enforces_own_lease or plan.lease_timer)) or (
+            task.down and rented
+        )
         may_idle = task.idle_seconds or (task.autostop_seconds is not None and rented)
         if (needs_enforcing or may_idle) and (
             note := self._leases.enforcement_note(plan.offer.provider, rented=rented)
@@ -151,6 +153,7 @@ class Launcher:
         notes = [
             *placement.terms(candidate),
             *self._announcer.terms(plan),
+            *plan.terms,
             *["It is a dev box, and holds its GPUs until it is torn down."] * plan.task.dev,
             *(f"{path} will be fetched to {local}." for path, local in plan.task.outputs.items()),
         ]

@@ -74,6 +74,10 @@ class Placement:
             terms.append("No node has room now. It waits for the cluster's autoscaler to add one.")
         if candidate.offer.gpus > task.gpus > 0 and not candidate.offer.owned:
             terms.append(f"You asked for {counted(task.gpus, 'GPU')}, and pay for {candidate.offer.gpus}.")
+        if candidate.offer.tier == "spot":
+            terms.append(
+                "It is a spot machine, which can be taken back at any time. gpufleet rents no other then."
+            )
         if task.lease_seconds:
             terms.append(f"Its lease tears it down after {exact_duration(task.lease_seconds)}.")
         if not candidate.offer.owned:

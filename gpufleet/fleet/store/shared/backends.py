@@ -110,7 +110,10 @@ class Postgres:
         try:
             import psycopg
         except ImportError:
-            raise StateError("psycopg is not installed", "Install gpufleet[postgres].") from None
+            raise StateError(
+                "psycopg is not installed",
+                "Run `pip install 'gpufleet[postgres]'` in gpufleet's environment.",
+            ) from None
         # A client that is suspended or cut off must not keep the write lock.
         limits = ("statement_timeout", "idle_in_transaction_session_timeout")
         settings = "".join(f"SET {name} = {round(seconds * 1000)}; " for name in limits)

@@ -118,6 +118,7 @@ echo "boot_id $(cat /proc/sys/kernel/random/boot_id 2>/dev/null)"
 echo "system_uuid $(cat /sys/class/dmi/id/product_uuid 2>/dev/null)"
 echo "machine_id $(cat /etc/machine-id 2>/dev/null)"
 echo "logins $(grep -lzsE '^sshd(-session)?: [^ ]+@pts|^([^ ]*/)?(sftp-server|scp|rsync)$' /proc/[0-9]*/cmdline | wc -l)"
+[ ! -e /run/gpufleet/timer ] || echo "timer $(find /run/gpufleet/timer -mmin -2)"
 [ ! -e /dev/kfd ] || stat -c 'kfd_group %g' /dev/kfd
 driver=$(probe_driver)
 printf '%s\n' "$driver"

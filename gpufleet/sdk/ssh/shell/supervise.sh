@@ -91,6 +91,8 @@ run_container() {
 run_process() {
   workdir=$HOME/gpufleet-jobs/$id
   (umask 077; mkdir -p "$workdir") && cd "$workdir" || give_up "cannot create $workdir"
+  # A rented container keeps its image's variables there, since SSH sessions lack them.
+  [ ! -O /run/gpufleet/variables ] || . /run/gpufleet/variables
   # GPUFLEET_JOB marks what teardown must end, even if it has left this session.
   export GPUFLEET_JOB="$folder" GPUFLEET_WORKDIR="$workdir" GPUFLEET_BUNDLE="$bundle"
   record "started $(date +%s)"

@@ -1,0 +1,83 @@
+"""Which AWS account the credentials open, and its regions."""
+
+import hashlib
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+from gpufleet.providers.aws import AwsSettings
+from gpufleet.providers.aws.api import Api, Operation
+from gpufleet.providers.aws.catalog import Catalog
+from gpufleet.providers.aws.region import Region
+from gpufleet.sdk import Deadline, Folders, Uncertain, write_private_file
+
+USUAL_REGION = "us-east-1"
+
+
+class Account:
+    def __init__(self, provider: str, settings: AwsSettings, folders: Folders, api: Api) -> None:
+        self._provider, self._settings, self._folders, self._api = provider, settings, folders, api
+        self._path = folders.state / "account"
+        self._lock = threading.Lock()
+        self._session: Any = None  # the one that the rest is known of
+        self._regions: dict[str, Region] = {}
+        self.catalog = Catalog(api, folders.cache)
+        self.id: str | None = None
+        self.login = ""  # its ARN
+
+    def fingerprint(self) -> str:
+        """It follows the account and not the keys, which may change hourly. It makes no request.
+
+        It also has the regions, since a machine in one that is no longer read must not count as gone.
+        """
+        last_login, last_id = "", ""
+        with suppress(OSError, ValueError):
+            last_login, last_id = ("", "") if self.id else self._path.read_text(encoding="ascii").split()
+        account = self.id or (last_id if last_login == self._login_digest() else "")
+        return _digest(self._settings.endpoint_url, account, sorted(set(self._settings.regions)))
+
+    def regions(self, deadline: Deadline, *, anew_if_doubted: bool = False) -> dict[str, Region]:
+        """The user's own first."""
+        session = self._api.session(deadline, anew_if_doubted=anew_if_doubted)
+        while not self._lock.acquire(timeout=0.05):
+            deadline.check("AWS")
+        try:
+            if session is not self._session:
+                self._identify(session, deadline)
+            return self._regions
+        finally:
+            self._lock.release()
+
+    def _identify(self, session: Any, deadline: Deadline) -> None:
+        names = [*self._settings.regions]
+        home = (
+            next(iter(names), None) or os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        )
+        home = home or USUAL_REGION
+        caller = self._api.read(Operation("GetCallerIdentity", home, "sts"), deadline)
+        if not (account := caller["Account"].text):
+            raise Uncertain("AWS did not say which account this is", "Check endpoint_url and any proxy.")
+        if not names:
+            found = self._api.records(Operation("DescribeRegions", home), "Regions", deadline)
+            enabled = (it["RegionName"].text for it in found if it["OptInStatus"].text != "not-opted-in")
+            names = [home, *sorted(filter(None, enabled))]
+        if account != self.id:  # Zones are named anew for each account.
+            self.catalog = Catalog(
+                self._api, self._folders.cache / _digest(self._settings.endpoint_url, account)
+            )
+            self._regions = {}
+        self._regions = {
+            name: self._regions.get(name) or Region(self._provider, name, account, self._api, self.catalog)
+            for name in names
+        }
+        self._session, self.id, self.login = session, account, caller["Arn"].text or account
+        with suppress(OSError):
+            write_private_file(self._path, f"{self._login_digest()} {account}".encode())
+
+    def _login_digest(self) -> str:
+        return _digest(self._settings.profile, *map(os.environ.get, ("AWS_PROFILE", "AWS_ACCESS_KEY_ID")))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

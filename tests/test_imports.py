@@ -15,7 +15,7 @@ FILES = {
 }
 # Every name in an `__all__` is a promise. `gpufleet.sdk` itself also holds the whole released API.
 MAX_EXPORTS = 30
-MAX_TOP_LEVEL_EXPORTS = 90
+MAX_TOP_LEVEL_EXPORTS = 95
 
 
 def imports_of(module):

@@ -7,7 +7,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.usefixtures("hosts")  # It needs all that they do.
-@pytest.mark.parametrize("flags", [(), ("--team",)])
+@pytest.mark.parametrize(
+    "flags", [("--vendors", "runpod", "lambda", "fluidstack"), ("--vendors", "aws", "vast"), ("--team",)]
+)
 def test_a_short_soak_keeps_every_promise(pytestconfig, flags):
     command = [sys.executable, "-m", "benchmarks.soak", "--launches", "8", *flags]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -35,12 +35,14 @@ class Forker:
     def _serve(self, pipe):
         for module in ("cli.launch", "cli.manage", "fleet.actions.launch"):
             importlib.import_module(f"gpufleet.{module}")
-        for vendor in ("runpod", "lambda_cloud", "fluidstack"):
+        for vendor in ("runpod", "lambda_cloud", "fluidstack", "aws", "vast"):
             importlib.import_module(f"gpufleet.providers.{vendor}.provider")
         importlib.import_module("httpcore")
         attempt.SEARCH_SECONDS, rented.BOOT_POLL_SECONDS = 0.5, 0.02
         account_queue.CONFIRM_SECONDS, account_queue.LONGEST_PAUSE_SECONDS = 3, 0.02
         account_queue.LONGEST_RATE_PAUSE_SECONDS = 0.02
+        importlib.import_module("gpufleet.providers.aws.api").BACKOFF_SECONDS = 0.01
+        importlib.import_module("gpufleet.providers.vast.provider").PAUSE_SECONDS = 0.02
         # In the background, or under nohup, these would be ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)

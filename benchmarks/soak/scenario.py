@@ -11,6 +11,7 @@ from benchmarks.soak.world import Broken
 KILL_SHARE = 0.35
 SELL_OUT_SHARE = 0.15
 BOOT_SHARE = 0.1
+SPOT_SHARE = 0.1
 SECOND_HOME_SHARE = 0.15  # of names, which are launched from there too
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
 LAUNCH_TRIES = 4
@@ -69,12 +70,15 @@ class Soak:
         boots = self._dice.random() < BOOT_SHARE or not self._counts["VMs that booted and ran a job"]
         for cloud in self._world.clouds:
             cloud.set_price(round(self._dice.uniform(2, 5), 2))
+            for path in home.glob(".cache/gpufleet/**/*-gpu.json"):  # EC2's prices are kept for a day.
+                path.unlink()
             cloud.set_stock(True)
             if self._dice.random() < SELL_OUT_SHARE:
                 cloud.fail("launch", hook=lambda _, cloud=cloud: cloud.set_stock(False))
             elif boots and hasattr(cloud, "run_on"):
                 cloud.fail("get_machine", times=3, hook=lambda call, cloud=cloud: _boot(cloud, call))
         arguments = ["launch", "--name", name, "--gpus", "H100:8", "--max-price", "40", "--yes"]
+        arguments += ["--spot"] * (self._dice.random() < SPOT_SHARE)
         code, said = self._command(
             home, arguments + ["--", "true"] * boots, boot_seconds=5 if boots else 0.05
         )
@@ -214,5 +218,6 @@ class Soak:
 
 
 def _boot(cloud, call):
-    if machine := cloud.machines.get(call.path.rpartition("/")[2]):
+    key = call.form["InstanceId.1"] if cloud.type == "aws" else call.path.rstrip("/").rpartition("/")[2]
+    if (machine := cloud.machines.get(key)) and machine.status == cloud.starting:
         cloud.boot(machine)

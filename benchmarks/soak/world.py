@@ -2,20 +2,23 @@
 
 import os
 import random
-import secrets
 import shutil
 from collections import Counter
 from contextlib import ExitStack
 
 from gpufleet.fleet.opening import Options, open_fleet
 from gpufleet.fleet.store.entries import Launch, Teardown
-from gpufleet.sdk.cloud import split_name
+from tests.fakes.aws import FakeAws
 from tests.fakes.fluidstack import FakeFluidstack
 from tests.fakes.lambda_cloud import FakeLambda
 from tests.fakes.runpod import FakeRunPod
+from tests.fakes.vast import FakeVast
+from tests.lab.moto import moto_server
 from tests.lab.sshd import Hosts
 from tests.support.command import write_config
 
+KINDS = {kind.type: kind for kind in (FakeRunPod, FakeLambda, FakeFluidstack, FakeAws, FakeVast)}
+VENDORS = tuple(KINDS)
 FAULT_SHARE = 0.15
 OUTAGE_SHARE = 0.05  # of commands, for which a vendor is all but down
 
@@ -25,7 +28,7 @@ class Broken(Exception):
 
 
 class World:
-    def __init__(self, folder, seed, store=None):
+    def __init__(self, folder, seed, store=None, vendors=VENDORS):
         self.dice, self.counts = random.Random(seed), Counter()
         self.homes = [folder / name for name in ("first", "second", "third")[: 3 if store else 2]]
         self.store = store  # With one, the users are a team.
@@ -35,8 +38,7 @@ class World:
         self.calm = False
         self._known = set()
         self._stack = ExitStack()
-        kinds = (FakeRunPod, FakeLambda, FakeFluidstack)
-        self.clouds = [self._stack.enter_context(kind(folder / kind.type)) for kind in kinds]
+        self.clouds = [self._stack.enter_context(self._fake(name, folder)) for name in vendors]
         self.providers = {cloud: cloud.type for cloud in self.clouds}  # their names in the config
         self._twin = None
         self._stack.callback((hosts := Hosts(self.homes[0])).stop)
@@ -57,7 +59,7 @@ class World:
         return {key: machine for cloud in self.clouds for key, machine in cloud.machines.copy().items()}
 
     def id_of(self, key, home):
-        cloud = next(it for it in self.clouds if key[0] == it.type[0])
+        cloud = next(it for it in self.clouds if key in it.ids)
         return f"{self._name_of(cloud, home)}/node/{key}"
 
     def someone(self):
@@ -72,8 +74,7 @@ class World:
     def rotate_a_key(self):
         cloud = self.dice.choice(self.clouds)
         self.counts["keys rotated"] += 1
-        cloud.api_key = f"api_key_{secrets.token_hex(12)}"
-        cloud.key_file.write_text(cloud.api_key)
+        cloud.rotate_key()
 
     def change_the_second_provider(self):
         """One vendor, or none, is also read through another key."""
@@ -96,7 +97,7 @@ class World:
         for cloud, machine in ((one, it) for one in self.clouds for it in one.created[-5:]):
             if machine.id not in self.home_of:
                 self.home_of[machine.id] = home
-                self.names[name := split_name(machine.name)[0]] += 1
+                self.names[name := _name_of(machine)] += 1
                 self.counts[f"machines rented on {cloud.type}"] += 1
                 if self.names[name] > 1:
                     raise Broken(f"rented twice: {name}")
@@ -116,7 +117,7 @@ class World:
             node, provider = nodes.get(key), snapshot.provider(self.id_of(key, home).partition("/")[0])
             if node and node.cost_per_hour:
                 shown = "from the journal" if node.raw_status is None else "listed"
-            elif split_name(machine.name)[0] in warned_of:
+            elif _name_of(machine) in warned_of:
                 shown = "as unconfirmed"
             elif self.home_of.get(key) != home and provider.status != "ok":
                 shown = "not from this home folder, on a provider reported as unreadable"
@@ -141,6 +142,10 @@ class World:
         if lost := self.home_of.keys() - recorded:
             raise Broken(f"not in the history: {lost}")
 
+    def _fake(self, name, folder):
+        more = [self._stack.enter_context(moto_server(folder))] if name == "aws" else []
+        return KINDS[name](folder / name, *more)
+
     def _fleet(self, home):
         os.environ["HOME"] = str(home)
         return open_fleet(Options())
@@ -159,16 +164,14 @@ class World:
         for home in self.homes:
             is_own = self.store and home != self.homes[0]
             providers = {
-                self._name_of(cloud, home): _with_key(cloud, home.name) if is_own else cloud.settings
+                self._name_of(cloud, home): cloud.settings_of(home.name) if is_own else cloud.settings
                 for cloud in self.clouds
             }
             if self._twin:
-                providers["twin"] = _with_key(self._twin, "twin")
+                providers["twin"] = self._twin.settings_of("twin")
             team = {"team": {"store": self.store, "user": home.name}} if self.store else {}
             write_config(home, dict(self.dice.sample(sorted(providers.items()), len(providers))), **team)
 
 
-def _with_key(cloud, name):
-    (path := cloud.folder / f"{name}-key").write_text(key := f"{name}_key_{cloud.type}")
-    cloud.other_keys.add(key)
-    return cloud.settings | {"api_key_file": str(path)}
+def _name_of(machine):
+    return machine.name.partition("-gf")[0].split()[0]

@@ -64,7 +64,7 @@ class Pool(Record, frozen=True, kw_only=True):
         return self.payment in ("rented", "spot")
 
 
-class Ending(Record, frozen=True, kw_only=True):
+class Termination(Record, frozen=True, kw_only=True):
     """A rented machine that is gone, and why, for as long as its vendor tells."""
 
     node: Node  # as it last was
@@ -79,7 +79,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     jobs: Sequence[Job] = ()
     volumes: Sequence[Volume] = ()
     reservations: Sequence[Reservation] = ()
-    endings: Sequence[Ending] = ()
+    terminations: Sequence[Termination] = ()
     pools: Sequence[Pool] = ()  # where launches can go
     quotas: Sequence[Quota] = ()
     queues: Sequence[Queue] = ()

@@ -23,8 +23,8 @@ def all_but(*failed):
 def test_the_cheapest_machine_is_priced_tried_and_torn_down(vendor, run):
     ran = run("doctor", "--launch", vendor.type, "--yes")
     (machine,) = vendor.created
-    cheapest = {"runpod": 0.4, "lambda": 0.2, "fluidstack": 1.5}[vendor.type]
-    assert (steps(ran), machine.per_hour, vendor.machines) == (all_but(), cheapest, {})
+    cheapest = {"runpod": 0.4, "lambda": 0.2, "fluidstack": 1.5, "vast": 0.3625, "aws": 1.861}[vendor.type]
+    assert (steps(ran), machine.per_hour, vendor.machines) == (all_but(), pytest.approx(cheapest), {})
     assert f"${cheapest:.2f}/h" in ran.err
 
 

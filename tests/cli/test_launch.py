@@ -30,7 +30,8 @@ def test_a_job_is_launched_followed_and_torn_down(vendor, run):
     launched = run(*LAUNCH, "--", "echo", "hello there")
     (machine,) = vendor.created
     assert launched.out.strip() == id_of(vendor, machine)
-    assert f"${machine.per_hour:.2f}/h, ${machine.per_hour * 24:.2f}/day" in launched.err
+    per_day = f"{machine.per_hour * 24:,.{2 if machine.per_hour < 40 else 0}f}"
+    assert f"${machine.per_hour:.2f}/h, ${per_day}/day" in launched.err
     assert "hello there" in run("logs", "train", "--follow").out
     assert "train is gone." in run("down", "train", "--yes").err
     assert not vendor.machines
@@ -46,7 +47,7 @@ def test_a_dry_run_masks_secrets_and_neither_rents_nor_records(cloud, home, run,
         )
         assert MASK in ran.out
         assert "hunter2" not in ran.out + ran.err
-    assert {call.method for call in cloud.calls} == {"GET"}
+    assert cloud.changes() == []
     assert outcomes(run) == []
 
 

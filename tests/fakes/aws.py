@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 from tests.fakes.aws_wire import is_signed_with, parse_xml, put, signer_of, xml_reply
 from tests.fakes.cloud import FakeVmCloud, Product
 from tests.fakes.guest import Guest
+from tests.fakes.limits import Bucket
 from tests.fakes.server import Refusal, Reply, route
 from tests.lab.moto import IMAGES
 
@@ -37,6 +38,7 @@ _OPERATIONS = {
     "ImportKeyPair": "add_key",
     "DescribeSpotPriceHistory": "spot_prices",
     "DescribeCapacityReservations": "list_reservations",
+    "DescribeRegions": "list_regions",
     "GetProducts": "offers",
     "GetParameter": "image_parameter",
     "GetServiceQuota": "quota",
@@ -92,6 +94,12 @@ class FakeAws(FakeVmCloud):
     def variables(self):
         """What a process needs in its environment."""
         return {"AWS_SHARED_CREDENTIALS_FILE": str(self.key_file)}
+
+    def published_limit(self):
+        return Bucket(60, burst=100)
+
+    def changes(self):
+        return [call for call in self.calls if not call.action.startswith(("Describe", "Get"))]
 
     def rotate_key(self):
         self.api_key = f"AKIA{secrets.token_hex(8).upper()}"
@@ -378,6 +386,12 @@ class FakeAws(FakeVmCloud):
         return xml_reply(
             200, {"DescribeSpotPriceHistoryResponse": {"spotPriceHistorySet": prices, "nextToken": ""}}
         )
+
+    @action
+    def list_regions(self, call):
+        names = (REGION, OTHER_REGION, "eu-west-1")
+        enabled = [{"regionName": it, "optInStatus": "opt-in-not-required"} for it in names]
+        return xml_reply(200, {"DescribeRegionsResponse": {"regionInfo": enabled}})
 
     @action
     def list_reservations(self, call):

@@ -50,6 +50,7 @@ class FakeCloud(FakeServer):
         self.folder.mkdir(parents=True, exist_ok=True)
         self.products = products
         self.machines = {}  # the truth, by id: all that exists and bills
+        self.ids = set()  # of all that ever existed
         self.created = []  # every machine that a launch made, gone or not
         self.boots = True  # if False, a new machine stays starting until `boot`
         self.odd_records = []  # added to the listing as they are
@@ -90,6 +91,10 @@ class FakeCloud(FakeServer):
 
         switch(f"api_key_{secrets.token_hex(12)}", {})
         return lambda: switch(*before)
+
+    def changes(self):
+        """The calls that do more than read."""
+        return [call for call in self.calls if call.method != "GET" and call.operation != "offers"]
 
     def rotate_key(self):
         self.api_key = f"api_key_{secrets.token_hex(12)}"
@@ -168,6 +173,7 @@ class FakeCloud(FakeServer):
         per_hour = round(self.products[product].per_gpu_hour * max(1, gpus), 4)
         machine_id = machine_id or self.new_id()
         with self.lock:
+            self.ids.add(machine_id)
             self.machines[machine_id] = Machine(machine_id, name, product, gpus, per_hour, region, status)
             return self.machines[machine_id]
 

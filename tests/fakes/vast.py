@@ -66,7 +66,10 @@ class FakeVast(FakeVmCloud):
 
     def check_access(self, call):
         key = call.headers.get("Authorization", "").removeprefix("Bearer ")
-        if key not in (self.api_key, *self.other_keys, *self._instance_keys):
+        if (
+            key not in (self.api_key, *self.other_keys, *self._instance_keys)
+            and call.operation != "gpu_names"
+        ):
             raise Refusal(401, "Invalid user key", "auth_error")
         self.finish_booting()
 

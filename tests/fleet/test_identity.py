@@ -2,7 +2,6 @@
 
 import math
 import os
-import secrets
 import signal
 from datetime import UTC, datetime, timedelta
 
@@ -30,12 +29,6 @@ from tests.support.spending import (
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("brisk")
-
-
-def second_key(cloud):
-    cloud.other_keys = {key := f"second-{secrets.token_hex(8)}"}
-    (path := cloud.folder / "second-key").write_text(key)
-    return cloud.settings | {"api_key_file": str(path)}
 
 
 @pytest.fixture(params=["renamed", "new key", "both"])
@@ -166,7 +159,9 @@ def test_one_id_at_two_addresses_is_two_machines(pods, home, tmp_path, run, cloc
 
 @pytest.mark.parametrize("keys", [1, 2])
 def test_two_providers_on_one_account_show_one_machine_with_one_lease(cloud, home, run, clock, keys):
-    write_config(home, {"a": cloud.settings, "b": cloud.settings if keys == 1 else second_key(cloud)})
+    write_config(
+        home, {"a": cloud.settings, "b": cloud.settings if keys == 1 else cloud.settings_of("second")}
+    )
     machine = cloud.add_machine("box")
     shown = run("--format", "json").json
     assert [(it["id"], it["aliases"]) for it in shown["nodes"]] == [
@@ -195,7 +190,7 @@ def test_each_of_a_shared_machines_names_tears_it_down_once(pods, home, run, nam
 
 
 def test_a_shared_account_is_read_and_counted_once_and_falls_to_the_key_that_works(pods, home, run):
-    write_config(home, {"a": pods.settings, "b": second_key(pods)})
+    write_config(home, {"a": pods.settings, "b": pods.settings_of("second")})
     pods.add_volume("data", 100)
     run(*LAUNCH, "--provider", "a", "--lease", "4h")
     with open_fleet(Options()) as fleet:
@@ -207,7 +202,7 @@ def test_a_shared_account_is_read_and_counted_once_and_falls_to_the_key_that_wor
 
 
 def test_a_machine_that_neither_key_lists_is_one_row(pods, home, run):
-    write_config(home, {"a": pods.settings, "b": second_key(pods)})
+    write_config(home, {"a": pods.settings, "b": pods.settings_of("second")})
     run(*LAUNCH, "--provider", "a")
     next_run()  # Both keys have now held the launch. Only one will know of the teardown.
     cut_off(
@@ -247,7 +242,7 @@ def test_a_provider_that_sees_another_part_of_one_cluster_proves_nothing_gone(fo
 
 
 def test_a_dashboard_enforces_through_the_key_that_works(pods, home, run, clock):
-    write_config(home, {"a": pods.settings, "b": second_key(pods)})
+    write_config(home, {"a": pods.settings, "b": pods.settings_of("second")})
     run(*LAUNCH, "--provider", "a", "--lease", "1h")
     with open_fleet(Options(), clock) as fleet:
         fleet.collect(120)

@@ -59,8 +59,7 @@ def outcomes(run):
 
 
 def change_key(cloud):
-    cloud.api_key += "new"
-    cloud.key_file.write_text(cloud.api_key)
+    cloud.rotate_key()
 
 
 def start(*arguments):

@@ -52,9 +52,7 @@ class Member:
         self.name, self.home, self.provider = name, home, f"{name}-cloud"
         self._run, self._clock, self._monkeypatch = run, clock, monkeypatch
         home.mkdir(exist_ok=True)
-        (key_file := home / "key").write_text(key := f"{cloud.api_key}_{name}")
-        cloud.other_keys.add(key)
-        self.providers = {self.provider: cloud.settings | {"api_key_file": str(key_file)}}
+        self.providers = {self.provider: cloud.settings_of(name)}
 
     def configure(self, store, team=(), **sections):
         place = {"store": store.location_for(self.name)} if store else {}

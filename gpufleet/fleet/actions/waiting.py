@@ -31,7 +31,7 @@ class Ending(NamedTuple):
 
     @classmethod
     def of_launch(cls, launch: Launch) -> "Ending":
-        reason = launch.job_reason if launch.job_status else _GONE
+        reason = launch.job_reason if launch.job_status else launch.error if launch.end_cause else _GONE
         return cls(launch.name, launch.job_status == "succeeded", launch.exit_code, reason)
 
     def __str__(self) -> str:
@@ -96,15 +96,21 @@ class Waiter:
         row = listing.find(target.id)
         hosts = list(filter(None, map(listing.nodes.get, target.nodes))) if isinstance(target, Job) else []
         if row is None or not _is_same(row, target):
+            machines = (target.id, *(target.nodes if isinstance(target, Job) else ()))
+            if taken := [it for it in listing.inventory.terminations if it.node.id in machines]:
+                known = self._from_journal(target)
+                return known._replace(reason=taken[0].cause) if known.reason == _GONE else known
             is_unread = any(
                 it.id in listing.inventory.jobs_unread_on and it.status != "stopped" for it in hosts
             )
             is_gone = row or (listing.is_complete(for_machines=isinstance(target, Node)) and not is_unread)
+            if cause := next(filter(None, (it.interruption for it in hosts)), None):
+                return Ending(target.name, False, reason=cause)
             return self._from_journal(target) if is_gone else None
         if (job := listing.launched_job(row)) and job.finished:
             return Ending.of_job(job)
-        if any(it.status == "stopped" for it in (row, *hosts)):
-            return Ending(row.name, False, reason="its machine is stopped")
+        if stopped := [it for it in (row, *hosts) if isinstance(it, Node) and it.status == "stopped"]:
+            return Ending(row.name, False, reason=stopped[0].interruption or "its machine is stopped")
         if (
             job
             or row.status != "ready"

@@ -21,7 +21,7 @@ from gpufleet.fleet.store.entries import LISTING_LAG, REQUEST_LAG, Launch, Lease
 from gpufleet.fleet.store.journal import EntryT, Journal
 from gpufleet.fleet.store.lease_notes import ENDED_BY_TIMER, as_carried, carried_lease, is_same_order
 from gpufleet.fleet.store.ledger import Ledger
-from gpufleet.model import Ending, Job, Node, Target
+from gpufleet.model import Job, Node, Target, Termination
 from gpufleet.sdk.leases import TIMER_GRACE_SECONDS
 
 # A lease outlives its target's absence, so that a spell of faulty listings cannot lift it.
@@ -97,9 +97,9 @@ class _Settlement:
         found = found or (find_target(launch, listing) if launch.rented else None)
         if found and (seen := _with_progress(self._as_seen(launch, found), found, listing)) != launch:
             yield partial(self._journal.put, seen)
-        ending = next((it for it in listing.inventory.endings if _is_its_end(it, launch)), None)
-        if ending and launch.open and not found and not launch.in_progress(listing.as_of):
-            yield amend(**self._as_ended(launch, ending))
+        termination = next((it for it in listing.inventory.terminations if _is_its_end(it, launch)), None)
+        if termination and launch.open and not found and not launch.in_progress(listing.as_of):
+            yield amend(**self._as_ended(launch, termination))
             return
         if not has_held(launch, self._scope) or not listing.is_complete(for_machines=launch.rented):
             return
@@ -114,19 +114,19 @@ class _Settlement:
         elif age > LISTING_LAG:
             yield amend(**self._as_ended(launch, None))
 
-    def _as_ended(self, launch: Launch, ending: Ending | None) -> dict[str, object]:
+    def _as_ended(self, launch: Launch, termination: Termination | None) -> dict[str, object]:
         """A timer may have ended it days ago, and the bill with it."""
         now, ended = self._listing.as_of, {"state": "ended", "ended_at": self._listing.as_of}
-        at = ending and ending.node.status_since
-        if ending and ending.interrupted:
-            return ended | {"end_cause": "interrupted", "error": ending.cause, "ended_at": at or now}
+        at = termination and termination.node.status_since
+        if termination and termination.interrupted:
+            return ended | {"end_cause": "interrupted", "error": termination.cause, "ended_at": at or now}
         ends = max((it.expires_at or now for it in self._ledger.about(Lease, launch)), default=now)
         fires = ends + timedelta(seconds=TIMER_GRACE_SECONDS)
         if self._ledger.about(Teardown, launch):
             return ended
         if launch.lease_timer and fires <= (at or now):
             return ended | {"end_cause": "lease", "error": ENDED_BY_TIMER, "ended_at": at or fires}
-        return ended | ({"error": ending.cause, "ended_at": at or now} if ending else {})
+        return ended | ({"error": termination.cause, "ended_at": at or now} if termination else {})
 
     def _is_done(self, teardown: Teardown) -> bool:
         listing = self._listing
@@ -229,8 +229,8 @@ def _has_a_note(row: Target) -> bool:
     return row.lease_note is not None
 
 
-def _is_its_end(ending: Ending, launch: Launch) -> bool:
-    return ending.node.launch_id == launch.launch_id and launch.key in (None, ending.node.key)
+def _is_its_end(termination: Termination, launch: Launch) -> bool:
+    return termination.node.launch_id == launch.launch_id and launch.key in (None, termination.node.key)
 
 
 def _with_progress(launch: Launch, row: Target, listing: Listing) -> Launch:

@@ -41,14 +41,14 @@ def find_machine_problems(evidence: Evidence) -> Iterator[Problem]:
 
 def find_interruptions(evidence: Evidence) -> Iterator[Problem]:
     """Of machines that are gone. One that is only stopped is a problem of its rent."""
-    endings = (it for listing in evidence.listings.values() for it in listing.inventory.endings)
-    for ending in {it.node.key: it for it in endings if it.interrupted}.values():
+    terminations = (it for listing in evidence.listings.values() for it in listing.inventory.terminations)
+    for termination in {it.node.key: it for it in terminations if it.interrupted}.values():
         yield about(
-            ending.node,
+            termination.node,
             "interrupted",
-            message=f"{sentence(ending.cause)} It is gone, and nothing was rented in its place.",
+            message=f"{sentence(termination.cause)} It is gone, and nothing was rented in its place.",
             summary="interrupted",
-            since=ending.node.status_since,
+            since=termination.node.status_since,
             cost_per_hour=0.0,
             remedy="snooze",
         )

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from gpufleet.model import Ending, Job, Node, Target
+from gpufleet.model import Job, Node, Target, Termination
 from gpufleet.model.record import per_record
 from gpufleet.text import describe_gpus
 from gpufleet.units import brief_duration, dollars
@@ -41,18 +41,18 @@ def change_of(row: Target, before: str | None) -> Change | None:
     return _of_node(row, before) if isinstance(row, Node) else _of_job(row, before or "")
 
 
-def end_of(ending: Ending) -> Change:
-    message, at = f"{ending.cause.rstrip('.')}.", ending.node.status_since
+def end_of(termination: Termination) -> Change:
+    message, at = f"{termination.cause.rstrip('.')}.", termination.node.status_since
     return (
         Change("interrupted", message, at)
-        if ending.interrupted
+        if termination.interrupted
         else Change("node-gone", message, at, ("down",))
     )
 
 
-def departure(before: str, *, is_node: bool, cause: str | None = None) -> Change | None:
+def departure(before: str, *, is_node: bool) -> Change | None:
     if is_node:
-        return Change("node-gone", f"It is gone. {cause}." if cause else "It is gone.", unless=("down",))
+        return Change("node-gone", "It is gone.", unless=("down",))
     if before.split()[0] in ("succeeded", "failed"):
         return None
     return Change("job-gone", f"It was removed while {before.split()[0]}.", None, ("down",), "routine")

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.keys import row_key
-from gpufleet.fleet.store.entries import Scope
+from gpufleet.fleet.store.entries import Lease, Scope
 from gpufleet.fleet.store.lease_notes import ENDED_BY_TIMER
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.fleet.store.shared import events, tables, usage
@@ -23,7 +23,7 @@ from gpufleet.fleet.store.shared.events import Filed
 from gpufleet.fleet.team.changes import GONE, Change, change_of, departure, end_of, is_a_jump, state_of
 from gpufleet.fleet.team.metering import share_apart, shares_of, too_varied
 from gpufleet.fleet.team.timeline import event_about
-from gpufleet.model import Node, Snapshot, Target, TimelineEvent, shown_by_default
+from gpufleet.model import Node, Snapshot, Target, Termination, TimelineEvent, shown_by_default
 from gpufleet.sdk.leases import TIMER_GRACE_SECONDS
 from gpufleet.units import dollars
 
@@ -59,9 +59,7 @@ SOURCES = tables.Table("sources", Recorded)
 class Round:
     def __init__(self, sql: Sql, snapshot: Snapshot, scopes: Mapping[str, Scope], ledger: Ledger) -> None:
         self._sql, self._snapshot, self._scopes, self._launches = sql, snapshot, scopes, ledger.team.launches
-        overdue = snapshot.taken_at - timedelta(seconds=TIMER_GRACE_SECONDS)
-        self._overdue = {it.machine for it in ledger.leases.values() if it.carried and it.expired(overdue)}
-        self._now = snapshot.taken_at.timestamp()
+        self._leases, self._now = ledger.leases.values(), snapshot.taken_at.timestamp()
         rows = sql.run(f"SELECT {', '.join(Seen._fields)} FROM seen")
         self._seen = {row[0]: Seen(*row) for row in rows}
         self._rows: dict[str, dict[str, Target]] = {}  # by provider and key
@@ -104,7 +102,7 @@ class Round:
                 self._note(row, key, change, listing, known)
             body = msgspec.json.encode(event_about(row, "", "", self._snapshot.taken_at)).decode()
             self._changed.append((key, scope, state, as_of, counted, whole, body))
-        self._note_departures(absent.values(), listing, self._note_endings(listing))
+        self._note_departures(absent.values(), listing, self._note_terminations(listing))
         recorded = replace(with_gap_until(known, since, self._now), was_listed=True)
         if whole and self._is_news(as_of, recorded.spend_as_of):
             spend = self._note_spend(rows.values(), recorded.spend, listing)
@@ -173,16 +171,20 @@ class Round:
             Filed(event, f"{change.kind} {key} {when}", key, listing.scope.namespace, change.importance)
         )
 
-    def _note_endings(self, listing: Listing) -> set[str]:
+    def _note_terminations(self, listing: Listing) -> set[str]:
         """Also of machines that no recorder saw. Returns their keys."""
-        endings = {row_key(it.node, self._scopes): it for it in listing.inventory.endings}
-        for key, ending in endings.items():
-            change, now = end_of(ending), self._snapshot.taken_at
-            # Its vendor tells of it for an hour, so an action of that long ago explains it.
-            if events.actions_on(self._sql, key, now - timedelta(days=1)).isdisjoint(change.unless):
-                event = event_about(ending.node, change.kind, change.message, change.at or now)
+        overdue = (_past_its_lease(it) for it in self._leases if it.provider == listing.scope.provider)
+        terminations = {
+            row_key(it.node, self._scopes): it
+            for it in (*filter(None, overdue), *listing.inventory.terminations)
+        }
+        for key, termination in terminations.items():
+            change, now = end_of(termination), self._snapshot.taken_at
+            # It is told of for up to a day, so an action of that long ago explains it.
+            if events.actions_on(self._sql, key, now - timedelta(days=2)).isdisjoint(change.unless):
+                event = event_about(termination.node, change.kind, change.message, change.at or now)
                 self._events.append(Filed(event, f"end {key}", key, listing.scope.namespace, "notable"))
-        return set(endings)
+        return set(terminations)
 
     def _note_departures(self, absent: Iterable[Seen], listing: Listing, told: Container[str]) -> None:
         as_of = listing.asked_at.timestamp()
@@ -201,12 +203,7 @@ class Round:
                     for it in listing.inventory.jobs_unread_on
                 ):
                     continue
-                cause = ENDED_BY_TIMER if seen.key in self._overdue else None
-                change = (
-                    None
-                    if is_there or seen.key in told
-                    else departure(seen.state, is_node=is_node, cause=cause)
-                )
+                change = None if is_there or seen.key in told else departure(seen.state, is_node=is_node)
                 if change and (is_node or not self._went_with_its_machine(seen.key)):
                     event = replace(
                         last, at=self._snapshot.taken_at, kind=change.kind, message=change.message
@@ -234,6 +231,20 @@ class Round:
         elif before and before[0] <= spend and self._now - before[1] < SPEND_SETTLES_SECONDS:
             return before
         return spend, self._now
+
+
+def _past_its_lease(lease: Lease) -> Termination | None:
+    """A vendor may keep no trace of a machine that its own timer has ended."""
+    if not (lease.carried and lease.rented and lease.expires_at and lease.missing_since):
+        return None
+    fired_at = lease.expires_at + timedelta(seconds=TIMER_GRACE_SECONDS)
+    key = lease.path.removeprefix("/node/")
+    node = Node(provider=lease.provider, key=key, name=lease.name, rented=True, status_since=fired_at)
+    return (
+        Termination(node=node, cause=f"It is gone. {ENDED_BY_TIMER}")
+        if fired_at <= lease.missing_since
+        else None
+    )
 
 
 def with_gap_until(known: Recorded | None, since: float, now: float) -> Recorded:

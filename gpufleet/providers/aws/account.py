@@ -12,8 +12,6 @@ from gpufleet.providers.aws.catalog import Catalog
 from gpufleet.providers.aws.region import Region
 from gpufleet.sdk import Deadline, Folders, Uncertain, write_private_file
 
-USUAL_REGION = "us-east-1"
-
 
 class Account:
     def __init__(self, provider: str, settings: AwsSettings, folders: Folders, api: Api) -> None:
@@ -50,11 +48,7 @@ class Account:
             self._lock.release()
 
     def _identify(self, session: Any, deadline: Deadline) -> None:
-        names = [*self._settings.regions]
-        home = (
-            next(iter(names), None) or os.environ.get("AWS_REGION") or session.get_config_variable("region")
-        )
-        home = home or USUAL_REGION
+        names, home = [*self._settings.regions], session.get_config_variable("region")
         caller = self._api.read(Operation("GetCallerIdentity", home, "sts"), deadline)
         if not (account := caller["Account"].text):
             raise Uncertain("AWS did not say which account this is", "Check endpoint_url and any proxy.")

@@ -173,7 +173,9 @@ class Api:
         except ApiError as error:
             status, content = error.status, error.body
         if content.lstrip()[:9].lower().startswith((b"<!doctype", b"<html")):
-            cause = f"{url.netloc} answered with a web page (HTTP {status}), and not as AWS does"
+            cause = (
+                f"The request to {url.netloc} was blocked before reaching the API (HTTP {status}, a web page)"
+            )
             kind = NotSent if 400 <= status < 500 else Uncertain
             raise kind(cause, "Check endpoint_url, and any proxy, VPN or firewall.")
         return AWSResponse(request.url, status, {}, _Body(content))

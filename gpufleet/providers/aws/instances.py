@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpufleet.providers.aws.catalog import InstanceType, is_accelerated
-from gpufleet.sdk import Ending, Node, NodeStatus, Slice
+from gpufleet.sdk import Node, NodeStatus, Slice, Termination
 from gpufleet.sdk.cloud import as_rented
 from gpufleet.sdk.http import Fields
 
@@ -124,11 +124,11 @@ def to_node(
     return as_rented(node, kind.gpu_model, kind.gpus, kind.gpu_memory_gib)
 
 
-def to_ending(node: Node, record: Fields) -> Ending:
+def to_termination(node: Node, record: Fields) -> Termination:
     reason = record["StateReason"]
     other = f"EC2 ended it: {reason['Message'].text}" if reason["Message"].text else "It is gone"
     cause = node.interruption or _CAUSES.get(reason["Code"].text, other)
-    return Ending(node=node, cause=cause, interrupted=bool(node.interruption))
+    return Termination(node=node, cause=cause, interrupted=bool(node.interruption))
 
 
 def _actions(status: NodeStatus, *, spot: bool) -> frozenset[str]:

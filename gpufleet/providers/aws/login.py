@@ -1,5 +1,6 @@
 """The user's own AWS credentials, as botocore finds them. It is imported only once they are needed."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from gpufleet.providers.aws import AwsSettings
 from gpufleet.sdk import FleetError, ProviderError, Secret
 from gpufleet.sdk.text import explain
 
+USUAL_REGION = "us-east-1"
 INSTALL = "Run `pip install 'gpufleet[aws]'` in gpufleet's environment, or `pipx inject gpufleet botocore`."
 
 
@@ -26,6 +28,8 @@ def open_session(settings: AwsSettings) -> Any:
     try:
         session = Session(profile=settings.profile)
         session.set_config_variable("defaults_mode", "legacy")  # "auto" asks the metadata address.
+        own = (*settings.regions, os.environ.get("AWS_REGION"), session.get_config_variable("region"))
+        session.set_config_variable("region", next(filter(None, own), USUAL_REGION))
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         chain = session.get_component("credential_provider")
         if not settings.instance_role:

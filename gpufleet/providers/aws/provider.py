@@ -11,7 +11,7 @@ from gpufleet.providers.aws import AwsSettings, request
 from gpufleet.providers.aws.account import Account
 from gpufleet.providers.aws.api import DENIED, NO_CAPACITY, Api, Operation
 from gpufleet.providers.aws.checks import account_checks
-from gpufleet.providers.aws.instances import GONE, LEASE_TAG, TIMER_TAG, Instance, to_ending
+from gpufleet.providers.aws.instances import GONE, LEASE_TAG, TIMER_TAG, Instance, to_termination
 from gpufleet.providers.aws.launch import Launch
 from gpufleet.providers.aws.offers import list_offers
 from gpufleet.providers.aws.region import Region, may_be_missing
@@ -75,7 +75,7 @@ class Aws(VmCloud[AwsSettings]):
             nodes=[node for it in listings for node in it.nodes],
             volumes=[volume for it in listings for volume in it.volumes],
             reservations=[reservation for it in listings for reservation in it.reservations],
-            endings=[ending for it in listings for ending in it.endings],
+            terminations=[termination for it in listings for termination in it.terminations],
             partial=" ".join(notes) or None,
         )
 
@@ -165,7 +165,7 @@ class Aws(VmCloud[AwsSettings]):
                 region = self._region(plan.offer.region, deadline)
                 record = region.record(launched.key, deadline)
             if record and record["State"]["Name"].text in GONE:
-                cause = to_ending(region.node(record), record).cause
+                cause = to_termination(region.node(record), record).cause
                 raise NeverStarted(
                     f"{launched.name} is gone again. {cause}", "Nothing bills: launch it again."
                 ) from None

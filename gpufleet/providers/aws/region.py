@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpufleet.providers.aws.api import Api, Operation, where
 from gpufleet.providers.aws.catalog import Catalog, family_of, is_accelerated
-from gpufleet.providers.aws.instances import GONE, LAUNCH_TAG, is_wanted, tags_of, to_ending, to_node
+from gpufleet.providers.aws.instances import GONE, LAUNCH_TAG, is_wanted, tags_of, to_node, to_termination
 from gpufleet.sdk import Deadline, Inventory, Node, ProviderError, Reservation, Volume
 from gpufleet.sdk.cloud import Periodic, fetch_extras, time_for_extras
 from gpufleet.sdk.http import Fields, Refused
@@ -47,7 +47,7 @@ class Region:
         lagging = [node for node in self.latest.nodes if node.key not in listed and may_be_missing(node)]
         self.latest = Inventory(
             nodes=[*(node for node, _ in rows if node.raw_status not in GONE), *lagging],
-            endings=[to_ending(node, record) for node, record in rows if node.raw_status in GONE],
+            terminations=[to_termination(node, record) for node, record in rows if node.raw_status in GONE],
             volumes=volumes,
             reservations=reservations,
             partial=f"{counted(lost, 'instance')} in {self.name} had no id, and may be billing."

@@ -8,11 +8,12 @@ from datetime import UTC, datetime, time, timedelta
 from gpufleet.providers.vast import VastSettings
 from gpufleet.providers.vast.api import VAST, disk_price
 from gpufleet.providers.vast.instances import card_memory, region_of, word
-from gpufleet.sdk import Deadline, Disk, Offer, ProviderError, canonical_name
+from gpufleet.sdk import Deadline, Disk, Offer, ProviderError, RateLimited, canonical_name
 from gpufleet.sdk.http import Api, ApiError, Fields, Priority, read_each
 
 OVERVIEW_LASTS = timedelta(minutes=15)
 QUOTE_LASTS = timedelta(seconds=50)  # for one size
+ATTEMPTS = 3
 MOST_FOUND, MOST_PAGES = 3000, 4
 MOST_ALIKE = 3  # that a quote keeps of one model, tier and country
 SHORTEST_CONTRACT_SECONDS = 24 * 3600
@@ -83,15 +84,17 @@ class Market:
         )
         if now < self._closed_until:
             raise over_quota
-        try:
-            reply = self._api.search(
-                "/api/v0/bundles/", deadline, query, Priority.USER if gpus else Priority.LISTING
-            )
-        except ApiError as error:
-            if "search_quota_exceeded" not in f"{error.code} {error.message}":
-                raise
-            self._closed_until = datetime.combine(now.date() + timedelta(days=1), time(), UTC)
-            raise over_quota from None
+        priority = Priority.USER if gpus else Priority.LISTING
+        for attempts_left in reversed(range(ATTEMPTS)):
+            try:
+                reply = self._api.search("/api/v0/bundles/", deadline, query, priority)
+                break
+            except ApiError as error:
+                if "search_quota_exceeded" in f"{error.code} {error.message}":
+                    self._closed_until = datetime.combine(now.date() + timedelta(days=1), time(), UTC)
+                    raise over_quota from None
+                if not (attempts_left and isinstance(error, RateLimited)):  # The limiter holds the next back.
+                    raise
         if not reply["offers"].is_list:
             raise self._api.unreadable("no offers")
         return reply["offers"].members

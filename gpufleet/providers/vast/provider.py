@@ -41,8 +41,8 @@ from gpufleet.sdk.http import Fields, Priority, Refused, read_each, segment
 from gpufleet.sdk.ssh.keys import Login
 from gpufleet.sdk.text import MASK, explain
 
-KEY_ATTEMPTS = 5
-KEY_PAUSE_SECONDS = 2
+ATTEMPTS = 5
+PAUSE_SECONDS = 2
 
 
 class Vast(ApiCloud[VastSettings], VmCloud[VastSettings]):
@@ -169,8 +169,11 @@ class Vast(ApiCloud[VastSettings], VmCloud[VastSettings]):
 
     def further_checks(self, deadline: Deadline) -> Iterator[Check]:
         yield from super().further_checks(deadline)
-        self._market.offers(None, deadline)
-        yield Check(outcome="ok", finding="Can search offers")
+        try:
+            self._market.offers(None, deadline)
+        except ProviderError as error:
+            raise ProviderError(f"Cannot read prices: {error.cause}", error.fix) from None
+        yield Check(outcome="ok", finding="Can read prices")
 
     def close(self) -> None:
         self._market.close()
@@ -224,17 +227,17 @@ class Vast(ApiCloud[VastSettings], VmCloud[VastSettings]):
     def _remove_contract(self, key: str, deadline: Deadline) -> None:
         with suppress(Uncertain):
             self._destroy(key, deadline)
-        for _ in range(KEY_ATTEMPTS):
+        for _ in range(ATTEMPTS):
             if self._record(key, deadline) is None:
                 return
-            deadline.sleep(KEY_PAUSE_SECONDS, "the instance to go")
+            deadline.sleep(PAUSE_SECONDS, "the instance to go")
             self._destroy(key, deadline)
         raise ProviderError(f"Vast still lists the instance {key}")
 
     def _add_key(self, key: str, deadline: Deadline) -> None:
         """To this instance alone, so that a team's account gains no key."""
         body = {"ssh_key": self.keys.public_key(deadline)}
-        for attempts_left in reversed(range(KEY_ATTEMPTS)):
+        for attempts_left in reversed(range(ATTEMPTS)):
             try:
                 return change(self.api, "POST", instance_path(key, "ssh/"), deadline, body)
             except ProviderError as error:
@@ -242,7 +245,7 @@ class Vast(ApiCloud[VastSettings], VmCloud[VastSettings]):
                     break
                 if not attempts_left:
                     raise
-            deadline.sleep(KEY_PAUSE_SECONDS, "Vast to take the SSH key")
+            deadline.sleep(PAUSE_SECONDS, "Vast to take the SSH key")
         return None
 
     def _read_balance(self, deadline: Deadline) -> float | None:

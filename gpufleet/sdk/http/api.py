@@ -158,8 +158,8 @@ class Api:
     def search(
         self, path: str, deadline: Deadline, body: object, priority: Priority = Priority.LISTING
     ) -> Fields:
-        """As `read`, for a POST that changes nothing."""
-        request = Request("POST", path, retry=~Retry.NEVER, priority=priority, only_reads=True)
+        """As `read`, for a POST that changes nothing. A 429 is not repeated: a search may have a quota."""
+        request = Request("POST", path, retry=~Retry.THROTTLED, priority=priority, only_reads=True)
         return self._content(self._fetch(request, deadline, body))
 
     def records(

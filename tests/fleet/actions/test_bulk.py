@@ -40,13 +40,22 @@ def limited(cloud, home):
     settings = cloud.enforce_limits()
     if cloud.type == "runpod":
         cloud.limit = Windows(minute=(60, 1), hour=(3000, 60))
-    elif cloud.type == "fluidstack":
+    elif cloud.type in ("fluidstack", "vast"):
         cloud.limit, settings = Bucket(120, burst=4), settings | {"requests_per_second": 100}
     write_config(home, {cloud.type: settings})
 
 
 def operations(cloud):
     return [call.operation for call in cloud.calls if call.operation in ("terminate", "list_machines")]
+
+
+def listings(cloud):
+    """Not their further pages."""
+    return [
+        it
+        for it in cloud.calls_of("list_machines")
+        if not {"after_token", "NextToken"} & {*it.query, *getattr(it, "form", ())}
+    ]
 
 
 def asked(cloud):
@@ -61,7 +70,7 @@ def test_200_machines_all_go_with_every_request_before_any_confirmation(cloud, h
     first = operations(cloud).index("terminate")
     assert operations(cloud)[first : first + requests] == ["terminate"] * requests
     assert (cloud.machines, len(cloud.calls_of("terminate"))) == ({}, requests)
-    assert len(cloud.calls_of("list_machines")) <= 7
+    assert len(listings(cloud)) <= 7
     assert not next_run().problems
 
 
@@ -266,7 +275,7 @@ def test_100_leases_that_end_together_take_few_listings_and_few_threads(cloud, h
             fleet.start(lambda: None)
             wait_for(lambda: any("Of 100: 100 gone." in notice.message for notice in notices))
     assert (cloud.machines, len(notices) <= 1) == ({}, True)
-    assert len(cloud.calls_of("list_machines")) <= 14
+    assert len(listings(cloud)) <= 14
     assert max(threads) - threads[0] < 40
 
 

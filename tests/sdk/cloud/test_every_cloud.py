@@ -1,4 +1,4 @@
-"""What holds for RunPod, Lambda and Fluidstack alike."""
+"""What holds for every cloud."""
 
 import hashlib
 import math
@@ -9,6 +9,8 @@ from gpufleet.errors import NoCapacity, ProviderError, Rejected, Uncertain
 from gpufleet.sdk import protocols
 from tests.fakes.server import WEB_PAGE, Reply
 from tests.support.renting import LAUNCH_ID, launch, only_node, plan, soon
+
+with_a_key = pytest.mark.parametrize("cloud", ["runpod", "lambda_cloud", "fluidstack", "vast"], indirect=True)
 
 
 @pytest.fixture
@@ -45,13 +47,15 @@ def test_it_has_the_protocols_that_the_fleet_looks_for(provider):
     assert [name for name in names if not isinstance(provider, getattr(protocols, name))] == []
 
 
-def test_it_lists_one_pool_of_rented_machines(provider):
+def test_it_lists_one_pool_of_rented_machines_and_one_of_any_spot_ones(cloud, provider):
     assert not hasattr(provider, "queues")
     assert [(pool.payment, pool.queues, pool.max_nodes) for pool in provider.inventory(soon()).pools] == [
-        ("rented", False, 1)
+        ("rented", False, 1),
+        *[("spot", False, 1)] * (cloud.type in ("aws", "vast")),
     ]
 
 
+@with_a_key
 def test_its_account_is_the_fingerprint_that_stored_leases_hold(cloud, provider):
     assert (
         provider.account() == hashlib.sha256(f"{cloud.base_url}\n{cloud.api_key}".encode()).hexdigest()[:16]
@@ -63,7 +67,8 @@ def test_someone_elses_machine_is_listed_with_what_it_bills(cloud, provider):
     node = only_node(provider)
     assert (node.key, node.name, node.status, node.region) == (machine.id, "theirs", "ready", machine.region)
     assert (node.gpu_model, node.counts.used, node.cards[0].memory_gib) == ("H100-SXM", 8, 80)
-    assert (node.cost_per_hour, node.cost_source, node.rented) == (machine.per_hour, "billed", True)
+    source = "list" if cloud.type == "aws" else "billed"
+    assert (node.cost_per_hour, node.cost_source, node.rented) == (machine.per_hour, source, True)
     assert node.created_at.tzinfo
     assert node.launch_id is None
 
@@ -100,10 +105,12 @@ def test_a_launch_whose_answer_is_lost_is_made_once_and_can_be_found(cloud, prov
 def test_selling_out_after_the_offer_is_no_capacity(cloud, provider):
     planned = plan(provider)
     cloud.set_stock(False)
-    with pytest.raises(NoCapacity, match="H100"):
+    with pytest.raises(NoCapacity, match=planned.offer.gpu_model):
         provider.submit(planned, soon())
     assert not cloud.created
-    assert {offer.available for offer in provider.offers(soon())} == {False}
+    # EC2 tells no stock, and Vast lists only what it has.
+    stock = {"aws": {None}, "vast": set()}.get(cloud.type, {False})
+    assert {offer.available for offer in provider.offers(soon(), 1)} == stock
 
 
 @pytest.mark.parametrize("fault", [400, 401, "html"])
@@ -117,7 +124,7 @@ def test_any_other_refusal_of_a_launch_is_not_taken_for_no_capacity(cloud, provi
 @pytest.mark.parametrize(("task", "reason"), [({"spot": True}, "spot"), ({"nodes": 2}, "one")])
 def test_what_no_cloud_can_do_is_refused(provider, task, reason):
     with pytest.raises(Rejected, match=reason):
-        plan(provider, **task)
+        plan(provider, next(it for it in provider.offers(soon()) if it.tier != "spot"), **task)
 
 
 def test_ignored_fields_are_warned_about(provider):
@@ -179,12 +186,14 @@ def test_an_unknown_status_is_shown_as_given_and_assumed_to_bill(cloud, provider
     assert "terminate" in node.actions
 
 
+@with_a_key
 def test_a_record_with_only_an_id_is_listed_with_all_else_unknown(cloud, provider):
     cloud.odd_records.append({"id": "bare"})
     node = only_node(provider)
     assert (node.name, node.status, node.cards, node.cost_per_hour) == ("bare", "unknown", None, None)
 
 
+@with_a_key
 def test_a_record_with_no_id_makes_the_listing_partial(cloud, provider):
     cloud.add_machine("fine")
     cloud.odd_records += [None, {"name": "who"}]
@@ -193,6 +202,7 @@ def test_a_record_with_no_id_makes_the_listing_partial(cloud, provider):
     assert "2 machines" in inventory.partial
 
 
+@with_a_key
 def test_no_odd_value_in_any_field_hides_a_machine(cloud, provider):
     machine = cloud.add_machine("sample", status=cloud.starting)
     record = cloud.get_machine(None, machine.id)
@@ -215,6 +225,7 @@ def test_no_odd_value_in_any_field_hides_a_machine(cloud, provider):
     assert all(node.name.isprintable() and 0 < (node.cost_per_hour or 1) < 100 for node in inventory.nodes)
 
 
+@with_a_key
 def test_no_odd_value_in_any_field_breaks_the_prices(cloud, provider):
     provider.offers(soon())
     reply = cloud.calls_of("offers")[0].reply.body
@@ -224,6 +235,7 @@ def test_no_odd_value_in_any_field_breaks_the_prices(cloud, provider):
             assert all(offer.price_per_hour != 0 for offer in provider.offers(soon()))
 
 
+@with_a_key
 def test_the_account_follows_the_key_and_the_address_and_shows_neither(cloud, folders, tmp_path):
     (tmp_path / "other").write_text("api_key_of_another_account")
     same = {cloud.provider(folders, name).account() for name in ("one", "two")}
@@ -235,6 +247,7 @@ def test_the_account_follows_the_key_and_the_address_and_shows_neither(cloud, fo
 
 @pytest.mark.parametrize("form", ["NAME=KEY", 'export NAME="KEY"', "'KEY'", "# Ada's\nKEY  # until May"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@with_a_key
 def test_a_key_file_in_a_shells_form_opens_the_account(cloud, provider, form, encoding):
     text = form.replace("KEY", cloud.api_key).replace("NAME", provider.vendor.keys.variables[0])
     cloud.key_file.write_text(f"{text}\n", encoding)
@@ -250,6 +263,7 @@ def test_listings_share_one_connection(cloud, provider):
     assert len(cloud.connections) == opened
 
 
+@with_a_key
 def test_an_unchanged_machine_gives_equal_rows(cloud, provider):
     machine = cloud.add_machine("steady")
     before = only_node(provider)
@@ -258,21 +272,23 @@ def test_an_unchanged_machine_gives_equal_rows(cloud, provider):
     assert only_node(provider) != before
 
 
+@with_a_key
 def test_a_missing_key_is_an_error_of_the_listing(cloud, provider):
     cloud.key_file.write_text("\n")
     with pytest.raises(ProviderError, match="no API key"):
         provider.inventory(soon())
 
 
-def test_doctor_tells_what_the_key_may_read_and_changes_nothing(cloud, provider):
-    assert {check.outcome for check in provider.checks(soon())} == {"ok"}
+@with_a_key
+def test_doctor_tells_what_the_key_may_read_and_changes_nothing(cloud, provider, folders):
+    assert {check.outcome for check in cloud.provider(folders).checks(soon())} == {"ok"}
     cloud.fail("offers", 403)
     (warning,) = [check for check in provider.checks(soon()) if check.outcome != "ok"]
     assert (warning.outcome, "prices" in warning.finding) == ("warning", True)
     cloud.api_key = "rotated"
     last = list(provider.checks(soon()))[-1]
     assert (last.outcome, str(cloud.key_file) in last.fix) == ("failed", True)
-    assert {call.method for call in cloud.calls if "/gpufleet-probe/" not in call.path} == {"GET"}
+    assert [call for call in cloud.changes() if "/gpufleet-probe/" not in call.path] == []
 
 
 def test_random_faults_never_double_or_hide_a_machine(cloud, provider):

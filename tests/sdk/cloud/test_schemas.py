@@ -24,6 +24,8 @@ SCHEMAS = {
 NEWER_OPERATIONS = {"execute", "get_balance", "get_limits"}
 NEWER_FIELDS = {"entrypoint", "cmd", "minRamPerGpu", "minVcpuCountPerGpu", "cursor"}
 
+pytestmark = pytest.mark.parametrize("cloud", ["runpod", "lambda_cloud", "fluidstack"], indirect=True)
+
 
 class Schema:
     def __init__(self, document):

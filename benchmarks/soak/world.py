@@ -117,6 +117,8 @@ class World:
             node, provider = nodes.get(key), snapshot.provider(self.id_of(key, home).partition("/")[0])
             if node and node.cost_per_hour:
                 shown = "from the journal" if node.raw_status is None else "listed"
+            elif node and provider.type == "aws" and self.home_of.get(key) != home:
+                shown = "not from this home folder, listed without a price as EC2's price list failed"
             elif _name_of(machine) in warned_of:
                 shown = "as unconfirmed"
             elif self.home_of.get(key) != home and provider.status != "ok":

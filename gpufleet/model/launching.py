@@ -170,6 +170,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     lease_timer: bool = False  # and starts a timer in the machine that obeys it
     lease_note: str | None = None  # set by gpufleet alone, just before `submit`
     max_price: float | None = None  # likewise: the user's limit for one machine, if they set one
+    price_ceiling: float | None = None  # likewise: that limit or else the policy's, for a price that can rise
     handle: Any = None
 
     def __post_init__(self) -> None:

@@ -133,6 +133,24 @@ def test_a_note_that_is_not_this_machines_own_ends_nothing(cloud, ann, clock, ol
 
 
 @on_aws
+def test_a_machine_that_joins_a_group_is_not_ended_by_the_lease_that_is_now_hidden(cloud, ann):
+    ann(*LAUNCH, "--lease", "1h")
+    cloud.set_tags(cloud.created[0].id, {"eks:cluster-name": "prod"})
+    assert survives(cloud, 0)
+    assert survives(cloud, 2 * HOUR)
+    assert ann.row("train")["lease_timer"] is False
+
+
+@on_vast
+def test_a_copy_of_a_label_carries_no_lease(cloud, ann):
+    ann(*LAUNCH, "--lease", "1h")
+    (machine,) = cloud.created
+    machine.name = machine.name.replace(f"gf-timer({machine.id})", "gf-timer(1)")
+    assert survives(cloud, 2 * HOUR)
+    assert ann.row("train")["launch_id"] is None
+
+
+@on_aws
 def test_a_copy_of_an_instance_inherits_no_lease(cloud, ann):
     ann(*LAUNCH, "--lease", "1h")
     (original,) = cloud.created

@@ -46,6 +46,13 @@ class RowMerger:
                     )
             return changes | _journal_notes(row, listed[row.provider], ledger, now)
 
+        # A vendor's price list may be unreadable while its machines are listed.
+        launch_prices = {
+            it.target: {"cost_per_hour": it.price_per_hour, "cost_source": "list"}
+            for it in ledger.launches
+            if it.rented and it.target and it.price_per_hour is not None
+        }
+
         def of_node(node: Node) -> dict[str, Any]:
             changes = self._load_and_price(node)
             if others := duplicates.joined.get(node.id):
@@ -57,6 +64,8 @@ class RowMerger:
                 and (fault := _unheeded_fault(node, changes.get("cards", ())))
             ):
                 changes["unfit"] = f"a faulty GPU is still on offer ({fault})"
+            if node.rented and node.cost_per_hour is None and node.status != "stopped":
+                changes |= launch_prices.get(node.id, {})
             return changes | notes(node)
 
         unlisted = _unlisted_machines(listings, ledger)
@@ -64,7 +73,7 @@ class RowMerger:
         self._unlisted = Rows(old if (old := known(new.id)) and old == new else new for new in unlisted)
         shown = {name: duplicates.without.get(name, listing) for name, listing in listed.items()}
         nodes = {name: listing.nodes for name, listing in shown.items()} | {"": self._unlisted}
-        renewed = noted | self._load.take_changed(now)
+        renewed = noted | launch_prices.keys() | self._load.take_changed(now)
         return (
             self._nodes.apply(nodes, of_node, renewed),
             self._jobs.apply({name: listing.jobs for name, listing in shown.items()}, notes, noted),

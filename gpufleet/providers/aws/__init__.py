@@ -83,22 +83,20 @@ def _is_network(text: str) -> bool:
 
 
 def _propose(search: Search[AwsSettings]) -> Mapping[str, AwsSettings]:
-    """Each profile, with its region."""
+    """Each profile. None names regions, since a machine in one that is left out would bill unseen."""
     import configparser
 
     files = configparser.RawConfigParser(strict=False)
     for variable, usual in (("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")):
         files.read(Path(os.environ.get(variable) or f"~/.aws/{usual}").expanduser(), encoding="utf-8-sig")
-    regions: dict[str, str | None] = {"default": None} if os.environ.get("AWS_ACCESS_KEY_ID") else {}
-    for section in files.sections():
-        if " " not in (profile := section.removeprefix("profile ").strip()):
-            regions[profile] = regions.get(profile) or files[section].get("region")
+    profiles = ["default"] if os.environ.get("AWS_ACCESS_KEY_ID") else []
+    profiles += [section.removeprefix("profile ").strip() for section in files.sections()]
     return {
         "aws" if profile == "default" else f"aws-{profile}": AwsSettings(
-            profile=None if profile == "default" else profile,
-            regions=(region,) if region and _REGION.fullmatch(region) else (),
+            profile=None if profile == "default" else profile
         )
-        for profile, region in regions.items()
+        for profile in profiles
+        if " " not in profile
     }
 
 

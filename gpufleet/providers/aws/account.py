@@ -3,6 +3,7 @@
 import hashlib
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,12 @@ from gpufleet.providers.aws import AwsSettings
 from gpufleet.providers.aws.api import Api, Operation
 from gpufleet.providers.aws.catalog import Catalog
 from gpufleet.providers.aws.region import Region
-from gpufleet.sdk import Deadline, Folders, Uncertain, write_private_file
+from gpufleet.sdk import Deadline, Folders, ProviderError, Uncertain, write_private_file
+from gpufleet.sdk.http import Fields
+
+FIRST_REGION_SHARE = 0.3  # of a call's time
+_SECOND_CHOICES = ("us-east-1", "us-west-2")  # which every commercial account has
+_OTHER_PARTITIONS = ("cn-", "us-gov-", "us-iso", "eu-iso", "eusc-")
 
 
 class Account:
@@ -49,11 +55,14 @@ class Account:
 
     def _identify(self, session: Any, deadline: Deadline) -> None:
         names, home = [*self._settings.regions], session.get_config_variable("region")
-        caller = self._api.read(Operation("GetCallerIdentity", home, "sts"), deadline)
+        asked, caller = self._caller(
+            [home, *names, *([] if names or home.startswith(_OTHER_PARTITIONS) else _SECOND_CHOICES)],
+            deadline,
+        )
         if not (account := caller["Account"].text):
             raise Uncertain("AWS did not say which account this is", "Check endpoint_url and any proxy.")
         if not names:
-            found = self._api.records(Operation("DescribeRegions", home), "Regions", deadline)
+            found = self._api.records(Operation("DescribeRegions", asked), "Regions", deadline)
             enabled = (it["RegionName"].text for it in found if it["OptInStatus"].text != "not-opted-in")
             names = [home, *sorted(filter(None, enabled))]
         if account != self.id:  # Zones are named anew for each account.
@@ -68,6 +77,20 @@ class Account:
         self._session, self.id, self.login = session, account, caller["Arn"].text or account
         with suppress(OSError):
             write_private_file(self._path, f"{self._login_digest()} {account}".encode())
+
+    def _caller(self, regions: Sequence[str], deadline: Deadline) -> tuple[str, Fields]:
+        """From the first of two regions that answers, so that one which is down does not hide the rest."""
+        first, *others = dict.fromkeys(regions)
+        try:
+            with deadline.within(deadline.remaining(60) * (FIRST_REGION_SHARE if others else 1)) as step:
+                return first, self._api.read(Operation("GetCallerIdentity", first, "sts"), step)
+        except ProviderError as error:
+            if others and not deadline.ended:
+                with suppress(ProviderError):
+                    return others[0], self._api.read(
+                        Operation("GetCallerIdentity", others[0], "sts"), deadline
+                    )
+            raise error from None
 
     def _login_digest(self) -> str:
         return _digest(self._settings.profile, *map(os.environ.get, ("AWS_PROFILE", "AWS_ACCESS_KEY_ID")))

@@ -13,6 +13,8 @@ read_note() {
     [ "$original" = "$machine" ] || launch=
   fi
   has_tag gpufleet-lease || return 0
+  # Once it belongs to a group or a cluster, gpufleet neither shows its lease nor lets anyone move it.
+  ! has_tag '\(aws:\)\?\(eks\|autoscaling\|parallelcluster\):.*' || return 0
   reply=$(ask -i "$metadata/meta-data/tags/instance/gpufleet-lease") && note=$(printf '%s\n' "$reply" | tail -n 1)
 }
 

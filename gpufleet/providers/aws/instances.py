@@ -102,7 +102,7 @@ def to_node(
         created_at_estimated=born is None,  # LaunchTime is that of the latest start.
         carries_lease=not manager,
         lease_note=None if manager else note,
-        lease_timer=timer == key and reads_tags and status == "ready",
+        lease_timer=timer == key and reads_tags and status == "ready" and not manager,
         interruption=_interruption(record) if is_off else None,
         managed_by=manager,
         launch_id=launch_id,

@@ -117,8 +117,8 @@ class Launch:
         )
         least = next((it["Ebs"]["VolumeSize"].count for it in own), None) or 0
         root["Ebs"]["VolumeSize"] = max(root["Ebs"]["VolumeSize"], least)
-        if self._plan.max_price and (market := request.get("InstanceMarketOptions")):
-            market["SpotOptions"]["MaxPrice"] = f"{self._plan.max_price:.4f}"
+        if self._plan.price_ceiling and (market := request.get("InstanceMarketOptions")):
+            market["SpotOptions"]["MaxPrice"] = f"{self._plan.price_ceiling:.4f}"
         add_lease(request, self._plan.lease_note, self._plan.launch_id)
         return request
 

@@ -149,7 +149,15 @@ class Aws(VmCloud[AwsSettings]):
                 raise NoCapacity(
                     f"The spot price of {offer.key} in {name} has risen", "Allow more with --max-price."
                 )
-        if key := Launch(self._api, self.settings, plan, kind, deadline).run(zones, public_key):
+        try:
+            key = Launch(self._api, self.settings, plan, kind, deadline).run(zones, public_key)
+        except NoCapacity as error:
+            dearer = [price for zone, price in (prices or {}).items() if zone not in zones]
+            if dearer and not error.fix:
+                fix = f"Other zones start at ${min(dearer):.2f}/h: allow that with --max-price."
+                raise type(error)(error.cause, fix) from None
+            raise
+        if key:
             self._launched_in[key] = name
         return [key]
 

@@ -39,8 +39,8 @@ def instance_path(key: str, suffix: str = "") -> str:
     return f"/api/v0/instances/{segment(key)}/{suffix}"
 
 
-def change(api: Api, method: str, path: str, deadline: Deadline, body: object) -> None:
-    reply = api.change(method, path, deadline, body)
+def change(api: Api, method: str, path: str, deadline: Deadline, body: object, *, ages: bool = False) -> None:
+    reply = api.change(method, path, deadline, body, ages=ages)
     if reply["success"].flag is False:
         raise refusal(reply)
     if not reply["success"].flag:

@@ -11,6 +11,8 @@ read_note() {
   # Quotes inside other fields, such as this script in `onstart`, are escaped and do not match.
   label=$(printf %s "$reply" | tr -d '\n' | grep -oE '[{,] *"label": *(null|"([^"\\]|\\.)*")') || return
   note=$(printf '%s\n' "$label" | sed -n 's/.*gf-lease(\([^()]*\)).*/\1/p' | tail -n 1)
+  # A copy has the label and the `onstart` of its original.
+  case $label in *"gf-timer($machine)"*) ;; *"gf-timer("*) launch= ;; esac
 }
 
 end_machine() {

@@ -1,5 +1,6 @@
 """Vast's instances and volumes as the model's records."""
 
+import math
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -33,7 +34,13 @@ def to_node(provider: str, key: str, record: Fields) -> Node:
     raw, intended = word(record["actual_status"]), word(record["intended_status"])
     label, is_bid = Label.parse(record["label"].text), bool(record["is_bid"].flag)
     name, launch_id = split_name(label.text)
-    outbid = is_bid and raw in _HALTED and intended != "stopped"
+    if label.timer not in (None, key):
+        launch_id = None  # Its label was copied from another instance.
+    outbid = (
+        is_bid
+        and intended != "stopped"
+        and (raw == "stopped" or (raw == "exited" and _bids_too_little(record)))
+    )
     status = "stopped" if outbid else _status(raw, intended)
     size, rate, login = record["disk_space"].amount, disk_price(record), _login(record)
     disk = None if size is None or rate is None else round(size * rate, 6)
@@ -45,7 +52,7 @@ def to_node(provider: str, key: str, record: Fields) -> Node:
         status=status,
         raw_status=raw or ("provisioning" if intended else None),
         reason="outbid" if outbid else _reason(record, status, raw),
-        cost_per_hour=disk if status == "stopped" else total,
+        cost_per_hour=disk if status == "stopped" or raw in _HALTED else total,
         region=region_of(record),
         spot=is_bid,
         address=login.address if login else None,
@@ -103,14 +110,14 @@ def _status(raw: str | None, intended: str | None) -> NodeStatus:
 def _reason(record: Fields, status: NodeStatus, raw: str | None) -> str | None:
     if status == "starting" and raw == "stopped":
         return "it waits for its GPUs to be free"
-    if (
-        status == "stopped"
-        and record["is_bid"].flag
-        and (record["min_bid"].amount or 0) > (record["dph_base"].amount or 1e9)
-    ):
+    if status == "stopped" and record["is_bid"].flag and _bids_too_little(record):
         return "its bid is under the lowest that wins"
     said = (word(record["status_msg"]) or "")[:LONGEST_REASON] or None
     return (said or f"Vast reports it {raw}") if status == "down" else said if status == "starting" else None
+
+
+def _bids_too_little(record: Fields) -> bool:
+    return (record["min_bid"].amount or 0) > (record["dph_base"].amount or math.inf)
 
 
 def _login(record: Fields) -> Login | None:

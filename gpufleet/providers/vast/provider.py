@@ -30,6 +30,7 @@ from gpufleet.sdk import (
     Pool,
     Progress,
     ProviderError,
+    RateLimited,
     Rejected,
     Target,
     Task,
@@ -42,6 +43,7 @@ from gpufleet.sdk.ssh.keys import Login
 from gpufleet.sdk.text import MASK, explain
 
 ATTEMPTS = 5
+RELABEL_TRIES = 4
 PAUSE_SECONDS = 2
 
 
@@ -194,8 +196,16 @@ class Vast(ApiCloud[VastSettings], VmCloud[VastSettings]):
         return Label.parse(record["label"].text)
 
     def _relabel(self, target: Target, deadline: Deadline, **parts: str) -> None:
-        label = self._label(target, deadline)._replace(**parts)
-        change(self.api, "PUT", instance_path(target.key), deadline, {"label": str(label)})
+        """A label is written whole, so it is read again after a wait: the lease may have been moved."""
+        for tries_left in reversed(range(RELABEL_TRIES)):
+            label = self._label(target, deadline)._replace(**parts)
+            try:
+                change(self.api, "PUT", instance_path(target.key), deadline, {"label": str(label)}, ages=True)
+                return
+            except RateLimited as error:
+                if not tries_left:
+                    raise
+                deadline.sleep(error.retry_after or PAUSE_SECONDS)
 
     def _destroy(self, key: str, deadline: Deadline) -> None:
         try:

@@ -202,9 +202,15 @@ class Api:
         deadline: Deadline,
         body: object = None,
         priority: Priority = Priority.USER,
+        *,
+        ages: bool = False,
     ) -> Fields:
-        """A request with an effect, tried again only while it surely had none."""
-        request = Request(method, path, retry=Retry.UNSENT | Retry.THROTTLED, priority=priority)
+        """A request with an effect, tried again only while it surely had none.
+
+        A body that `ages`, being made from a read, is not sent again after a 429: that raises `RateLimited`.
+        """
+        retry = Retry.UNSENT if ages else Retry.UNSENT | Retry.THROTTLED
+        request = Request(method, path, retry=retry, priority=priority)
         response = self._fetch(request, deadline, body)
         return self._content(response) if _is_web_page(response) else _json(response) or Fields()
 

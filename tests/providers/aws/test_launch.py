@@ -150,7 +150,9 @@ def test_labels_become_tags_where_a_guest_can_still_read_them(aws, provider):
 
 def test_spot_takes_the_cheapest_zones_within_the_price_that_was_confirmed(account, host, run):
     account.full_zones = {f"{REGION}b"}
-    assert "EC2 has no p5.48xlarge (8x H100-SXM) left in us-east-1b" in run(*LAUNCH, "--spot", expect=1).err
+    said = run(*LAUNCH, "--spot", expect=1).err
+    assert "EC2 has no p5.48xlarge (8x H100-SXM) left in us-east-1b" in said
+    assert "Other zones start at $24.77/h" in said
     account.calls.clear()
     said = run(*LAUNCH, "--spot", "--max-price", "25", "--idle", "1h").err
     sent = account.created[0].request
@@ -163,6 +165,12 @@ def test_spot_takes_the_cheapest_zones_within_the_price_that_was_confirmed(accou
         pytest.approx(55.04 * 0.45),
         False,
     )
+
+
+def test_a_spot_price_may_not_rise_past_the_policys_limit(account, host, home, run):
+    write_config(home, {"aws": account.settings}, policy={"max_price": 30})
+    run(*LAUNCH, "--spot")
+    assert account.created[0].request["InstanceMarketOptions.SpotOptions.MaxPrice"] == "30.0000"
 
 
 def test_a_spot_price_that_rose_after_the_quote_rents_nothing(aws, provider, folders):

@@ -95,6 +95,27 @@ def test_a_silent_region_makes_the_listing_partial_and_its_machines_stay(aws, fo
     ]
 
 
+def test_the_first_region_may_be_the_silent_one(aws, folders):
+    aws.add_machine("far", region=OTHER_REGION)
+    aws.silent_regions = {REGION}
+    listing = aws.provider(folders, regions=[REGION, OTHER_REGION]).inventory(Deadline(10))
+    assert ([it.name for it in listing.nodes], f"{REGION} cannot be read" in listing.partial) == (
+        ["far"],
+        True,
+    )
+
+
+def test_a_machine_keeps_the_price_of_its_launch_while_the_price_list_cannot_be_read(
+    account, home, hosts, run
+):
+    account.run_on(hosts.start_vm("192.0.2.7", gpus=8))
+    run(*LAUNCH)
+    for path in home.glob(".cache/gpufleet/**/*-gpu.json"):
+        path.unlink()
+    account.allowed = {"ec2:DescribeInstances"}
+    assert [node.cost_per_hour for node in next_run().nodes] == [55.04]
+
+
 def test_a_teardown_is_confirmed_while_another_region_fails(aws, home, run, brisk):
     aws.regions = [OTHER_REGION, REGION]
     configure(home, aws)

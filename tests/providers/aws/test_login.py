@@ -52,7 +52,8 @@ def test_credentials_alone_use_nothing_and_init_proposes_each_profile(
     aws_config.write_text("\ufeff[default]\r\nregion = eu-west-1\r\n[profile ml]\r\n[sso-session corp]\r\n")
     monkeypatch.setattr("socket.socket", None)
     written = run("init", "--dry-run").out
-    assert "#   aws:\n#     type: aws\n#     regions:\n" in written
+    assert "#   aws:\n#     type: aws\n" in written
+    assert "eu-west-1" not in written
     assert "#   aws-ml:\n#     type: aws\n#     profile: ml\n" in written
     assert "corp" not in written
     assert "aws" not in [it["type"] for it in run("--format", "json", expect=None).json["providers"]]

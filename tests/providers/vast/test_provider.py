@@ -55,8 +55,8 @@ def test_the_clis_key_and_address_are_found(vast, home, folders, monkeypatch, pl
         (None, "running", "starting", True),
         ("running", "stopped", "stopping", True),
         ("exited", "stopped", "stopped", False),
-        ("stopped", "running", "starting", True),
-        ("exited", "running", "down", True),
+        ("stopped", "running", "starting", False),
+        ("exited", "running", "down", False),
         ("frozen", "running", "down", True),
         ("offline", "running", "down", True),
     ],
@@ -71,6 +71,40 @@ def test_each_status_has_its_cost(vast, provider, actual, intended, status, bill
         pytest.approx(cost),
         None,
     )
+
+
+def test_a_spot_container_that_crashed_is_not_called_outbid(vast, provider):
+    vast.add_machine(
+        "a",
+        actual_status="exited",
+        intended_status="running",
+        is_bid=True,
+        min_bid=0.01,
+        status_msg="OCI error",
+    )
+    node = only_node(provider)
+    assert (node.status, node.reason, node.interruption) == ("down", "OCI error", None)
+
+
+def test_a_label_that_had_to_wait_is_read_again_before_it_is_written(account, provider):
+    machine = account.add_machine("a gf-lease(old)")
+    node = only_node(provider)
+    account.fail("change", 429, hook=lambda call: setattr(machine, "name", "a gf-lease(extended)"))
+    provider.note_working_timer(node, soon())
+    assert machine.name == f"a gf-timer({machine.id}) gf-lease(extended)"
+
+
+def test_a_launch_that_may_fall_back_to_it_says_who_would_get_the_secrets(
+    vast, runpod, home, run, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    runpod.set_price(0.5)
+    write_config(home, {"runpod": runpod.settings, "vast": vast.settings})
+    launch = [*LAUNCH, "--secret", "HF_TOKEN"]
+    said = run(*launch, "--max-price", "100", expect=None).err
+    assert "If it goes to vast: It runs on a third party's machine" in said
+    assert "If it goes to vast: Secrets go to a third party's machine" in said
+    assert not vast.created
 
 
 def test_ssh_goes_direct_or_else_through_vasts_proxy(vast, provider):

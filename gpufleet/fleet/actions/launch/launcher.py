@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -157,8 +157,15 @@ class Launcher:
             *["It is a dev box, and holds its GPUs until it is torn down."] * plan.task.dev,
             *(f"{path} will be fetched to {local}." for path, local in plan.task.outputs.items()),
         ]
+        warnings = self.warnings(placement, plan)
+        for other in placement.fallbacks:
+            name = other.offer.provider
+            with suppress(FleetError):  # The launch will not get past its plan either.
+                if (its_plan := self._ask(name, partial(self._plan, other.task, other.offer))).terms:
+                    notes.append(f"If it goes to {name}: {' '.join(its_plan.terms)}")
+                    warnings += [plain(f"If it goes to {name}: {it}") for it in its_plan.warnings]
         item = Item(plan.task.name, f"{describe_candidate(candidate)}, {price}", notes)
-        return Confirmation(f"Launch {plan.task.name}?", [item], self.warnings(placement, plan))
+        return Confirmation(f"Launch {plan.task.name}?", [item], warnings)
 
     def launch(self, placement: Placement, progress: Progress, deadline: Deadline) -> Result:
         """Launch what `confirm` described. `Uncertain` means that something may be billing."""
@@ -177,7 +184,7 @@ class Launcher:
                 refusals: list[tuple[Candidate, NoCapacity]] = []
                 for candidate in filter(placement.allows, current.candidates):
                     try:
-                        result = self._attempt(placement.request, candidate, bundle, progress, deadline)
+                        result = self._attempt(placement, candidate, bundle, progress, deadline)
                         if sent:
                             self._workdirs.record(result.launch_id, sent)
                         return result
@@ -201,18 +208,26 @@ class Launcher:
 
     def _attempt(
         self,
-        request: LaunchRequest,
+        placement: Placement,
         candidate: Candidate,
         bundle: Path | None,
         progress: Progress,
         deadline: Deadline,
     ) -> Result:
-        source = self._collector.sources[candidate.offer.provider]
+        request, source = placement.request, self._collector.sources[candidate.offer.provider]
         attempt = Attempt(
             source, self._journal, self._notifier, self._announcer, self._collector.clock, progress, deadline
         )
         plan = self._ask(source.name, partial(self._plan, candidate.task, candidate.offer, attempt.id))
-        plan = msgspec.structs.replace(plan, excluded_nodes=self._collector.excluded_nodes(source.name))
+        confirmed = {one.offer.provider for one in (placement.expected, *placement.fallbacks) if one}
+        if plan.terms and not candidate.offer.owned and source.name not in confirmed:
+            raise NotOffered("it has terms of its own, which you were not shown", "Launch again to see them.")
+        ceiling = self._policy.max_price if request.max_price is None else request.max_price
+        plan = msgspec.structs.replace(
+            plan,
+            excluded_nodes=self._collector.excluded_nodes(source.name),
+            price_ceiling=ceiling and ceiling / plan.task.nodes,
+        )
         progress(f"Launching {plan.task.name}: {describe_candidate(candidate)}")
         check = partial(self._names.require_free_in, plan.task.name)
         with (

@@ -59,6 +59,14 @@ class Placement:
             return self.expected is not None and candidate.offer.id == self.expected.offer.id
         return candidate.within(self.rent_limit)
 
+    @property
+    def fallbacks(self) -> list[Candidate]:
+        """For each other provider that confirming may rent from, its best offer."""
+        allowed = filter(self.allows, [*self.candidates, *(self.ranking.sold_out if self.wait else ())])
+        best = {one.offer.provider: one for one in reversed(list(allowed)) if not one.offer.owned}
+        first = self.expected and self.expected.offer.provider
+        return [one for provider, one in reversed(best.items()) if provider != first]
+
     def terms(self, candidate: Candidate) -> list[str]:
         """What confirming allows, a sentence each."""
         task, limit = candidate.task, f"{dollars(self.rent_limit)}/h"

@@ -51,31 +51,54 @@ def once(sites):
     yield Figure("kubectl get nodes,pods -A -o wide", kubectl, "s")
     yield Figure("bare download", download, "s")
     yield Figure("gpufleet / kubectl", ours / kubectl, at_most=0.30)
-    yield Figure("gpufleet / download", ours / download, at_most=1.5)
+    yield Figure("gpufleet / download", ours / download, at_most=1.25)
 
 
 def dashboard(sites):
     """First job rows on screen, and peak memory"""
     site = sites(SIZE)
 
-    def visit(command, tour):
+    def visit(command, *tours):
         with Terminal(command, site.environment) as screen:
             screen.wait_for(POD_ROW)
             first_rows = screen.age
             screen.leave_alone(5)
-            for key in tour:
-                screen.press(key)
-            return first_rows, screen.megabytes()
+            peaks = []
+            for tour in tours:
+                for key in tour:
+                    _show_all(screen) if key == "a" else screen.press(key)
+                peaks.append(screen.megabytes())
+            return first_rows, *peaks
 
-    programs = ([site.gpufleet, "--view", "jobs"], "a1235674"), (site.k9s(), "")
+    programs = ([site.gpufleet, "--view", "jobs"], "1235674", "a1235674"), (site.k9s(), "")
     rounds = [[figure for program in programs for figure in visit(*program)] for _ in range(SLOW_ROUNDS)]
-    our_time, our_memory, k9s_time, k9s_memory = map(median, zip(*rounds, strict=True))
+    our_time, lean_memory, our_memory, k9s_time, k9s_memory = map(median, zip(*rounds, strict=True))
     yield Figure("first rows: gpufleet", our_time, "s")
     yield Figure("first rows: k9s", k9s_time, "s")
     yield Figure("first rows: gpufleet / k9s", our_time / k9s_time, at_most=0.25)
+    yield Figure("memory: gpufleet, after every view", lean_memory, "MB")
     yield Figure("memory: gpufleet, after every view with all rows", our_memory, "MB")
     yield Figure("memory: k9s, after its pods view", k9s_memory, "MB")
-    yield Figure("memory: gpufleet / k9s", our_memory / k9s_memory, at_most=1 / 8)
+    yield Figure("memory: gpufleet / k9s", lean_memory / k9s_memory, at_most=1 / 15)
+    yield Figure("memory: gpufleet with all rows / k9s", our_memory / k9s_memory, at_most=1 / 11)
+
+
+def _show_all(screen):
+    """On the Jobs view. Returns the seconds until the jobs without GPUs are there."""
+    began = time.perf_counter()
+    screen.type("a")
+    screen.wait_for(r"10,0\d\d")
+    seconds = time.perf_counter() - began
+    screen.leave_alone(1)
+    return seconds
+
+
+def _repaint_seconds(site):
+    """Of a minimal Textual app, timed as gpufleet's keys are."""
+    with Terminal([sys.executable, Path(__file__).with_name("minimal_app.py")], site.environment) as screen:
+        screen.wait_for("ready")
+        screen.leave_alone(0.5)
+        return percentile_95([screen.press("x").seconds for _ in range(40)])
 
 
 def idle(sites):
@@ -120,12 +143,16 @@ def churn(sites):
 
 def keys(sites):
     """Keys, at the 95th percentile"""
+    repaint = _repaint_seconds(sites(SIZE))
+    yield Figure("a minimal Textual app's repaint", 1000 * repaint, "ms")
     with _dashboard(sites(SIZE), "overview") as screen:
         presses = {"view switch": [], "filter key": [], "sort": []}
         moves = []
         for rows in ("with GPUs", "all"):
             if rows == "all":
-                screen.press("a")
+                screen.press("4")
+                seconds_to_show_all = _show_all(screen)
+                screen.press("1")
             presses["view switch"] += map(screen.press, "2345671" * 2)
             for view, word in (("2", "h100"), ("3", "node-001"), ("4", "train-001")):
                 screen.press(view)
@@ -136,9 +163,10 @@ def keys(sites):
                 moves += map(screen.press, "j" * 50 + "k" * 5)
             screen.press("1")
     for what, answers in presses.items():
-        yield Figure(
-            f"{what}, of {len(answers)}", 1000 * percentile_95([it.seconds for it in answers]), "ms", 60
-        )
+        seconds = percentile_95([it.seconds for it in answers])
+        yield Figure(f"{what}, of {len(answers)}", 1000 * seconds, "ms", at_most=60)
+        yield Figure(f"{what} / repaint", seconds / repaint, at_most=2)
+    yield Figure("from `a` until the jobs without GPUs show", seconds_to_show_all, "s")
     cpu = percentile_95([it.cpu_seconds for it in moves])
     yield Figure(f"cursor move, of {len(moves)}: processor time", 1000 * cpu, "ms", at_most=10)
 
@@ -150,15 +178,20 @@ def start(sites):
     def one_round():
         with Terminal([site.gpufleet], site.environment) as screen:
             screen.wait_for("q quit")
-        others = [sys.executable, "-c", "import textual.app"], [site.gpufleet, "--help"]
+        others = (
+            [sys.executable, "-c", "import textual.app"],
+            [site.gpufleet, "--help"],
+            [sys.executable, "-c", "pass"],
+        )
         return screen.age, *(seconds_to_run(command, site.environment) for command in others)
 
-    frame, textual, usage = map(median, zip(*(one_round() for _ in range(3 * ROUNDS)), strict=True))
+    frame, textual, usage, python = map(median, zip(*(one_round() for _ in range(3 * ROUNDS)), strict=True))
+    yield Figure("python -c pass", python, "s")
     yield Figure("python -c 'import textual.app'", textual, "s")
     yield Figure("first frame", frame, "s")
     yield Figure("--help", usage, "s")
-    yield Figure("first frame / import", frame / textual, at_most=1.5)
-    yield Figure("--help / import", usage / textual, at_most=0.3)
+    yield Figure("first frame / import", frame / textual, at_most=1.28)
+    yield Figure("--help / import", usage / textual, at_most=0.15)
 
 
 def watcher(sites):
@@ -210,8 +243,7 @@ def work(sites):
         per_change.append(10 * share / rate)
         yield Figure(f"{size:,} nodes: processor time per change", per_change[-1], "ms")
         yield Figure(f"{size:,} nodes: slowest of {len(delays)} new jobs to show", max(delays), "s")
-    # The same, but for the noise of such a measurement.
-    yield Figure("largest fleet / smallest", per_change[-1] / per_change[0], at_most=1.25)
+    yield Figure("largest fleet / smallest", per_change[-1] / per_change[0], at_most=1.2)
 
 
 def log(sites):
@@ -220,27 +252,34 @@ def log(sites):
     if not site.has_worker:
         yield Figure("not measured: clusters without a real kubelet", 1, at_most=0)
         return
-    with _noisy_pod(site) as name, _dashboard(site, "jobs") as screen:
-        screen.type(f"/{name}\r")
-        screen.leave_alone(1)
-        screen.type("l")
-        screen.wait_for("older dropped")  # From here on the viewer holds all that it ever will.
-        first, began, memory, delays = _line_on(screen), time.perf_counter(), screen.megabytes("VmRSS"), []
-        while time.perf_counter() - began < LOG_SECONDS:
-            for key, answer in (("f", "paused"), ("f", "following"), ("w", "unwrap"), ("w", "w wrap")):
-                screen.leave_alone(0.23)
-                pressed = time.perf_counter()
-                screen.type(key)
-                screen.wait_for(answer)
-                delays.append(time.perf_counter() - pressed)
+    with _log_of(site, "quiet", "sleep 600", r"step \d+ ") as screen:
+        usual = percentile_95(_key_delays(screen, LOG_SECONDS / 3))
+    # From the last words on, the viewer holds all that it ever will.
+    with _log_of(site, "noisy", "sleep 0.1", "older dropped") as screen:
+        first, began, memory = _line_on(screen), time.perf_counter(), screen.megabytes("VmRSS")
+        delays = _key_delays(screen, LOG_SECONDS)
         rate = (_line_on(screen) - first) / (time.perf_counter() - began)
         yield Figure("lines shown", rate, "a s")
         yield Figure("short of 20,000 by", max(0, LOG_LINES_PER_SECOND - rate), "a s", at_most=0)
         yield Figure(
             f"key to screen, 95th percentile of {len(delays)}", 1000 * percentile_95(delays), "ms", 60
         )
+        yield Figure("the same beside a log that stands still", 1000 * usual, "ms")
+        yield Figure("key to screen, fast log / still log", percentile_95(delays) / usual, at_most=1.5)
         yield Figure("memory once the buffer is full", memory, "MB")
         yield Figure("memory a minute later / then", screen.megabytes("VmRSS") / memory, at_most=1.1)
+
+
+def _key_delays(screen, seconds):
+    until, delays = time.perf_counter() + seconds, []
+    while time.perf_counter() < until:
+        for key, answer in (("f", "paused"), ("f", "following"), ("w", "unwrap"), ("w", "w wrap")):
+            screen.leave_alone(0.23)
+            pressed = time.perf_counter()
+            screen.type(key)
+            screen.wait_for(answer)
+            delays.append(time.perf_counter() - pressed)
+    return delays
 
 
 def _line_on(screen):
@@ -249,18 +288,24 @@ def _line_on(screen):
 
 
 @contextmanager
-def _noisy_pod(site):
-    pod = Pod("noisy", NAMESPACES[0], WORKER_NODE, 1)
+def _log_of(site, name, pause, awaited):
+    """The viewer, on a pod that writes a burst of lines after each `pause`."""
+    pod = Pod(name, NAMESPACES[0], WORKER_NODE, 1)
     burst = LOG_LINES_PER_SECOND // 9  # ten bursts a second, less the time to start each
     line = "step & loss 0.1234 lr 0.0003 grad_norm 1.25 tokens_per_second 123456 memory 71.2GiB"
     script = (
-        f"n=0; while :; do seq $n $((n+{burst - 1})) | sed 's/.*/{line}/' & n=$((n+{burst})); sleep 0.1; done"
+        f"n=0; while :; do seq $n $((n+{burst - 1})) | sed 's/.*/{line}/' & n=$((n+{burst})); {pause}; done"
     )
     writer = container("main", script) | {"resources": {"limits": {"nvidia.com/gpu": pod.gpus}}}
     spec = {"nodeName": pod.node, "containers": [writer], "activeDeadlineSeconds": 5 * LOG_SECONDS}
     site.api.create(pod.collection, {"metadata": {"name": pod.name}, "spec": spec})
     try:
-        yield pod.name
+        with _dashboard(site, "jobs") as screen:
+            screen.type(f"/{name}\r")
+            screen.leave_alone(1)
+            screen.type("l")
+            screen.wait_for(awaited)
+            yield screen
     finally:
         site.api.delete(pod.path)
 

@@ -10,7 +10,6 @@ from gpufleet.cli.flags import AFTER, FORMATS_OF, LISTINGS, declare, not_blank
 from gpufleet.views import grouped_tab
 
 _EPILOG = """\
-With no command it opens the dashboard, or prints once where there is no terminal.
 Exit codes: 0 fine, 1 failed, 2 bad usage, 3 some provider is failing or partial,
 4 --check found problems, 5 unknown outcome: something may be billing."""
 
@@ -68,10 +67,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     words, program = _split_off_program(list(argv))
     only_asks = not {"-h", "--help", "--version"}.isdisjoint(words)
     try:
-        parser = build_parser(cached_action_commands() if only_asks else action_commands(of_plugins=False))
+        parser = build_parser(
+            cached_action_commands() if only_asks else action_commands(of_plugins=False), words
+        )
         arguments, unknown = parser.parse_known_args(words)
     except _UnknownCommand:
-        parser = build_parser(action_commands(of_plugins=True))
+        parser = build_parser(action_commands(of_plugins=True), words)
         parser.knows_plugins = True
         arguments, unknown = parser.parse_known_args(words)
     if unknown:
@@ -174,14 +175,16 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
     )
 
 
-def build_parser(actions: Sequence[ActionCommand]) -> _Parser:
+def build_parser(actions: Sequence[ActionCommand], words: Sequence[str] | None = None) -> _Parser:
     parser = _Parser(
         prog="gpufleet",
         usage="gpufleet [OPTIONS] [--once | COMMAND ...]",
-        description="One terminal dashboard for every GPU that your team owns or rents.",
+        description="One terminal dashboard for every GPU that your team owns or rents.\n"
+        "With no command it opens, or prints once where there is no terminal.\n"
+        "To look around: gpufleet --demo. For one command: gpufleet COMMAND --help",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # An abbreviation that works today could be ambiguous in the next release.
     )
-    declare(parser, actions)
+    declare(parser, actions, words)
     return parser

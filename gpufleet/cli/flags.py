@@ -2,11 +2,12 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from gpufleet import __version__
 from gpufleet.cli.action_commands import ActionCommand
+from gpufleet.cli.command_groups import commands_by_task
 from gpufleet.views import GROUP_KEYS, TABS
 
 SHELLS = ("bash", "zsh", "fish")
@@ -25,15 +26,23 @@ FORMATS_OF = {
 AFTER = "after_"
 
 
-def declare(parser: argparse.ArgumentParser, actions: Sequence[ActionCommand]) -> None:
+def declare(
+    parser: argparse.ArgumentParser, actions: Sequence[ActionCommand], words: Container[str] | None
+) -> None:
+    """With the `words` of a command line, commands that are not among them get no global options."""
     parser.add_argument("--version", action="version", version=f"gpufleet {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", prog="gpufleet")
+    commands = parser.add_subparsers(
+        dest="command", metavar="COMMAND", help=argparse.SUPPRESS, prog="gpufleet"
+    )
+    summaries: dict[str, str] = {}
     commands.type = str  # It is handed every word of a command, which then names the one at fault.
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
         subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
-        _add_global_options(subparser, AFTER)
+        summaries[name] = summary
+        if words is None or name in words:  # For all, it would take a third of the time of `--help`.
+            _add_global_options(subparser, AFTER)
         if name in FORMATS_OF:
             _add_format(subparser, FORMATS_OF[name])
         return subparser
@@ -45,6 +54,7 @@ def declare(parser: argparse.ArgumentParser, actions: Sequence[ActionCommand]) -
             _add_action(names, one)
     _add_global_options(parser, "")
     _add_once_options(parser)
+    parser.description = f"{parser.description}\n\n{commands_by_task(summaries)}"
 
 
 def _add_action(parser: argparse.ArgumentParser, action: ActionCommand) -> None:
@@ -133,7 +143,7 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
     ssh.usage = "gpufleet ssh NAME [OPTIONS] [-- COMMAND...]"
     ssh.add_argument("name", metavar="NAME", help=_NAME)
 
-    execute = command("exec", "send the workdir's changes to a launched job, and run a command beside it")
+    execute = command("exec", "send the workdir's changes to a job, and run a command there")
     execute.usage = "gpufleet exec NAME [TASK.yaml] [OPTIONS] [-- COMMAND...]"
     execute.add_argument("name", metavar="NAME", help=_NAME)
     execute.add_argument(
@@ -157,7 +167,7 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
     entries.add_argument("names", nargs="*", metavar="NAME", help=f"{_NAME} (default: all that is yours)")
     entries.add_argument("--jump", metavar="HOST", help="for a machine that reaches this one as HOST")
 
-    describe = command("describe", "print all that is known of a node or job, or its source's own object")
+    describe = command("describe", "print all that is known of a node or job")
     describe.add_argument("name", metavar="NAME", help=_NAME)
 
     lease = _asking(command("lease", "order a teardown for later"))
@@ -167,7 +177,7 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
     reap = command("reap", "tear down what has outlived its lease; made for cron")
     reap.add_argument("--dry-run", action="store_true", help="only say what is due")
 
-    snooze = command("snooze", "put a row's problems aside, which also keeps it from idle rules")
+    snooze = command("snooze", "put a row's problems aside, and keep it from idle rules")
     snooze.add_argument("name", metavar="NAME", help=_NAME)
     snooze.add_argument("duration", nargs="?", default="24h", metavar="DURATION", help="default: 24h; or off")
     snooze.add_argument("--note", metavar="TEXT", help="why, for others to read")
@@ -203,7 +213,7 @@ def _add_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> Non
         "--max-price", metavar="USD_PER_HOUR", help="with --launch: the most that it may rent for"
     )
 
-    init = command("init", "write a config file from the contexts, keys and SSH hosts found here")
+    init = command("init", "write a config from the contexts, keys and hosts found here")
     init.add_argument("--dry-run", action="store_true", help="print it instead")
 
     completion = command("completion", "print a shell's completion script")

@@ -11,6 +11,8 @@ from gpufleet.fleet.fleet import Fleet
 
 def show(fleet: Fleet, arguments: Namespace) -> int:
     parse_filter(arguments.filter)  # A mistake in it should not wait for the providers.
+    if not arguments.all:
+        fleet.omit_hidden_jobs()
     if arguments.once or arguments.format or arguments.check or not can_draw():
         from gpufleet.cli.once import print_once
 

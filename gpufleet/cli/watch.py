@@ -24,6 +24,7 @@ TEXTFILE_EVERY_SECONDS = 14
 def watch(fleet: Fleet, arguments: Namespace) -> int:
     require_providers(fleet)
     textfile = _Textfile(Path(arguments.textfile)) if arguments.textfile else None
+    fleet.omit_hidden_jobs()
     watcher = watcher_of(fleet)
     fleet.on_notice = lambda notice: say(f"{fleet.clock():%Y-%m-%dT%H:%M:%SZ} {notice.message}")
     fleet.start(lambda: None, watcher.is_acting)

@@ -91,6 +91,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     denied: str | None = None  # a right that the login lacks and that running jobs need, and the fix
     login: str | None = None  # who the user is there, as `owner` spells it, on a source that many share
     reuses_names: bool = False  # so a name means the user's own job, and of those the live or the latest one
+    omits_hidden_jobs: bool = False  # see `OmitsHiddenJobs`
     loading: bool = False  # from `watch` only: the first rows, with more to come
 
 

@@ -77,6 +77,15 @@ class Watches(Protocol):
 
 
 @runtime_checkable
+class OmitsHiddenJobs(Protocol):
+    def omit_hidden_jobs(self, omit: bool) -> None:
+        """While `omit`, an inventory may lack the jobs with no GPUs, `launch_id` or `lease_note`.
+
+        It then sets `omits_hidden_jobs`. Once `omit` is off again, a watch yields a whole one with all jobs.
+        """
+
+
+@runtime_checkable
 class ReadsLoad(Protocol):
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterable[Reading]:
         """Measure these nodes, the first ones first. Skip those that cannot be read.

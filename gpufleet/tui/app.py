@@ -18,6 +18,9 @@ from gpufleet.tui.themed_app import ThemedApp
 from gpufleet.views import grouped_tab
 
 NOTICE_SECONDS = 20
+SWITCH_SECONDS = (
+    0.001  # A key passes three threads, and each would wait 5 ms for one that lists or reads a log.
+)
 
 
 class Fresh(Message):
@@ -94,6 +97,7 @@ def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
             wants_demo = welcome.run(mouse=options.mouse)
         return WANTS_DEMO if wants_demo else welcome.return_code or 0
     app = FleetApp(fleet, options)
+    sys.setswitchinterval(SWITCH_SECONDS)
 
     def on_hangup() -> None:
         app.remember()

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
+from textual.filter import ANSIToTruecolor, LineFilter
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
@@ -56,6 +57,15 @@ def _same_start(old: Line, new: Line) -> int:
     return cell_len(text_of(new.spans[:same]))
 
 
+def _line_filters(widget: Widget) -> list[LineFilter]:
+    """Without the one that turns ANSI colours to RGB: a palette has none, unless they are meant to stay."""
+    return [
+        it
+        for it in widget.get_line_filters()
+        if palette_of(widget.app).ansi or not isinstance(it, ANSIToTruecolor)
+    ]
+
+
 class Canvas(Widget):
     ALLOW_SELECT = False
     DEFAULT_CSS = "Canvas { width: 100%; height: 100%; }"
@@ -86,7 +96,7 @@ class Canvas(Widget):
         width, palette = drawn_for = self.size.width, palette_of(self.app)
         if drawn_for != self._drawn_for:
             self._drawn_for, self._strips = drawn_for, {}
-        filters, background = self.get_line_filters(), self.background_colors[1]
+        filters, background = _line_filters(self), self.background_colors[1]
         strips = []
         for y in crop.line_range:
             line = self.lines[y] if y < len(self.lines) else Line()

@@ -252,6 +252,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def _toggle_all(self) -> None:
         context = self.navigator.context
+        self._fleet.list_hidden_jobs()
         self.navigator.show(context.snapshot, show_all=not context.show_all, watched=context.watched)
 
     def _refresh_fleet(self) -> None:

@@ -10,11 +10,13 @@ from gpufleet.model import Snapshot, node_ids_of
 from gpufleet.threads import spawn
 from gpufleet.views import jobs, nodes
 from gpufleet.views.context import ViewContext
+from gpufleet.views.table import name_key
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 0.4
 PAUSE_PER_SECOND_OF_WORK = 10
+MANY_NEW_JOBS = 500  # as when those without GPUs arrive
 
 
 class Feed:
@@ -27,7 +29,7 @@ class Feed:
         self._changed = threading.Event()
         self._shown = threading.Event()
         self._stopped = threading.Event()
-        self._settled = False
+        self._warmed: int | None = None  # how many jobs there were then
 
     def start(self) -> None:
         spawn(self._run, "feed")
@@ -57,13 +59,13 @@ class Feed:
         began = time.monotonic()
         snapshot = self._fleet.with_past(self._fleet.snapshot())
         clock = 1 if _counting_down(snapshot) else CLOCK_SECONDS
+        settled = all(provider.status != "loading" for provider in snapshot.providers)
         if self._deliver(snapshot):
             self._shown.wait()
-        settled = all(provider.status != "loading" for provider in snapshot.providers)
         pause = (time.monotonic() - began) * PAUSE_PER_SECOND_OF_WORK if settled else 0
-        if settled and not self._settled:
+        if settled and (self._warmed is None or len(snapshot.jobs) > self._warmed + MANY_NEW_JOBS):
             _warm_up(snapshot)
-        self._settled = settled
+            self._warmed = len(snapshot.jobs)
         pause = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, pause))
         if not self._stopped.wait(pause):
             self._changed.wait(clock - pause)
@@ -71,9 +73,10 @@ class Feed:
 
 def _warm_up(snapshot: Snapshot) -> None:
     """Fills the caches off the UI thread, so that the first keys do not wait for them."""
-    context = ViewContext(snapshot, show_all=True)
+    context = ViewContext(snapshot, "!\x00", show_all=True)  # All pass, and each caches the text to search.
     for view in (nodes.VIEW, jobs.VIEW):
-        view.rows(context)  # Each record caches its sort key.
+        for row in view.rows(context):  # Each record caches its sort keys.
+            name_key(row.record)
         view.columns_for(context)
     snapshot.jobs.grouped(node_ids_of)
     gc.collect(1)

@@ -1,6 +1,7 @@
 """Carries what a job's replicas write from their threads to one reader."""
 
 import threading
+import time
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -25,6 +26,22 @@ class LogChunk(msgspec.Struct, frozen=True):
     error: str | None = None  # why, if it failed
 
 
+class _Pause:
+    """Log threads compete with the screen for the interpreter, so they wait while a key is answered."""
+
+    until = 0.0
+
+    def begin(self, seconds: float) -> None:
+        self.until = time.monotonic() + seconds
+
+    def sit_out(self) -> None:
+        if (left := self.until - time.monotonic()) > 0:
+            time.sleep(left)
+
+
+PAUSE = _Pause()
+
+
 class LogQueue:
     def __init__(self, deadline: Deadline) -> None:
         self._deadline = deadline
@@ -34,6 +51,7 @@ class LogQueue:
 
     def put(self, chunk: LogChunk) -> bool:
         """False once nobody is reading."""
+        PAUSE.sit_out()
         with self._changed:
             while self._bytes >= HELD_BYTES and not self._deadline.ended:
                 self._changed.wait(POLL_SECONDS)
@@ -52,4 +70,5 @@ class LogQueue:
             self._changed.notify_all()
         for _, alike in groupby(chunks, key=lambda chunk: (chunk.replica.name, chunk.ended)):
             run = list(alike)
+            PAUSE.sit_out()
             yield msgspec.structs.replace(run[-1], data=b"".join([chunk.data for chunk in run]))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import Cancelled, FleetError, UsageError, explain
-from gpufleet.fleet.actions.log_queue import LogChunk, LogQueue
+from gpufleet.fleet.actions.log_queue import PAUSE, LogChunk, LogQueue
 from gpufleet.fleet.collect.collector import Collector
 from gpufleet.fleet.collect.source import Source
 from gpufleet.fleet.collect.validation import validated
@@ -29,6 +29,10 @@ KEPT_LINES, KEPT_BYTES, KEPT_REPLICAS = 2000, 2**20, 8
 class Logs:
     def __init__(self, collector: Collector, store: Store) -> None:
         self._collector, self._store = collector, store
+
+    def pause_reading(self, seconds: float) -> None:
+        """Of all logs. No line is lost."""
+        PAUSE.begin(seconds)
 
     def stream(
         self, target: Target, options: LogOptions, deadline: Deadline, rank: int | None = None
@@ -225,7 +229,8 @@ class _Streams:
             with self._slots:
                 self._deadline.check("the log")
                 for data in self._provider.logs(self._job, replica, self._options, self._deadline):
-                    data = validated(bytes(data) if isinstance(data, bytearray) else data, bytes, "logs")
+                    if type(data) is not bytes:
+                        data = validated(bytes(data) if isinstance(data, bytearray) else data, bytes, "logs")
                     if not self._queue.put(LogChunk(self._job, replica, data)):
                         return
         except (Exception, SystemExit) as failure:

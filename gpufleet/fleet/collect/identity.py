@@ -53,9 +53,16 @@ def doubt_about_absence(order: Teardown | Lease, listing: Listing) -> str | None
         return f"{scope.provider} now uses another key or account"
     if not listing.is_complete(for_machines=order.rented):
         return f"the listing is incomplete: {listing.partial or 'it is still loading'}"
+    if listing.inventory.omits_hidden_jobs and may_be_omitted(order):
+        return "the jobs without GPUs are not listed yet"
     if order.hosts and not listing.inventory.jobs_unread_on.isdisjoint(_at(order, scope).hosts):
         return "its machine does not answer"
     return None
+
+
+def may_be_omitted(order: Teardown | Lease) -> bool:
+    """Whether a listing that `omits_hidden_jobs` could lack its target, though that exists."""
+    return order.path.startswith("/job/") and not (isinstance(order, Lease) and order.carried)
 
 
 def sources_for(order: Order, sources: Iterable[Source], *, limited: bool) -> list[Source]:

@@ -21,7 +21,7 @@ from gpufleet.fleet.store.entries import Scope
 from gpufleet.model import Changes, Inventory, Node, Offer, Pool, ProviderState, ProviderStatus
 from gpufleet.plugins import Chosen
 from gpufleet.sdk.actions import BUILT_IN, ActionCall, ActionSpec
-from gpufleet.sdk.protocols import Batches, Launches, Provider, Sells
+from gpufleet.sdk.protocols import Batches, Launches, OmitsHiddenJobs, Provider, Sells
 from gpufleet.storage import Folders
 from gpufleet.threads import GRACE_SECONDS, begin, bounded
 
@@ -60,6 +60,7 @@ class Source:
         own_actions = (spec.completed() for spec in chosen.plugin.actions) if chosen.plugin else ()
         self.actions = {spec.name: spec for spec in (*BUILT_IN, *own_actions)}
         self.rows_wanted = threading.Event()  # cuts the pause between two listings short
+        self.omits_hidden_jobs = False  # set before the provider is first used
         self._chosen = chosen
         self.folders = folders
         self.now = self._clock = clock
@@ -85,6 +86,8 @@ class Source:
             if self._provider is None:
                 try:
                     provider = self._chosen.build(self.folders)
+                    if self.omits_hidden_jobs and isinstance(provider, OmitsHiddenJobs):
+                        provider.omit_hidden_jobs(True)
                     self.aliases = (*self.aliases, *getattr(provider, "aliases", ()))
                     self._can_launch, self._provider = isinstance(provider, Launches), provider
                 except FleetError:
@@ -199,6 +202,15 @@ class Source:
                 pause = max(1, error.retry_after or 0)
                 if pause > give_up.remaining(pause) or not deadline.wait(pause):
                     raise
+
+    def list_hidden_jobs(self) -> None:
+        """From the next listing on. It runs the plugin's code."""
+        with self._building:
+            omitted, self.omits_hidden_jobs = self.omits_hidden_jobs, False
+        if omitted and isinstance(provider := self._provider, OmitsHiddenJobs):
+            with suppress(FleetError), self.wrap_errors():
+                provider.omit_hidden_jobs(False)
+            self.rows_wanted.set()
 
     def learn_scope(self) -> None:
         """It runs the plugin's code, which makes no request."""

@@ -76,6 +76,7 @@ class KubernetesProvider(Provider[KubernetesSettings]):
         ] = {}  # by node name, why its exporter failed when it was last asked
         self._log_connections = Connections()
         self._wrote_at = -float("inf")
+        self._omits_hidden_jobs = False
 
     def inventory(self, deadline: Deadline) -> Inventory:
         just_wrote = time.monotonic() - self._wrote_at < CACHE_LAG_SECONDS
@@ -94,10 +95,17 @@ class KubernetesProvider(Provider[KubernetesSettings]):
             self._watches.append(sync)
             stack.callback(self._watches.remove, sync)
             sync.assign(self._assignments.copy())
+            if not self._omits_hidden_jobs:  # That may have changed since the sync was made.
+                sync.stop_parking()
             for report in sync.watch(heartbeat=self.refresh_seconds, timeout=self.timeout_seconds):
                 if isinstance(report, Changes) or not report.loading:
                     self._nodes, self._terms = sync.nodes, sync.terms
                 yield report
+
+    def omit_hidden_jobs(self, omit: bool) -> None:
+        self._omits_hidden_jobs = omit
+        for sync in () if omit else self._watches.copy():
+            sync.stop_parking()
 
     def account(self) -> str:
         try:
@@ -286,7 +294,9 @@ class KubernetesProvider(Provider[KubernetesSettings]):
     def _sync(self, mode: Mode, deadline: Deadline) -> Iterator[ClusterSync]:
         with deadline.within() as running:
             try:
-                yield ClusterSync(self.name, self.settings, self._client, mode, running)
+                yield ClusterSync(
+                    self.name, self.settings, self._client, mode, running, parks=self._omits_hidden_jobs
+                )
             finally:
                 running.cancel()
 

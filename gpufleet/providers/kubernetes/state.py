@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 
 class ClusterState:
-    def __init__(self, provider: str, settings: KubernetesSettings) -> None:
+    def __init__(self, provider: str, settings: KubernetesSettings, *, parks: bool = False) -> None:
         self._owner_labels = tuple(dict.fromkeys((*settings.owner_labels, OWNER_LABEL)))
         self._devices = DeviceIndex()
         self._reasons = PendingReasons()
@@ -48,7 +48,7 @@ class ClusterState:
         self.nodes = NodeIndex(provider, settings.rates, self._devices, self._changed)
         zone = settings.dns_zone.strip(".")
         builder = JobBuilder(provider, zone, self.nodes.machine, self._devices, self._reasons)
-        self.workloads = WorkloadIndex(builder, self.nodes.touch, self._changed)
+        self.workloads = WorkloadIndex(builder, self.nodes.touch, self._changed, parks=parks)
         self._quotas: dict[str, list[Quota]] = {}  # only those that limit accelerators
         self._provider, self._autoscaling = provider, tuple(map(canonical_name, settings.autoscaling_gpus))
         self._extras: dict[Collection, dict[str, Any]] = {collection: {} for collection in kinds.EXTRAS}

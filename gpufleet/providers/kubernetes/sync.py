@@ -36,6 +36,7 @@ class _Coverage(NamedTuple):
     partial: str | None
     nodes_hidden: bool
     pods_listed: bool
+    omits_hidden_jobs: bool
     pod_namespaces: frozenset[str | None] | None  # where pods can be read; None for everywhere
 
     def shown(self, job: Job) -> Job | None:
@@ -52,10 +53,17 @@ class ClusterSync:
     """Its threads run until `deadline` ends."""
 
     def __init__(
-        self, provider: str, settings: KubernetesSettings, client: Client, mode: Mode, deadline: Deadline
+        self,
+        provider: str,
+        settings: KubernetesSettings,
+        client: Client,
+        mode: Mode,
+        deadline: Deadline,
+        *,
+        parks: bool = False,
     ) -> None:
         self._server, self._deadline = client.access.server, deadline
-        self._state = ClusterState(provider, settings)
+        self._state = ClusterState(provider, settings, parks=parks)
         self.nodes = self._state.nodes.records  # by name, kept current
         namespaces = own_namespaces(settings, client)
         self._informers = Informers(
@@ -69,6 +77,11 @@ class ClusterSync:
             for node, assignment in assignments.items():
                 if self._state.nodes.set_assignment(node, assignment):
                     self._informers.changed.set()
+
+    def stop_parking(self) -> None:
+        with self._informers.lock:
+            self._state.workloads.stop_parking()
+            self._informers.changed.set()
 
     def complete(self) -> Inventory:
         """Wait for the lists. Records are built while they still download."""
@@ -149,7 +162,8 @@ class ClusterSync:
         )
         self._state.rebuild(gaps)
         readable = frozenset(part.namespace for part in pods.parts if not part.refusal) if pods else None
-        return _Coverage(loading, self._partial(), nodes_hidden, self._pods_listed, readable)
+        parks = self._state.workloads.parking.is_used
+        return _Coverage(loading, self._partial(), nodes_hidden, self._pods_listed, parks, readable)
 
     def _inventory(self, coverage: _Coverage) -> Inventory:
         self._state.take_changes()  # They are all in it.
@@ -162,6 +176,7 @@ class ClusterSync:
             queues=terms.queues,
             partial=coverage.partial,
             nodes_hidden=coverage.nodes_hidden,
+            omits_hidden_jobs=coverage.omits_hidden_jobs,
             loading=coverage.loading,
         )
 

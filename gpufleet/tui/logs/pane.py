@@ -50,6 +50,10 @@ def paint(row: LogRow, look: Look, is_match: bool = False) -> tuple[Strip, ...]:
         tone = _RANK_TONES[row.rank % len(_RANK_TONES)]
         gutter += [Segment(f"{row.rank:>{look.rank_digits}}", styles[tone]), Segment(" │ ", styles["faint"])]
     room = max(2, look.width - Strip(gutter).cell_length)
+    plain = row.line.text
+    if not (row.line.pens or look.needle or look.left) and plain.isascii() and "\t" not in plain:
+        parts = [plain[at : at + room] for at in range(0, len(plain) if look.wrap else 1, room)] or [""]
+        return tuple(Strip([*gutter, Segment(part.ljust(room), styles["text"])]) for part in parts)
     text = _styled(row, look)
     if look.wrap:
         pieces = list(text.divide(list(accumulate(map(len, chop_cells(text.plain, room))))[:-1]))
@@ -157,18 +161,23 @@ class LogPane(Widget):
     def draw(self) -> None:
         number, part = self.top()
         strips: list[Strip] = []
-        while len(strips) < self.size.height and (parts := self._parts(number)):
-            strips += parts[min(part, len(parts) - 1) :][: self.size.height - len(strips)]
+        width, height = self.size
+        while len(strips) < height and (parts := self._parts(number)):
+            strips += parts[min(part, len(parts) - 1) :][: height - len(strips)]
             number, part = number + 1, 0
         before, self._strips = self._strips, strips
         rows = range(max(len(before), len(strips)))
         if changed := [y for y in rows if before[y : y + 1] != strips[y : y + 1]]:
-            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
 
-    def render_line(self, y: int) -> Strip:
-        if y < len(self._strips):
-            return self._strips[y]
-        return Strip.blank(self.size.width, palette_of(self.app).styles["text"])
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Whole lines with no border or padding, so Textual's costly styling is skipped."""
+        blank = Strip.blank(self.size.width, palette_of(self.app).styles["text"])
+        strips = [self._strips[y] if y < len(self._strips) else blank for y in crop.line_range]
+        background = self.background_colors[1]
+        for line_filter in self.get_line_filters():
+            strips = [strip.apply_filter(line_filter, background) for strip in strips]
+        return [strip.crop(*crop.column_span) for strip in strips]
 
     def on_resize(self) -> None:
         self.draw()

@@ -1,5 +1,6 @@
 """The log viewer's screen: its keys, and the lines above and below the log."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,8 @@ from gpufleet.views.cells import Cell, cell, joined, width_of, wrap
 T = TypeVar("T")
 
 REDRAW_SECONDS = 0.1
+FLOOD_REDRAW_SECONDS = 0.35  # where each redraw is a whole new screen, which nobody can read
+KEY_SECONDS = 0.03  # for a key's answer to reach the terminal
 SIDEWAYS_COLUMNS = 20
 ERROR_ROWS = 4
 
@@ -38,6 +41,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
         self._searching = False
         self._found = (0, 0)
         self._drawn: object = None
+        self._drawn_at, self._drawn_end, self._gave_way_at = 0.0, 0, 0.0
 
     def compose(self) -> ComposeResult:
         self._read(self._first_scope, self._target if isinstance(self._target, Job) else None)
@@ -54,6 +58,7 @@ class LogScreen(Screen[None], inherit_bindings=False):
 
     def on_key(self, event: events.Key) -> None:
         event.stop()
+        self._give_way()
         if command := self._commands().get(key_of(event)):
             command()
         self._draw()
@@ -163,13 +168,23 @@ class LogScreen(Screen[None], inherit_bindings=False):
         save_as(self.app, "the lines held", f"{plain_name(self._target.name)}.log", content)
 
     def _keep_up(self) -> None:
-        reader = self._reader
-        if self._drawn != (state := (reader, reader.buffer.version, reader.ended)):
+        reader, end = self._reader, self._reader.buffer.numbers().stop
+        if self._drawn == (state := (reader, reader.buffer.version, reader.ended)):
+            return
+        is_flood = end - self._drawn_end > self.pane.size.height and not reader.ended
+        if not (is_flood and time.monotonic() - self._drawn_at < FLOOD_REDRAW_SECONDS):
             self._drawn = state
             self._draw()
 
+    def _give_way(self) -> None:
+        """At most half of the time, so that a key that is held down does not stop the log."""
+        if (now := time.monotonic()) - self._gave_way_at > 2 * KEY_SECONDS:
+            self._gave_way_at = now
+            self._fleet.logs.pause_reading(KEY_SECONDS)
+
     def _draw(self) -> None:
         width, ranks = self.app.size.width, self._ranks()
+        self._drawn_at, self._drawn_end = time.monotonic(), self._reader.buffer.numbers().stop
         self.pane.rank_digits = len(str(ranks[-1])) if ranks and self._reader.scope.rank is None else 0
         self.pane.draw()
         self._above.show([frames.top(self._title(), self._status(), width)])

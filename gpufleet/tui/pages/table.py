@@ -14,7 +14,7 @@ from gpufleet.views.details import problem_lines
 from gpufleet.views.drilldown import node_ids_in, problem_of
 from gpufleet.views.layout import Layout, RowCells, arrange, measure, row_cells
 from gpufleet.views.sorting import SortedRows
-from gpufleet.views.table import Column, Row, Sort, View, why_empty
+from gpufleet.views.table import Column, Row, Sort, TargetRows, View, why_empty
 
 HEADING_ROWS = 2  # the top border and the columns' titles
 MEASURED_ROWS = 64  # a table this short is measured whole, so that scrolling never moves its columns
@@ -99,10 +99,17 @@ class TablePage(Page):
 
     def update(self, context: ViewContext) -> None:
         was_loading = self._still_loading()  # The last provider's rows come as the loading ends.
-        self.context = context
+        before, self.context = self.context, context
         self._table.update(context)
-        self._columns = self.view.columns_for(context)
-        self._cells, self._width = {}, 0
+        columns, self._columns = self._columns, self.view.columns_for(context)
+        # A filter changes which nodes and jobs are shown, but not how each looks.
+        is_same = (before.snapshot is context.snapshot, before.show_all, columns) == (
+            True,
+            context.show_all,
+            self._columns,
+        )
+        if not (is_same and isinstance(self.view.rows, TargetRows)):
+            self._cells, self._width = {}, 0
         self.cursor.follow()
         if not self.cursor.moved and (was_loading or self._still_loading()):
             self.cursor.select(0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from gpufleet.providers.kubernetes.workloads.owners import RootOwner, find_root_owner
+from gpufleet.providers.kubernetes.workloads.parking import Parking
 from gpufleet.providers.kubernetes.workloads.pods import Member, Pod, by_age
 from gpufleet.providers.kubernetes.workloads.record import JobBuilder
 from gpufleet.providers.kubernetes.workloads.workload import BatchJob, Workload
@@ -15,8 +16,14 @@ KeyT = TypeVar("KeyT", bound=Hashable)
 
 class WorkloadIndex:
     def __init__(
-        self, builder: JobBuilder, touch_node: Callable[[str], None], changed: dict[str, Target | None]
+        self,
+        builder: JobBuilder,
+        touch_node: Callable[[str], None],
+        changed: dict[str, Target | None],
+        *,
+        parks: bool,
     ) -> None:
+        self.parking = Parking(is_used=parks)
         self._builder, self._touch_node, self._changed = builder, touch_node, changed
         self._members: dict[str, Member] = {}  # by UID: pods, and every controller that has been read
         self._roots: dict[str, RootOwner] = {}  # by UID of a pod or batch Job
@@ -40,7 +47,8 @@ class WorkloadIndex:
         return self._members.get(uid)
 
     def job_of(self, pod: Pod) -> str:
-        return job_id(self._builder.provider, self._roots[pod.uid].key)
+        root = self._roots.get(pod.uid) or find_root_owner(pod, self._members.get, self._not_namespaced)
+        return job_id(self._builder.provider, root.key)
 
     def set_member(self, uid: str, member: Member | None) -> None:
         """Store or, with None, forget a pod or controller."""
@@ -49,9 +57,22 @@ class WorkloadIndex:
             self._members.pop(uid, None)
         else:
             self._members[uid] = member
-            self._group(member)
+            if not self.parking.takes(member):
+                self._group(member)
+                if self.parking.opens_namespace(member):
+                    self._group_unparked()
         if uid in self._below:
             self._regroup(list(self._below[uid]))
+
+    def stop_parking(self) -> None:
+        if self.parking.is_used:
+            self.parking.is_used = False
+            self._group_unparked()
+
+    def _group_unparked(self) -> None:
+        for uid in self._members.keys() - self._roots.keys():
+            if not self.parking.takes(member := self._members[uid]):
+                self._group(member)
 
     def rule_out_owners(self, api_version: str, kind: str) -> None:
         """The cluster has no such kind in namespaces, so one is never a workload."""

@@ -67,6 +67,10 @@ def dollars(amount: float | None) -> str:
     return f"${amount:,.0f}" if abs(amount) >= 1000 else f"${amount:.2f}"
 
 
+def hourly(amount: float | None) -> str:
+    return "no price" if amount is None else f"{dollars(amount)}/h"
+
+
 def parse_moment(text: str, now: datetime) -> datetime:
     """A duration before now, or an ISO date or time, which is local unless it names its zone."""
     if not re.match(r"\s*[0-9]{4}-", text):

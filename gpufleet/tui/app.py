@@ -112,10 +112,12 @@ def run_dashboard(fleet: Fleet, options: DisplayOptions) -> int:
 
 
 def _unenforced_leases(fleet: Fleet) -> str | None:
-    names = [lease.name for lease in fleet.store.unenforced_leases() if not lease.missing_since]
+    leases = [lease for lease in fleet.store.unenforced_leases() if not lease.missing_since]
+    timed = {node.id for node in fleet.snapshot().nodes if node.lease_timer} if leases else ()
+    names = [lease.name for lease in leases if lease.down or lease.id not in timed]
     if not names or fleet.simulated:
         return None
     return plain(
         f"Nothing is now enforcing the lease of {', '.join(sorted(names))}. "
-        "Open the dashboard again, or run `gpufleet reap` from cron."
+        "Open the dashboard again, or run `gpufleet watch`, or `gpufleet reap` from cron."
     )

@@ -1,6 +1,6 @@
 """The widget that the dashboard is drawn on. It repaints only what changed: a still screen sends nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
@@ -68,10 +68,11 @@ def _line_filters(widget: Widget) -> list[LineFilter]:
 
 class Canvas(Widget):
     ALLOW_SELECT = False
-    DEFAULT_CSS = "Canvas { width: 100%; height: 100%; }"
+    DEFAULT_CSS = "Canvas { width: 100%; height: 1fr; }"
 
-    def __init__(self) -> None:
+    def __init__(self, on_resize: Callable[[], object] = lambda: None) -> None:
         super().__init__()
+        self._resized = on_resize
         self.lines: Sequence[Line] = ()
         self._strips: dict[Line, Strip] = {}  # of the lines on screen, which scrolling reuses
         self._drawn_for: tuple[int, Palette] | None = None
@@ -85,6 +86,9 @@ class Canvas(Widget):
         pairs = enumerate(zip(before, lines, strict=True))
         if starts := [(_same_start(old, new), y) for y, (old, new) in pairs if old != new]:
             self.refresh(*(Region(x, y, self.size.width - x, 1) for x, y in starts))
+
+    def on_resize(self) -> None:
+        self._resized()
 
     def command_under(self, click: events.Click) -> str | None:
         x, y = click.screen_offset - self.region.offset

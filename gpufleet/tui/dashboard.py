@@ -56,7 +56,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         self._row_commands = RowCommands(
             self.app, fleet, keymap, navigator, self._watch, self._forwards, wake
         )
-        self._canvas = Canvas()
+        self._canvas = Canvas(self.draw)
         self._prompts = Container(id="prompts")  # Mounting on the screen would repaint all of it.
         self._prompt: Prompt | None = None
         self._header: list[Line] = []
@@ -79,7 +79,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def draw(self) -> None:
         navigator, (width, height) = self.navigator, self.app.size
-        width = max(SMALLEST_WIDTH, width)
+        width, height = max(SMALLEST_WIDTH, width), min(height, self._canvas.size.height or height)
         if self._header_for != (key := (navigator.context, navigator.tab, width)):
             self._header_for = key
             self._header = header_lines(navigator, self._keymap, read_only=self._fleet.read_only, width=width)

@@ -99,4 +99,6 @@ class ThemedApp(App[ResultT]):
     ) -> None:
         """Unlike Textual's own, it takes the message as plain text."""
         message, title = (it.replace(EMOJI_SELECTOR, "") for it in (plain_lines(message), plain(title)))
-        super().notify(message, title=title, severity=severity, timeout=timeout, markup=markup)
+        super().notify(
+            f"{title}: {message}" if title else message, severity=severity, timeout=timeout, markup=markup
+        )

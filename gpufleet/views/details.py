@@ -19,7 +19,7 @@ from gpufleet.model import (
     TimelineEvent,
 )
 from gpufleet.text import counted, plain, plain_name
-from gpufleet.units import brief_duration, dollars
+from gpufleet.units import brief_duration, dollars, hourly
 from gpufleet.views import figures, glyphs, gpus, jobs, nodes, summary, timeline
 from gpufleet.views.cells import Cell, cell, cut, fit, flow, joined, text_of, text_width, width_of, wrap
 from gpufleet.views.charts import history_charts
@@ -146,7 +146,7 @@ def _job_facts(job: Job, context: ViewContext) -> Facts:
 def _offer_facts(offer: Offer, context: ViewContext) -> Facts:
     yield "GPUs", cell(f"{offer.gpus} × {offer.gpu_model or '?'}")
     yield "Price", _cost(offer.price_per_hour)
-    yield "Per GPU", cell(f"{dollars(offer.price_per_gpu_hour)}/h")
+    yield "Per GPU", cell(hourly(offer.price_per_gpu_hour))
     yield "Stock", cell(offer.stock or {True: "in stock", False: "sold out", None: "?"}[offer.available])
     yield "Provider", cell(offer.provider)
     yield "Region", cell(offer.region)

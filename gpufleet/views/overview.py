@@ -103,12 +103,10 @@ def capacity_lines(context: ViewContext, models: Sequence[Capacity], width: int,
 
 
 def _spend_totals(context: ViewContext, width: int) -> list[Cell]:
-    cost = summary.known_cost(context)
-    periods = (("h", 1), ("day", 24), ("mo", HOURS_PER_MONTH)) if cost is not None else (("h", 1),)
-    parts = [
-        (Span(dollars(None if cost is None else cost * hours), "strong"), Span(f"/{unit}", "muted"))
-        for unit, hours in periods
-    ]
+    if (cost := summary.known_cost(context)) is None:
+        return [summary.unknown_cost(context)]
+    periods = (("h", 1), ("day", 24), ("mo", HOURS_PER_MONTH))
+    parts = [(Span(dollars(cost * hours), "strong"), Span(f"/{unit}", "muted")) for unit, hours in periods]
     return flow(parts, width, "   " if width >= 50 else " ")
 
 

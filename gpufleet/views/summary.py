@@ -46,11 +46,19 @@ def known_cost(context: ViewContext) -> float | None:
     return None if unpriced and not totals.cost_per_hour else totals.cost_per_hour
 
 
+def unknown_cost(context: ViewContext) -> Cell:
+    return cell("no prices" if context.totals.gpus_unpriced else "cost unknown", "muted")
+
+
 def cost_totals(context: ViewContext) -> list[Cell]:
     unpriced, wasted = context.totals.gpus_unpriced, context.wasted_per_hour
-    cost = (Span(dollars(known_cost(context)), "strong"), Span("/h", "muted"))
+    if (known := known_cost(context)) is None:
+        cost = unknown_cost(context)
+    else:
+        more = f" +{unpriced:,} unpriced" if unpriced else ""
+        cost = (Span(dollars(known), "strong"), Span(f"/h{more}", "muted"))
     return [
-        cost + cell(f" +{unpriced:,} unpriced" if unpriced else None, "muted"),
+        cost,
         (Span(f"{dollars(wasted)}/h", "warning"), Span(" wasted", "muted")) if wasted else (),
     ]
 

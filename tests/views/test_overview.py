@@ -32,13 +32,14 @@ def test_a_narrow_ranking_keeps_the_cents_of_small_amounts():
 
 
 def test_a_fleet_with_no_prices_does_not_cost_zero():
-    assert "$?/h" in overview(snapshot([node("own")]))
-    assert "$0" not in overview(snapshot([node("own")]))
+    assert "no prices" in overview(snapshot([node("own")]))
+    assert "$" not in overview(snapshot([node("own")]))
 
 
 def test_a_failed_provider_is_not_an_empty_fleet():
     text = overview(snapshot(providers=[ProviderState(name="prod", type="test", status="error")]))
     assert "? GPUs" in text
+    assert ("cost unknown" in text, "$?" in text) == (True, False)
     assert "prod failed" in text
 
 

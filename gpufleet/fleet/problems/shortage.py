@@ -12,7 +12,7 @@ from gpufleet.model import Demand, Job, Node, Offer, Snapshot, Task
 from gpufleet.tasks.fit import Obstacle, Shortfall, free_units, replicas_that_fit, shortfall, supply
 from gpufleet.tasks.policy import Policy
 from gpufleet.text import counted, describe_gpus
-from gpufleet.units import dollars
+from gpufleet.units import hourly
 
 MOST_NODES_LISTED = 40
 _NEARNESS = get_args(Obstacle)
@@ -34,7 +34,7 @@ def explain_wait(snapshot: Snapshot, job: Job, policy: Policy) -> Explanation:
         details += _per_node(lacks)
     offer = _cheapest_elsewhere(snapshot, job, demand, policy) if may_go_elsewhere(job) else None
     if offer:
-        price = "your own GPUs" if offer.owned else f"{dollars(offer.price_per_hour)}/h"
+        price = "your own GPUs" if offer.owned else hourly(offer.price_per_hour)
         details.insert(
             0, f"It fits now on {offer.provider}: {describe_gpus(offer.gpus, offer.gpu_model)}, {price}."
         )

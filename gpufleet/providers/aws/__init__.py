@@ -101,5 +101,9 @@ def _propose(search: Search[AwsSettings]) -> Mapping[str, AwsSettings]:
 
 
 plugin = Plugin(
-    provider="gpufleet.providers.aws.provider:Aws", settings=AwsSettings, propose=_propose, aliases=("ec2",)
+    provider="gpufleet.providers.aws.provider:Aws",
+    settings=AwsSettings,
+    propose=_propose,
+    looks_for="nothing unasked; `gpufleet init` proposes your profiles",
+    aliases=("ec2",),
 )

@@ -12,7 +12,7 @@ from gpufleet.tasks.ranking import Candidate, Outlook
 from gpufleet.text import describe_gpus
 from gpufleet.tui.dialogs.launch.draft import Assessment
 from gpufleet.tui.widgets import Note, RowList
-from gpufleet.units import dollars
+from gpufleet.units import hourly
 from gpufleet.views import glyphs
 from gpufleet.views.cells import Cell, cell, fit, flow, joined, text_width
 
@@ -101,5 +101,5 @@ def _row(candidate: Candidate, name_width: int) -> tuple[Cell, Cell]:
         *fit(cell(f" {gpus}"), 19),
         *cell(f" {', '.join(filter(None, where))}", "muted"),
     )
-    price = cell(f"{dollars(candidate.price_per_hour)}/h  ", "muted" if offer.owned else "strong")
+    price = cell(f"{hourly(candidate.price_per_hour)}  ", "muted" if offer.owned else "strong")
     return left, fit(price, 11, "right") + fit(_OUTLOOKS[candidate.outlook], 9)

@@ -26,6 +26,7 @@ format: $(VENV)/.tests
 
 screenshots: $(VENV)/.tests
 	$(BIN)/python -m screenshots.take
+	$(BIN)/python -m screenshots.record
 
 bench: $(VENV)/.tests
 	$(BIN)/python -m benchmarks.scale $(ROWS)

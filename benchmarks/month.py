@@ -2,7 +2,7 @@
 
     python -m benchmarks.month [--days 30] [--seed 1] [--store URL]
 
-The method is in docs/usage.md.
+The method is in docs/development/measurements.md.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python -m benchmarks.store_size [--store URL]
 
-The method is in docs/usage.md.
+The method is in docs/development/measurements.md.
 """
 
 import argparse

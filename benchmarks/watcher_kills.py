@@ -2,7 +2,7 @@
 
     python -m benchmarks.watcher_kills [--kills 200] [--seed 1] [--store URL]
 
-The method is in docs/watch.md.
+The method is in docs/development/measurements.md.
 """
 
 import argparse

@@ -115,13 +115,17 @@ async def staged(name: str, theme: str = "dark") -> AsyncIterator[User]:
         async with app.run_test(size=SIZES[""]) as pilot:
             user = User(pilot)
             await user.sees("scratch-7" if demo else "")
-            for step in SHOTS[name].split("|"):
-                if step.startswith("?"):
-                    await user.sees(step[1:])
-                else:
-                    user.type_ahead(*(step.strip("'") if step.startswith("'") else [step]))
-                    await pilot.pause()
+            await follow(user, SHOTS[name])
             yield user
+
+
+async def follow(user: User, steps: str) -> None:
+    for step in steps.split("|"):
+        if step.startswith("?"):
+            await user.sees(step[1:])
+        else:
+            user.type_ahead(*(step.strip("'") if step.startswith("'") else [step]))
+            await user.pilot.pause()
 
 
 def picture(user: User) -> str:
@@ -129,13 +133,18 @@ def picture(user: User) -> str:
     return as_svg(user.strips, palette_of(user.app).background)
 
 
-async def take(name: str, theme: str, folder: Path) -> None:
+async def still_picture(user: User) -> str:
+    svg = None
+    while svg != (svg := picture(user)):
+        await user.pilot.pause(STILL_SECONDS)
+    return svg
+
+
+async def take(name: str, theme: str, folder: Path, sizes: dict[str, tuple[int, int]]) -> None:
     async with staged(name, theme) as user:
-        for subfolder, size in SIZES.items():
+        for subfolder, size in sizes.items():
             await user.pilot.resize_terminal(*size)
-            svg = None
-            while svg != (svg := picture(user)):
-                await user.pilot.pause(STILL_SECONDS)
+            svg = await still_picture(user)
             (folder / subfolder).mkdir(parents=True, exist_ok=True)
             (folder / subfolder / f"{name}.svg").write_text(svg, encoding="utf-8")
 
@@ -145,11 +154,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SHOTS)}; default: all")
     parser.add_argument("--theme", choices=("dark", "light"), default="dark")
     parser.add_argument("--folder", type=Path, default=FOLDER)
+    parser.add_argument("--wide", action="store_true", help="160x45 in place of the usual large size")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(SHOTS):
         parser.error(f"no such picture: {', '.join(sorted(unknown))}")
+    sizes = SIZES | ({"": (160, 45)} if arguments.wide else {})
     for name in arguments.names or SHOTS:
-        asyncio.run(take(name, arguments.theme, arguments.folder.resolve()))
+        asyncio.run(take(name, arguments.theme, arguments.folder.resolve(), sizes))
         print(name)
 
 

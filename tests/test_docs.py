@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 CONFIG_KEYS = {"providers", "policy", "idle", "budget", "theme", "keys", "price_files", "team", "alerts"}
 TASK_KEYS = {"resources", "run"}
-ASKING = {"launch", "down", "stop", "start", "lease", "drain"}
+ASKING = {"launch", "down", "stop", "start", "lease", "drain", "uncordon"}
 # They need a real job, or last as long as it does.
 NOT_IN_THE_DEMO = {"ssh", "exec", "cp", "forward", "wait", "watch", "join", "forget"}
 

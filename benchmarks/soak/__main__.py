@@ -2,7 +2,7 @@
 
     python -m benchmarks.soak [--launches 500] [--seed 1] [--team [URL]] [--vendors aws vast]
 
-The method is in docs/accounts.md. It needs root, for the sshd on which VMs boot.
+The method is in docs/development/measurements.md. It needs root, for the sshd on which VMs boot.
 """
 
 import argparse

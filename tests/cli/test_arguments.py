@@ -1,10 +1,12 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
 from gpufleet import __version__
-from gpufleet.cli.arguments import parse_arguments
+from gpufleet.cli.action_commands import action_commands
+from gpufleet.cli.arguments import build_parser, parse_arguments
 
 GLOBAL = (
     "--demo --config c.yaml --context a --all-contexts --provider p --all --read-only --ascii --no-mouse "
@@ -94,3 +96,13 @@ def test_help_imports_nothing_heavy():
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "Exit codes" in done.stdout
     assert {"msgspec", "yaml", "httpx", "textual", "logging"}.isdisjoint(done.stderr.split())
+
+
+def test_help_has_every_command_under_a_task(run):
+    shown = run("--help").out
+    commands = next(
+        it for it in build_parser(action_commands(of_plugins=True))._actions if it.dest == "command"
+    )
+    assert sorted(re.findall(r"(?m)^  ([a-z][a-z-]+)  +[a-z]", shown)) == sorted(commands.choices)
+    assert re.search(r"commands to stop paying:\n  down ", shown)
+    assert "from plugins" not in shown

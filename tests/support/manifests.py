@@ -151,8 +151,8 @@ def _by_name(records, kind):
 class Mapped:
     """Maps manifests to records, with no server."""
 
-    def __init__(self, *manifests, gaps=None, **settings):
-        self.state = ClusterState("k8s", KubernetesSettings(**settings))
+    def __init__(self, *manifests, gaps=None, parks=False, **settings):
+        self.state = ClusterState("k8s", KubernetesSettings(**settings), parks=parks)
         self.gaps = gaps or Gaps()
         self.put(*manifests)
 

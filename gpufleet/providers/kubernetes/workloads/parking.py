@@ -36,7 +36,8 @@ def _is_plain(member: Member) -> bool:
 
 def _may_have_parked_parts(member: Member) -> bool:
     if isinstance(member, BatchJob):
-        return member.stands_in_for is not None or (member.controller is not None and member.uses_gpus)
+        may_use_gpus = member.uses_gpus or member.has_claims
+        return member.stands_in_for is not None or (member.controller is not None and may_use_gpus)
     if not isinstance(member, Pod):
         return member.lease is not None or LAUNCH_ID_LABEL in member.labels
     # A Job's own owner is judged when the Job is read, and nothing above a DaemonSet is a workload.

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from gpufleet import __version__
@@ -24,6 +24,17 @@ FORMATS_OF = {
 }
 # A subcommand's copy of a global option is stored under this prefix, so that neither hides the other.
 AFTER = "after_"
+_OWN = ("format", "filter", "mine", "group_by")  # stored like them, but not global
+
+
+class _ShortUsage(argparse.HelpFormatter):
+    """A command's usage line has its own options, and not the global ones."""
+
+    def add_usage(
+        self, usage: str | None, actions: Iterable[argparse.Action], *more: Any, **named: Any
+    ) -> None:
+        own = [it for it in actions if not it.dest.startswith(AFTER) or it.dest.removeprefix(AFTER) in _OWN]
+        super().add_usage(usage, own, *more, **named)
 
 
 def declare(
@@ -39,7 +50,9 @@ def declare(
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
-        subparser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        subparser = commands.add_parser(
+            name, help=summary, description=description, allow_abbrev=False, formatter_class=_ShortUsage
+        )
         summaries[name] = summary
         if words is None or name in words:  # For all, it would take a third of the time of `--help`.
             _add_global_options(subparser, AFTER)

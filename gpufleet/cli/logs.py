@@ -45,6 +45,9 @@ def logs(fleet: Fleet, arguments: Namespace) -> int:
                 say(str(ending))
             return exit_codes.OK
         if not (found := recalled(fleet, arguments, arguments.name)):
+            if fleet.store.ended_launch(arguments.name):
+                cause = f"{arguments.name} is gone, and no log of it was saved"
+                raise NotListed(cause, "`gpufleet history` shows how it ended.") from None
             raise
         target, replica = found
     rank = replica.rank if replica and arguments.rank is None else arguments.rank

@@ -137,6 +137,9 @@ class RowCommands:
             yield Choice("mark", page.cursor.toggle_mark)
         if "lease" in actions:
             yield Choice("lease", partial(self._edit_lease, target), "lease")
+        # On a node that is out of use, a narrow footer should show the way back before the way further out.
+        is_out = isinstance(target, Node) and target.status == "cordoned"
+        specs.sort(key=lambda spec: is_out and spec.takes_reason == "asked")
         yield from (self._action(spec, [target]) for spec in specs)
 
     def _action(self, spec: ActionSpec, targets: Sequence[Target], replica: Replica | None = None) -> Choice:

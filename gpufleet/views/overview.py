@@ -166,7 +166,7 @@ def printed_sections(context: ViewContext, width: int | None) -> list[list[Cell]
     return [
         flow(totals, line_width) + flow(providers, line_width),
         capacity_lines(context, models, panel_width, len(models) + 1),
-        spend_lines(context, panel_width, PRINTED_SPENDERS + 3),
+        spend_lines(context, panel_width, PRINTED_SPENDERS + 3) if context.nodes else [],
         listed + ([cell(f"+{more} more: --view problems")] if more > 0 else []),
     ]
 

@@ -1,4 +1,4 @@
-from tests.support.spending import LAUNCH
+from tests.support.spending import LAUNCH, configure
 
 
 def test_following_a_job_that_fails_ends_with_its_exit_code(vendor, run):
@@ -6,3 +6,12 @@ def test_following_a_job_that_fails_ends_with_its_exit_code(vendor, run):
     followed = run("logs", "train", "--follow")
     assert "last words" in followed.out
     assert "train failed: exit code 7" in followed.err
+
+
+def test_a_launch_that_went_without_a_log_is_not_called_unknown(runpod, home, run, brisk):
+    configure(home, runpod)
+    run(*LAUNCH)
+    run("down", "train", "--yes")
+    for saved in home.glob(".local/state/gpufleet/logs/*"):
+        saved.unlink()
+    assert "train is gone, and no log of it was saved" in run("logs", "train", expect=1).err

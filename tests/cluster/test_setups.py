@@ -213,3 +213,13 @@ def test_doctor_names_every_model_without_a_price(add_node, use_cluster, run, re
     use_cluster(rates={"L4": 1})
     report(lambda it: named(it, "nodes", "t4"))
     assert f"Spend leaves out {', '.join(models)}," in run("doctor").out
+
+
+def test_one_who_cannot_see_the_nodes_is_told_that_it_may_queue_and_what_could_be_rented(
+    member, runpod, home, run
+):
+    write_config(home, {"lab": {"type": "kubernetes"}, "runpod": runpod.settings})
+    said = run("launch", "--gpus", "H100:8", "--yes", "--", "true").err
+    assert "You may not see what is free on lab, so it may queue there." in said
+    assert "add --provider runpod." in said
+    assert not runpod.created

@@ -1,10 +1,12 @@
 """Planning a launch, and choosing its host and cards."""
 
 import math
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from gpufleet.providers.ssh import HostSettings
+from gpufleet.providers.ssh.hosts import LOCALHOST
 from gpufleet.providers.ssh.polling import HostPoller
 from gpufleet.providers.ssh.rows import first_few
 from gpufleet.sdk import (
@@ -35,6 +37,10 @@ class _NameTaken(Rejected):
 
 def plan(provider: str, settings: HostSettings, task: Task, offer: Offer, launch_id: str) -> Plan:
     warnings = (*check_task(task), *_ignored(task))
+    if getattr(settings, "hosts", None) == (LOCALHOST,) and shutil.which("sbatch"):
+        warnings += (
+            "It runs on this machine itself, and not through Slurm. On a login node, use --provider slurm.",
+        )
     if not has_job(task):
         raise Rejected("The task has nothing to run", "Give it a command, `run` or an image.")
     check_folder_volumes(task)

@@ -287,3 +287,9 @@ def test_hung_hosts_cannot_use_up_the_turns_of_a_watch(sleeping_ssh, driver, ssh
     later = next(inventory for inventory in watch if inventory.nodes[-1].cards[0].load == 50)
     assert later.nodes[0] is first.nodes[0]
     assert len(sleeping_ssh()) == 2 * 4
+
+
+def test_a_launch_on_a_login_node_itself_warns_that_it_bypasses_slurm(driver, tmp_path, run):
+    (tmp_path / "bin/sbatch").symlink_to("/bin/false")
+    said = run("launch", "--provider", "local", "--gpus", "1", "--dry-run", "--", "true").err
+    assert "not through Slurm" in said

@@ -105,6 +105,8 @@ class Launcher:
                     "There is no provider to launch on", "Run `gpufleet doctor` to see how to add one."
                 )
             hint = ["Add --wait to launch as soon as there is room."] if placement.ranking.sold_out else []
+            if any(ruled.reason.startswith("no node has") for ruled in placement.ranking.ruled_out):
+                hint.append("`gpufleet --once` shows the models that you have, and how many fit on a node.")
             hint += [f"warning: {warning}" for warning in placement.request.warnings]  # One may be the cause.
             raise NoCapacity(
                 "\n".join([f"Nowhere to run {placement.request.tasks[0].name}:", *reasons, *hint])

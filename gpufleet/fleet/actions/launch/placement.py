@@ -11,7 +11,7 @@ from gpufleet.secret import MASK, Secret, redact_data
 from gpufleet.tasks.ranking import Candidate, Ranking
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import counted, describe_gpus
-from gpufleet.units import dollars, exact_duration
+from gpufleet.units import dollars, exact_duration, hourly
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,13 @@ class Placement:
             terms.append(f"If there is no room, rents the next best at up to {limit}.")
         if candidate.outlook == "queue" and not self.wait:
             terms.append("It does not fit now, and will queue.")
+        if candidate.offer.owned and candidate.outlook == "maybe" and not candidate.adds_nodes:
+            terms.append(
+                f"You may not see what is free on {candidate.offer.provider}, so it may queue there."
+            )
+            if other := next((one for one in self.candidates if not one.offer.owned), None):
+                place = f"{describe_candidate(other)}, {hourly(other.price_per_hour)}"
+                terms.append(f"Or rent {place}: add --provider {other.offer.provider}.")
         if candidate.adds_nodes:
             terms.append("No node has room now. It waits for the cluster's autoscaler to add one.")
         if candidate.offer.gpus > task.gpus > 0 and not candidate.offer.owned:

@@ -36,7 +36,8 @@ def _free_gpus(snapshot: Snapshot, width: int) -> Cell:
         for model, count in free.most_common()
         if count
     ]
-    parts += [cell(f"unknown on {it.name}", "muted") for it in snapshot.providers if it.nodes_hidden]
+    unread = (it for it in snapshot.providers if it.nodes_hidden or it.status in ("error", "loading"))
+    parts += [cell(f"unknown on {it.name}", "muted") for it in unread]
     return joined(flow(parts, width, "   "), "\n") or cell("None of your own GPUs.", "muted")
 
 

@@ -41,6 +41,7 @@ _ALLOCATIONS_PER_COLLECTION = 50_000
 
 def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    gc.disable()  # Imports make no garbage. `_load` turns it on again, or else the first frame.
     atexit.register(gc.freeze)  # Taking a large fleet apart, object by object, would only delay the exit.
     prepare_streams()
     try:
@@ -48,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return exit_codes.INTERRUPTED
     finally:
+        gc.enable()
         finish_messages()
 
 
@@ -86,6 +88,8 @@ def _run(arguments: Namespace) -> int:
 def _load(place: str) -> Callable[..., int]:
     module, _, name = place.partition(":")
     command: Callable[..., int] = getattr(importlib.import_module(f"gpufleet.cli.{module}"), name)
+    if module != "show":
+        gc.enable()
     return command
 
 

@@ -37,25 +37,33 @@ class _ShortUsage(argparse.HelpFormatter):
         super().add_usage(usage, own, *more, **named)
 
 
+class _Unused(argparse.ArgumentParser):
+    def add_argument(self, *flags: str, **how: Any) -> Any:
+        return None
+
+
 def declare(
     parser: argparse.ArgumentParser, actions: Sequence[ActionCommand], words: Container[str] | None
 ) -> None:
-    """With the `words` of a command line, commands that are not among them get no global options."""
+    """With the `words` of a command line, other commands are only named. That keeps `--help` quick."""
     parser.add_argument("--version", action="version", version=f"gpufleet {__version__}")
     commands = parser.add_subparsers(
         dest="command", metavar="COMMAND", help=argparse.SUPPRESS, prog="gpufleet"
     )
     summaries: dict[str, str] = {}
+    unused = _Unused()
     commands.type = str  # It is handed every word of a command, which then names the one at fault.
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
+        summaries[name] = summary
+        if words is not None and name not in words:
+            commands.choices[name] = unused
+            return unused
         description = f"{summary[0].upper()}{summary[1:]}."
         subparser = commands.add_parser(
             name, help=summary, description=description, allow_abbrev=False, formatter_class=_ShortUsage
         )
-        summaries[name] = summary
-        if words is None or name in words:  # For all, it would take a third of the time of `--help`.
-            _add_global_options(subparser, AFTER)
+        _add_global_options(subparser, AFTER)
         if name in FORMATS_OF:
             _add_format(subparser, FORMATS_OF[name])
         return subparser

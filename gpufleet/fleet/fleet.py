@@ -8,21 +8,16 @@ from typing import TYPE_CHECKING, Self
 
 from gpufleet.config import Config
 from gpufleet.deadline import Deadline
-from gpufleet.fleet.actions.enforcing import Enforcer
-from gpufleet.fleet.actions.idling import Idler, check_filters
 from gpufleet.fleet.actions.leasing import Leases
 from gpufleet.fleet.actions.log_keeper import LogKeeper
 from gpufleet.fleet.actions.logs import Logs
 from gpufleet.fleet.actions.operations import Operations
 from gpufleet.fleet.actions.outputs import Outputs
-from gpufleet.fleet.actions.reaping import Reaper
 from gpufleet.fleet.actions.row_actions import RowActions
 from gpufleet.fleet.actions.waiting import Waiter
 from gpufleet.fleet.clock import Clock, system_clock
 from gpufleet.fleet.collect import names
 from gpufleet.fleet.collect.collector import Collector
-from gpufleet.fleet.completion_names import store_names
-from gpufleet.fleet.doctor import Doctor
 from gpufleet.fleet.notices import Notice, Notifier
 from gpufleet.fleet.store import Store
 from gpufleet.fleet.team.sharing import Sharing
@@ -38,6 +33,8 @@ if TYPE_CHECKING:
     from gpufleet.fleet.actions.launch import Launcher
     from gpufleet.fleet.actions.launch.trial import Trial
     from gpufleet.fleet.actions.reach import Reach, Runs
+    from gpufleet.fleet.actions.reaping import Reaper
+    from gpufleet.fleet.doctor import Doctor
     from gpufleet.fleet.team.alerts import Describe
     from gpufleet.fleet.team.lookback import Lookback
     from gpufleet.fleet.team.recorder import Recorder
@@ -82,7 +79,10 @@ class Fleet:
         only = self.provider_names if limited else None
         go_by(config.team.user)
         self.user = user = SIMULATED_USER if simulated else login_name() or "unknown"
-        check_filters(config, providers)
+        if config.team.enforce or config.alerts or config.idle.rules:
+            from gpufleet.fleet.actions.idling import check_filters
+
+            check_filters(config, providers)
         self.store = store = Store(
             folders.state, clock, notifier.warn_once, changed, only, user, config.store
         )
@@ -111,11 +111,6 @@ class Fleet:
         self.waiter = Waiter(collector, store, keeper, notifier)
         self.leases = Leases(collector, store.journal, self.actions, self.policy, sharing, timeline)
         self.outputs = Outputs(collector, store.journal, lambda: self.reach)
-        idler = Idler(collector, store, config, self.actions, self.outputs, sharing, timeline)
-        self.reaper = Reaper(
-            collector, store.journal, self.actions, self.logs, self.outputs, notifier, sharing, idler
-        )
-        self.doctor = Doctor(collector, store, config, self.policy)
         # The collector's reading side.
         self.running = collector.running  # cancelled by `close`
         self.collect, self.snapshot, self.resolve = collector.collect, collector.snapshot, collector.resolve
@@ -123,6 +118,24 @@ class Fleet:
         self.is_pattern, self.matching = names.is_pattern, names.matching
         self.refresh, self.focus, self.recall = collector.refresh, collector.focus, collector.recall
         self.omit_hidden_jobs, self.list_hidden_jobs = collector.omit_hidden_jobs, collector.list_hidden_jobs
+
+    # What the first frame does not need is built on first use.
+    @cached_property
+    def reaper(self) -> "Reaper":
+        from gpufleet.fleet.actions.idling import Idler
+        from gpufleet.fleet.actions.reaping import Reaper
+
+        collector, store, sharing = self._collector, self.store, self._sharing
+        idler = Idler(collector, store, self.config, self.actions, self.outputs, sharing, self._timeline)
+        return Reaper(
+            collector, store.journal, self.actions, self.logs, self.outputs, self._notifier, sharing, idler
+        )
+
+    @cached_property
+    def doctor(self) -> "Doctor":
+        from gpufleet.fleet.doctor import Doctor
+
+        return Doctor(self._collector, self.store, self.config, self.policy)
 
     @cached_property
     def launcher(self) -> "Launcher":
@@ -217,13 +230,16 @@ class Fleet:
         """
         self._on_change = on_change
         self._collector.start()
+        reaper = self.reaper  # Here, so that two threads cannot each build one.
         supervise(self._keep_state_current, "its state files", self.running, self._notifier.warn_once)
         supervise(
             partial(self._keep_recording, is_active), "recording", self.running, self._notifier.warn_once
         )
         self.log_keeper.watch()
         if not self.read_only:
-            enforcer = Enforcer(self._collector, self.store.journal, self.reaper, self._notifier)
+            from gpufleet.fleet.actions.enforcing import Enforcer
+
+            enforcer = Enforcer(self._collector, self.store.journal, reaper, self._notifier)
             self._enforcer = supervise(
                 partial(enforcer.run, is_active), "leases", self.running, self._notifier.warn_once
             )
@@ -262,6 +278,8 @@ class Fleet:
     def _store_names(self) -> None:
         sources = self._collector.sources.values()
         if any(source.listing for source in sources):
+            from gpufleet.fleet.completion_names import store_names
+
             launches = self._collector.ledger().launches
             store_names(self.folders.cache, sources, launches, self.actions.offered, limited=self.limited)
 

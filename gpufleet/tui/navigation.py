@@ -9,7 +9,6 @@ from gpufleet.tui.choices import with_remedies
 from gpufleet.tui.keys import Keymap
 from gpufleet.tui.pages.overview import OverviewPage
 from gpufleet.tui.pages.page import Page
-from gpufleet.tui.pages.past import TimelinePage, UsagePage
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.preferences import Preferences
 from gpufleet.views import GROUP_KEYS, TABS, glyphs, grouped_tab
@@ -18,7 +17,14 @@ from gpufleet.views.context import ViewContext
 from gpufleet.views.table import Sort
 
 PERIODS = tuple(timedelta(days=days) for days in (1, 7, 30, 90, 365))
-_PAGES = {"timeline": TimelinePage, "usage": UsagePage}
+
+
+def _page_for(tab: str) -> type[TablePage]:
+    if not TABS[tab].past:
+        return TablePage
+    from gpufleet.tui.pages.past import TimelinePage, UsagePage  # They would delay the first frame.
+
+    return {"timeline": TimelinePage, "usage": UsagePage}[tab]
 
 
 class Navigator:
@@ -82,7 +88,7 @@ class Navigator:
             self._tab_pages[name] = (
                 OverviewPage(view, self.context)
                 if tab == "overview"
-                else _PAGES.get(tab, TablePage)(view, self.context, self._sorts.get(name))
+                else _page_for(tab)(view, self.context, self._sorts.get(name))
             )
         self._stack = [self._tab_pages[name]]
         self.page.filter_text = self._filter_text

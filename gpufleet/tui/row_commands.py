@@ -18,7 +18,6 @@ from gpufleet.tui.keys import Keymap, command_name
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.details import DetailsPage, Subject
 from gpufleet.tui.pages.manifest import ManifestPage
-from gpufleet.tui.pages.past import EventPage
 from gpufleet.tui.pages.table import TablePage
 from gpufleet.tui.shell import open_shell
 from gpufleet.tui.watching import OfferWatch
@@ -215,6 +214,8 @@ class RowCommands:
         )
 
     def _recall(self, event: TimelineEvent) -> None:
+        from gpufleet.tui.pages.past import EventPage
+
         log = self._fleet.store.end_of_saved_log(event.launch_id) if event.launch_id else None
         self._navigator.enter(EventPage(event, self._navigator.context, log))
 

@@ -1,5 +1,6 @@
 """The base of the dashboard and of the welcome screen: themes, `--ascii`, notices and key order."""
 
+import gc
 import math
 import os
 from collections.abc import Sequence
@@ -46,6 +47,9 @@ class ThemedApp(App[ResultT]):
         for palette in PALETTES.values():
             self.register_theme(palette.theme)
         self.theme = choose_theme(theme, no_color=self.no_color, color_system=self.console.color_system)
+
+    def on_ready(self) -> None:
+        gc.enable()  # The command line leaves it off until now.
 
     def on_mount(self) -> None:
         # After Ctrl-Z and `fg` the terminal is blank, and Textual does not always draw all of it again.

@@ -1,6 +1,6 @@
 """The timeline: noting actions without waiting for the store, and reading it back with its gaps."""
 
-import secrets
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -40,7 +40,7 @@ class Timeline:
         scopes, actor = self._collector.scopes(), self._store.journal.user
         event = event_about(target, kind, message, at or self._collector.clock(), actor)
         namespace = namespace_of(target.provider, scopes)
-        self.later(Filed(event, identity or secrets.token_hex(8), row_key(target, scopes), namespace))
+        self.later(Filed(event, identity or os.urandom(8).hex(), row_key(target, scopes), namespace))
 
     def note_about(self, problem: Problem, snapshot: Snapshot, message: str) -> None:
         if target := snapshot.find(problem.subject):
@@ -56,7 +56,7 @@ class Timeline:
             message=message,
         )
         namespace = namespace_of(problem.provider, self._collector.scopes())
-        self.later(Filed(event, secrets.token_hex(8), problem.subject, namespace))
+        self.later(Filed(event, os.urandom(8).hex(), problem.subject, namespace))
 
     def later(self, work: Filed | Callable[[Sql], object]) -> None:
         """It is written in the background, in order."""

@@ -1,6 +1,6 @@
 """Transactions on the store, which can be neither waited on for ever nor taken for granted."""
 
-import secrets
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -130,7 +130,7 @@ class SharedDatabase:
         if int(known.get("version", 0)) < schema.VERSION:  # Another copy may have been quicker.
             for statement in (*tables, *backend.after_schema):
                 sql.run(statement)
-            first = {"id": secrets.token_hex(6), "oldest_reader": 1}
+            first = {"id": os.urandom(6).hex(), "oldest_reader": 1}
             for key, value in {**first, **known, "version": schema.VERSION}.items():
                 sql.set_meta(key, value)
         sql.run("COMMIT")

@@ -85,7 +85,8 @@ class Canvas(Widget):
             return
         pairs = enumerate(zip(before, lines, strict=True))
         if starts := [(_same_start(old, new), y) for y, (old, new) in pairs if old != new]:
-            self.refresh(*(Region(x, y, self.size.width - x, 1) for x, y in starts))
+            width = self.size.width
+            self.refresh(*(Region(x, y, width - x, 1) for x, y in starts))
 
     def on_resize(self) -> None:
         self._resized()

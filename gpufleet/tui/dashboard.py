@@ -61,6 +61,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         self._prompt: Prompt | None = None
         self._header: list[Line] = []
         self._header_for: object = None
+        self._footer: tuple[object, Line] = None, Line()
         self._refusal = ""  # why the last key did nothing; it stands above the footer until the next
 
     def compose(self) -> ComposeResult:
@@ -87,7 +88,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
             *self._forwards.lines(width),
             *self._active_operations_lines(width),
             *(Line(cell(" ") + line) for line in wrap(self._refusal, width - 2, "warning")),
-            footer_line(self._choices().values(), self._keymap, width),
+            self._footer_line(width),
         ]
         room = max(SMALLEST_PAGE, height - len(self._header) - len(footer))
         above = self._header + navigator.page.lines(navigator.trail, width, room)
@@ -136,6 +137,13 @@ class Dashboard(Screen[None], inherit_bindings=False):
             severity="information" if endings[0].succeeded else "error",
             timeout=RETURN_NOTICE_SECONDS,
         )
+
+    def _footer_line(self, width: int) -> Line:
+        """It is the same for most rows, so moving the cursor seldom builds another."""
+        labelled = [it for it in self._choices().values() if it.label]
+        if self._footer[0] != (key := (width, [(it.name, it.label, it.foremost) for it in labelled])):
+            self._footer = key, footer_line(labelled, self._keymap, width)
+        return self._footer[1]
 
     def _active_operations_lines(self, width: int) -> list[Line]:
         """A launch that waits for stock would otherwise rent, hours later, with nothing on screen."""

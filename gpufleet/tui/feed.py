@@ -10,7 +10,6 @@ from gpufleet.model import Snapshot, node_ids_of
 from gpufleet.threads import spawn
 from gpufleet.views import jobs, nodes
 from gpufleet.views.context import ViewContext
-from gpufleet.views.table import name_key
 
 CLOCK_SECONDS = 15  # ages move on even when nothing else does
 COUNTDOWN_SECONDS = 90  # a lease that ends this soon is counted down by the second
@@ -73,11 +72,11 @@ class Feed:
 
 def _warm_up(snapshot: Snapshot) -> None:
     """Fills the caches off the UI thread, so that the first keys do not wait for them."""
-    context = ViewContext(snapshot, "!\x00", show_all=True)  # All pass, and each caches the text to search.
+    whole, searched = ViewContext(snapshot, show_all=True), ViewContext(snapshot, "\x00")
     for view in (nodes.VIEW, jobs.VIEW):
-        for row in view.rows(context):  # Each record caches its sort keys.
-            name_key(row.record)
-        view.columns_for(context)
+        view.rows(whole)  # Each record caches its sort key,
+        view.rows(searched)  # and each that is shown by default the text that a filter searches.
+        view.columns_for(whole)
     snapshot.jobs.grouped(node_ids_of)
     gc.collect(1)
 

@@ -1,19 +1,32 @@
 """A snapshot as the views see it: filtered, and able to say what changed since an earlier one."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import filterfalse
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from gpufleet.fleet.filter_terms import JOB_BY_NODE, NODE_BY_JOB, Term, parse_filter, state_words
-from gpufleet.model import CardHistory, Gpu, Job, Node, Offer, Problem, ProviderState, Rows, Snapshot, Target
+from gpufleet.model import (
+    CardHistory,
+    CardState,
+    Gpu,
+    Job,
+    Node,
+    Offer,
+    Problem,
+    ProviderState,
+    Rows,
+    Snapshot,
+    Target,
+)
 from gpufleet.model.snapshot import Totals, node_ids_of, shown_by_default, total_waste
 
 RowT = TypeVar("RowT", Node, Job)
 ValueT = TypeVar("ValueT")
 Test = Callable[[Term], Callable[[ValueT], bool]]  # whether a term finds a record, or one related to it
 
+_CARD_STATES = get_args(CardState)
 FEW_CHANGES = 16  # Beyond these and an eighth of the fleet, starting again is quicker than updating.
 
 
@@ -131,9 +144,12 @@ class ViewContext:
             return [it for it in cards if any(map(term.accepts, state_words(it)))]
         if term.in_node(node) or node.id in subjects:
             return cards
-        holders = {job.id for job in self._jobs_by_node.get(node.id, ()) if job.id in subjects}
-        holders.update(self._holders_found(term, node))
-        by_state = key in (None, "status")
+        holders = set(self._holders_found(term, node))
+        if subjects:
+            holders.update(job.id for job in self._jobs_by_node.get(node.id, ()) if job.id in subjects)
+        by_state = key in (None, "status") and any(map(term.accepts, _CARD_STATES))
+        if not (holders or by_state):
+            return ()
         return [
             it for it in cards if (by_state and term.accepts(it.state)) or not holders.isdisjoint(it.jobs)
         ]
@@ -169,12 +185,12 @@ class ViewContext:
 
     def _node_test(self, term: Term) -> Callable[[Node], bool]:
         in_node, subjects = term.in_node, self._with_problem[term]
-        return lambda node: in_node(node) or node.id in subjects or any(self._holders_found(term, node))
+        return lambda node: in_node(node) or node.id in subjects or bool(self._holders_found(term, node))
 
-    def _holders_found(self, term: Term, node: Node) -> Iterator[str]:
+    def _holders_found(self, term: Term, node: Node) -> list[str]:
         """The ids of the jobs through which the term finds this node."""
         jobs = self._gpu_jobs_by_node.get(node.id, ()) if term.key in NODE_BY_JOB else ()
-        return (job.id for job in jobs if job.gpus != 0 and term.in_job(job) and not job.finished)
+        return [job.id for job in jobs if term.in_job(job) and job.gpus != 0 and not job.finished]
 
     def _job_test(self, term: Term) -> Callable[[Job], bool]:
         in_job, subjects = term.in_job, self._with_problem[term]

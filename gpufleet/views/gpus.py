@@ -22,10 +22,12 @@ class Card(msgspec.Struct, frozen=True, gc=False):
 
 def card_rows(nodes: Iterable[Node], context: ViewContext) -> list[Row]:
     return [
-        Row(f"{node.id}/{card.index}", Card(node, card), order + chr(place), node.id)
+        Row(f"{node_id}/{card.index}", Card(node, card), order + chr(place), node_id)
         for node in nodes
-        for order in [order_of(node, context) + "\0"]
-        for place, card in enumerate(context.cards_in(node))
+        for cards in [context.cards_in(node)]
+        if cards
+        for order, node_id in [(order_of(node, context) + "\0", node.id)]
+        for place, card in enumerate(cards)
     ]
 
 

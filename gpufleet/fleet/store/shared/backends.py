@@ -55,6 +55,7 @@ class Folder:
             with closing(sqlite3.connect(self.path, timeout=seconds, isolation_level=None)) as connection:
                 # The journal stays, with its group: after a crash, a teammate must be able to roll it back.
                 connection.execute("PRAGMA journal_mode = TRUNCATE")
+                connection.execute("PRAGMA cache_size = -256")  # KiB. The system caches the file anyway.
                 yield connection
             self._provide_files()
         except (sqlite3.Error, OSError) as error:

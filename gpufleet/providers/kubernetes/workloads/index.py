@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import TypeVar
 
 from gpufleet.providers.kubernetes.workloads.owners import RootOwner, find_root_owner
@@ -27,10 +28,11 @@ class WorkloadIndex:
         self._builder, self._touch_node, self._changed = builder, touch_node, changed
         self._members: dict[str, Member] = {}  # by UID: pods, and every controller that has been read
         self._roots: dict[str, RootOwner] = {}  # by UID of a pod or batch Job
-        self._groups: defaultdict[str, set[str]] = defaultdict(set)  # the same UIDs, by job key
-        self._below: defaultdict[str, set[str]] = defaultdict(set)  # and by each owner above them
-        self._claimants: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # by namespace and claim
-        self._placed: defaultdict[str, set[str]] = defaultdict(set)  # pods with accelerators, by node
+        # Lists, since most hold one UID, and a set takes three times the memory.
+        self._groups: defaultdict[str, list[str]] = defaultdict(list)  # the same UIDs, by job key
+        self._below: defaultdict[str, list[str]] = defaultdict(list)  # and by each owner above them
+        self._claimants: defaultdict[tuple[str, str], list[str]] = defaultdict(list)  # by namespace and claim
+        self._placed: defaultdict[str, list[str]] = defaultdict(list)  # pods with accelerators, by node
         self.records: dict[str, Job] = {}
         self._stale: dict[str, None] = {}
         # These decide which further collections are read.
@@ -70,8 +72,8 @@ class WorkloadIndex:
             self._group_unparked()
 
     def _group_unparked(self) -> None:
-        for uid in self._members.keys() - self._roots.keys():
-            if not self.parking.takes(member := self._members[uid]):
+        for uid, member in self._members.items():
+            if uid not in self._roots and not self.parking.takes(member):
                 self._group(member)
 
     def rule_out_owners(self, api_version: str, kind: str) -> None:
@@ -152,15 +154,15 @@ class WorkloadIndex:
         stands_in_for = None if isinstance(member, Pod) else member.stands_in_for
         root = find_root_owner(member, self._members.get, self._not_namespaced, stands_in_for)
         self._roots[member.uid] = root
-        self._groups[root.key].add(member.uid)
+        self._groups[root.key].append(member.uid)
         self._stale[root.key] = None
         for owner in root.chain:
-            self._below[owner].add(member.uid)
+            self._below[owner].append(member.uid)
         claims = member.claims if isinstance(member, Pod) else ()
         for claim in claims:
-            self._claimants[member.namespace, claim].add(member.uid)
+            self._claimants[member.namespace, claim].append(member.uid)
         if (uses_gpus := member.uses_gpus) and isinstance(member, Pod):
-            self._placed[member.node].add(member.uid)
+            self._placed[member.node].append(member.uid)
         if root.unread and (uses_gpus or root.is_in_doubt):
             self.unread_owners.add((root.unread.api_version, root.unread.kind))
         return root.key
@@ -189,7 +191,8 @@ def _without_needless_stand_ins(jobs: tuple[BatchJob, ...], pods: tuple[Pod, ...
     return tuple([job for job in jobs if job.stands_in_for == jobs[-1].stands_in_for])
 
 
-def _discard(index: defaultdict[KeyT, set[str]], key: KeyT, uid: str) -> None:
-    index[key].discard(uid)
+def _discard(index: defaultdict[KeyT, list[str]], key: KeyT, uid: str) -> None:
+    with suppress(ValueError):
+        index[key].remove(uid)
     if not index[key]:
         del index[key]

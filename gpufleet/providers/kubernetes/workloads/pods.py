@@ -4,7 +4,8 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -52,6 +53,8 @@ _WAITING_KINDS: dict[str, HindranceKind] = {
     "RunContainerError": "setup",
     "CrashLoopBackOff": "crash",
 }
+
+ValueT = TypeVar("ValueT")
 
 
 class Exporter(NamedTuple):
@@ -128,6 +131,12 @@ def read_owner(metadata: Metadata, owner_labels: Sequence[str]) -> str | None:
     return None
 
 
+@lru_cache(maxsize=512)
+def _shared(value: ValueT) -> ValueT:
+    """An equal one that is in memory already. Pods that were made together have the same sizes and times."""
+    return value
+
+
 def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
     metadata, spec, state = item.metadata, item.spec, item.status
     requests, status, raw_status = pod_requests(spec), pod_status(item), kubectl_status(item)
@@ -141,19 +150,19 @@ def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
         labels=metadata.labels,
         owner=read_owner(metadata, owner_labels),
         controller=metadata.controller,
-        created_at=metadata.creation_timestamp,
+        created_at=_shared(metadata.creation_timestamp),
         deleting=metadata.deletion_timestamp is not None,
         lease=noted.get(LEASE_ANNOTATION),
         annotations={key: noted[key] for key in _KEPT_ANNOTATIONS if key in noted} or None if noted else None,
         node=sys.intern(spec.node_name),
         status=status,
         raw_status=sys.intern(raw_status),
-        accelerators=asked,
+        accelerators=_shared(asked),
         share=share,
         reserves=reservation_group(metadata) if asked else None,
         claims=_claim_names(item),
         cpus=requests.get("cpu", 0),
-        memory_gib=requests.get("memory", 0) / GIB,
+        memory_gib=_shared(requests.get("memory", 0) / GIB),
         preemptible=spec.priority < 0,
         ip=state.pod_ip,
         image=main_image(spec, containers),
@@ -161,7 +170,7 @@ def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
         restarts=sum([it.restart_count for it in state.init_container_statuses + state.container_statuses]),
         exit_code=exit_code,
         failure=_failure(item, raw_status) if status == "failed" else None,
-        started_at=state.start_time,
+        started_at=_shared(state.start_time),
         finished_at=finished_at,
         demand=read_demand(spec, requests, share) if status == "queued" else None,
         hindrance=pod_hindrance(item) if status in ("queued", "starting", "running") else None,

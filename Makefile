@@ -7,10 +7,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.runs
 	$(BIN)/gpufleet --demo
 
+# More workers than cores, since many tests wait for a server or a deadline.
 test: $(VENV)/.tests
-	$(BIN)/pytest -n 2 --dist loadgroup -q
+	$(BIN)/pytest -n 5 --dist loadgroup -q
 
-# More workers than cores, since many tests wait for a fake server or a deadline.
 test-fast: $(VENV)/.tests
 	$(BIN)/pytest -n 4 --dist worksteal -q -m "not (daemon or slow or hypothesis)"
 

@@ -105,13 +105,13 @@ def test_a_rented_vm_that_has_joined_is_one_row_and_its_teardown_lists_its_pods(
 def test_an_eks_node_is_one_row_with_its_ec2_price_and_is_not_torn_down(
     cluster, namespace, add_node, aws, home, run, report
 ):
-    machine = aws.add_machine("worker", tags={"aws:eks:cluster-name": "prod", "eks:nodegroup-name": "gpus"})
+    machine = aws.add_machine("gpus-1", tags={"aws:eks:cluster-name": "prod", "eks:nodegroup-name": "gpus"})
     add_node("ip-10-0-0-7", {GPU: "8"}, H100, spec={"providerID": f"aws:///us-east-1a/{machine.id}"})
     create_pod(cluster, namespace, "tenant", pod_spec(2, nodeName="ip-10-0-0-7"))
     write_config(home, {"ec2": aws.settings, "lab": lab(cluster)})
     shown = report(lambda it: named(it, "jobs", "tenant") and named(it, "nodes", "ip-10-0-0-7"))
     (row,) = named(shown, "nodes", "ip-10-0-0-7")
-    assert (row["cost_per_hour"], row["gpus_free"], named(shown, "nodes", "worker")) == (55.04, 6, [])
+    assert (row["cost_per_hour"], row["gpus_free"], named(shown, "nodes", "gpus-1")) == (55.04, 6, [])
     for name in ("ip-10-0-0-7", f"ec2/node/{machine.id}"):
         assert "it belongs to the EKS cluster prod" in run("down", name, "--yes", expect=1).err
     assert aws.changes() == []

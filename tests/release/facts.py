@@ -23,7 +23,11 @@ def commands(run, acme, monkeypatch):
     """Each flag with its short form and choices, and each command's arguments, from --help."""
     monkeypatch.setenv("COLUMNS", "200")
     top = run("--help").out
-    names = re.findall(r"^    ([a-z][\w-]*)", top.partition("\ncommands:")[2].partition("\n\n")[0], re.M)
+    names = re.findall(
+        r"^ {2,4}([a-z][\w-]*)",
+        "".join(re.findall(r"(?s)\ncommands.*?\n\n", top.replace("\n\n", "\n\n\n"))),
+        re.M,
+    )
     for command, text in {"gpufleet": top, **{name: run(name, "--help").out for name in names}}.items():
         yield f"{command} exists"
         for spelling in re.findall(r"^  (-\S+(?: \S+)*)", text, re.M):

@@ -108,7 +108,10 @@ def test_an_sso_login_is_used_until_it_expires(aws, folders, aws_config, home, m
             "MFA code",
         ),
         ("[profile ml]\ncredential_process = sh -c 'echo locked >&2; exit 1'", "cannot be used.*locked"),
-        ("[profile ml]\naws_access_key_id = AKIAOLD\naws_secret_access_key = retired", "does not accept"),
+        (
+            "[profile ml]\naws_access_key_id = AKIAOLD\naws_secret_access_key = 0ld5ecret9Zq",
+            "does not accept",
+        ),
         ("no section", "Unable to parse"),
     ],
 )

@@ -180,7 +180,7 @@ async def saved(user):
     await user.press("ctrl+s")
     await user.sees("Name the file")
     await user.press(*"out", "enter")
-    await user.sees("Saved the task")
+    await user.until(Path("out").exists)
     return build_request(Path("out"), Overrides()).tasks[0]
 
 

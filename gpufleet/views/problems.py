@@ -30,7 +30,7 @@ def _message(problem: Problem, context: ViewContext) -> Cell:
     stale = figures.alert(context, problem.provider or "")
     message = cell(f" {problem.message}" if stale else problem.message)
     if problem.snoozed_until:
-        left = brief_duration((problem.snoozed_until - context.now).total_seconds() * 1.01)  # 3d, not 2d
+        left = brief_duration((problem.snoozed_until - context.now).total_seconds())
         by = f" by {problem.snoozed_by}" if problem.snoozed_by and context.snapshot.has_team else ""
         note = f": {problem.snooze_note}" if problem.snooze_note else ""
         return cell(f"snoozed {left}{by}{note} · {problem.message}", "muted")

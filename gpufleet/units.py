@@ -60,10 +60,10 @@ def exact_duration(seconds: float) -> str:
     return "".join(parts) or "0s"
 
 
-def dollars(amount: float | None) -> str:
-    """`$36.72`, `$1,204` or, for an unknown amount, `$?`."""
+def dollars(amount: float | None, unknown: str = "$?") -> str:
+    """`$36.72` or `$1,204`."""
     if amount is None:
-        return "$?"
+        return unknown
     return f"${amount:,.0f}" if abs(amount) >= 1000 else f"${amount:.2f}"
 
 

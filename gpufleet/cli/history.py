@@ -38,8 +38,8 @@ def _cells(entry: HistoryEntry) -> list[str]:
         entry.name,
         entry.provider,
         "?" if entry.gpus is None else describe_gpus(entry.gpus, entry.gpu_model),
-        _money(entry.price_per_hour),
-        "-" if costed_elsewhere else _money(entry.estimated_cost),
+        dollars(entry.price_per_hour, "?"),
+        "-" if costed_elsewhere else dollars(entry.estimated_cost, "?"),
         entry.outcome + cause * (entry.action == "launch") + _job_result(entry),
     ]
 
@@ -47,7 +47,3 @@ def _cells(entry: HistoryEntry) -> list[str]:
 def _job_result(entry: HistoryEntry) -> str:
     code = f", exit code {entry.exit_code}" if entry.exit_code else ""
     return f" (job {entry.job_status}{code})" if entry.job_status else ""
-
-
-def _money(amount: float | None) -> str:
-    return "?" if amount is None else dollars(amount)

@@ -186,6 +186,6 @@ def _dry_run_text(placement: Placement, data: dict[str, Any]) -> str:
 def _candidate_cells(candidate: Candidate) -> list[str]:
     offer = candidate.offer
     gpus = describe_gpus(offer.gpus * candidate.task.nodes, offer.gpu_model)
-    price = "?" if candidate.price_per_hour is None else dollars(candidate.price_per_hour)
+    price = dollars(candidate.price_per_hour, "?")
     outlook = ADDS_NODES if candidate.adds_nodes else _OUTLOOKS[candidate.outlook]
     return [offer.provider, gpus, offer.place or "-", offer.tier, price, outlook]

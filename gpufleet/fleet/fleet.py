@@ -117,7 +117,8 @@ class Fleet:
         self.list_in_turn, self.known_to_be_gone = collector.list_in_turn, collector.known_to_be_gone
         self.is_pattern, self.matching = names.is_pattern, names.matching
         self.refresh, self.focus, self.recall = collector.refresh, collector.focus, collector.recall
-        self.omit_hidden_jobs, self.list_hidden_jobs = collector.omit_hidden_jobs, collector.list_hidden_jobs
+        self.omit_hidden_jobs = collector.hidden_jobs.omit
+        self.list_hidden_jobs = collector.hidden_jobs.include
 
     # What the first frame does not need is built on first use.
     @cached_property

@@ -18,9 +18,8 @@ from gpufleet.tui.themed_app import ThemedApp
 from gpufleet.views import grouped_tab
 
 NOTICE_SECONDS = 20
-SWITCH_SECONDS = (
-    0.001  # A key passes three threads, and each would wait 5 ms for one that lists or reads a log.
-)
+# A key passes three threads, and each would wait 5 ms for one that lists or reads a log.
+SWITCH_SECONDS = 0.001
 
 
 class Fresh(Message):

@@ -1,7 +1,7 @@
 """Asks the providers, once or continuously, and merges their answers into a Snapshot."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -14,7 +14,8 @@ from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
 from gpufleet.fleet.clock import Clock
 from gpufleet.fleet.collect.duplicates import DuplicateFinder, Duplicates
-from gpufleet.fleet.collect.identity import could_hold, localised, may_be_omitted
+from gpufleet.fleet.collect.hidden_jobs import HiddenJobs
+from gpufleet.fleet.collect.identity import localised
 from gpufleet.fleet.collect.listing import Listing
 from gpufleet.fleet.collect.load import LoadMonitor
 from gpufleet.fleet.collect.merging import RowMerger
@@ -27,7 +28,7 @@ from gpufleet.fleet.problems import Analyst
 from gpufleet.fleet.problems.finding import Evidence
 from gpufleet.fleet.problems.waiting import providers_with_waits
 from gpufleet.fleet.store import StateError, Store
-from gpufleet.fleet.store.entries import Lease, Scope, Teardown
+from gpufleet.fleet.store.entries import Scope
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.fleet.store.team_entries import WATCHER_LASTS
 from gpufleet.model import Job, Node, Rows, Snapshot, Target, Watcher
@@ -38,7 +39,7 @@ from gpufleet.sdk.identity import SIMULATED_USER, own_logins
 from gpufleet.sdk.protocols import ReadsLoad, Sells
 from gpufleet.storage import Folders
 from gpufleet.tasks.policy import Policy
-from gpufleet.threads import in_parallel, spawn, supervise
+from gpufleet.threads import in_parallel, supervise
 
 SILENCE_TICK_SECONDS = 1
 ONCE_LOAD_SECONDS = 10
@@ -77,6 +78,7 @@ class Collector:
             for one in providers
         }
         self._store, self._warn, self._on_change = store, warn, on_change
+        self.hidden_jobs = HiddenJobs(self.sources.values(), store)
         self._idle_below = config.idle.load_percent
         self._shows_bundled_prices = not (simulated or limited)
         self._logins = frozenset([SIMULATED_USER]) if simulated else own_logins()
@@ -128,7 +130,7 @@ class Collector:
         with self.running.within(seconds) as deadline:
             _attempt_all((rows, prices) if offers else (rows,), sources)
         self.after_listing(load)
-        if omitting := self._omitting_too_much(sources):  # The team's store has just named such a job.
+        if omitting := self.hidden_jobs.wrongly_omitted_by(sources):  # The team's store has named a job.
             with self.running.within(seconds) as deadline:
                 _attempt_all([Source.list_hidden_jobs], omitting)
                 self.list_all(deadline, omitting)
@@ -142,17 +144,6 @@ class Collector:
             with self.running.within(ONCE_EXPLAIN_SECONDS) as deadline:
                 _attempt_all([explain], waiting)
         return self.snapshot()
-
-    def omit_hidden_jobs(self) -> None:
-        """Before anything is listed. Jobs without GPUs then need no record until `list_hidden_jobs`."""
-        for source in self.sources.values():
-            source.omits_hidden_jobs = not self._has_orders_on_jobs(source)
-
-    def list_hidden_jobs(self) -> None:
-        """It returns at once."""
-        for source in self.sources.values():
-            if source.omits_hidden_jobs:
-                spawn(source.list_hidden_jobs, f"{source.name} hidden jobs")
 
     def list_in_turn(self, seconds: float, only: Sequence[str] | None = None) -> Snapshot:
         """As `collect`, before an action: a rate limit that an earlier command used up is waited for."""
@@ -329,18 +320,6 @@ class Collector:
     def forget_departed_nodes(self) -> None:
         self._load.forget_all_but(self.latest.nodes)
 
-    def _has_orders_on_jobs(self, source: Source) -> bool:
-        ledger = self._store.journal.ledger
-        orders: list[Teardown | Lease] = [*ledger.teardowns, *ledger.leases.values()]
-        # Until its scope is known, a provider may be any order's under a new name.
-        return any(
-            source.scope is None or could_hold(it, source.scope) for it in orders if may_be_omitted(it)
-        )
-
-    def _omitting_too_much(self, sources: Iterable[Source]) -> list[Source]:
-        omitting = (it for it in sources if it.listing and it.listing.inventory.omits_hidden_jobs)
-        return list(filter(self._has_orders_on_jobs, omitting))
-
     def _rows_alone(self) -> Snapshot:
         with self._merging:
             return self._merge()[0]
@@ -423,12 +402,7 @@ class Collector:
         while self.running.wait(SILENCE_TICK_SECONDS):
             for poller in self._pollers.values():
                 poller.notice_silence()
-            # The teardown of a rented node names every job on it.
-            has_rented_nodes = any(
-                it.rented for rows in self._duplicates.find().joined.values() for it in rows
-            )
-            if has_rented_nodes or self._omitting_too_much(self.sources.values()):
-                self.list_hidden_jobs()
+            self.hidden_jobs.include_if_needed(self._duplicates.find())
 
 
 def _own_launches(ledger: Ledger) -> frozenset[str]:

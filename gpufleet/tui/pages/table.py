@@ -103,12 +103,8 @@ class TablePage(Page):
         self._table.update(context)
         columns, self._columns = self._columns, self.view.columns_for(context)
         # A filter changes which nodes and jobs are shown, but not how each looks.
-        is_same = (before.snapshot is context.snapshot, before.show_all, columns) == (
-            True,
-            context.show_all,
-            self._columns,
-        )
-        if not (is_same and isinstance(self.view.rows, TargetRows)):
+        is_same = before.snapshot is context.snapshot and before.show_all == context.show_all
+        if not (is_same and columns == self._columns and isinstance(self.view.rows, TargetRows)):
             self._cells, self._width = {}, 0
         self.cursor.follow()
         if not self.cursor.moved and (was_loading or self._still_loading()):

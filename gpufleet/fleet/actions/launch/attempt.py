@@ -82,8 +82,6 @@ class Attempt:
         intent = self._intent(request, plan)
         if intent.carries_lease:
             plan = msgspec.structs.replace(plan, lease_note=machine_note(intent.lease_on(""), self.id))
-        if request.max_price is not None:
-            plan = msgspec.structs.replace(plan, max_price=request.max_price / plan.task.nodes)
         self._journal.begin_launch(intent, check)  # If this fails, nothing is sent.
         try:
             self._announce(plan)

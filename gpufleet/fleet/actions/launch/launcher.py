@@ -228,6 +228,7 @@ class Launcher:
         plan = msgspec.structs.replace(
             plan,
             excluded_nodes=self._collector.excluded_nodes(source.name),
+            max_price=request.max_price and request.max_price / plan.task.nodes,
             price_ceiling=ceiling and ceiling / plan.task.nodes,
         )
         progress(f"Launching {plan.task.name}: {describe_candidate(candidate)}")

@@ -28,7 +28,7 @@ class Parking:
 
 
 def _is_plain(member: Member) -> bool:
-    if not isinstance(member, Pod) or member.accelerators or member.claims or member.share or member.lease:
+    if not isinstance(member, Pod) or member.uses_gpus or member.lease:
         return False
     is_uniform = member.controller is None or member.controller.kind in _UNIFORM_KINDS
     return is_uniform and _KEEPING_LABELS.isdisjoint(member.labels)

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from encodings import utf_8
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from textual import events
@@ -28,7 +29,8 @@ from gpufleet.threads import spawn
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.5
+RESTORE_SECONDS = 0.1
 CLEAN_UP_SECONDS = 0.6
 GRACEFUL_EXIT_SECONDS = 3
 _KEYBOARD, _DISPLAY = 0, 2  # Textual draws on standard error.
@@ -68,15 +70,14 @@ class _Watchdog:
         self._app = app
         self._clean_up = clean_up
         self._stopped = threading.Event()
-        self._hung_up = False
-        self._exit_signal: int | None = None
+        self._signals: SimpleQueue[int] = SimpleQueue()  # Unlike an event, it is safe in a signal handler.
         self._settings = termios.tcgetattr(_KEYBOARD) if os.isatty(_KEYBOARD) else None
 
     def hang_up(self, number: int, frame: object) -> None:
-        self._hung_up = True
+        self._signals.put(number)
 
     def ask_to_exit(self, number: int, frame: object) -> None:
-        self._exit_signal = number
+        self._signals.put(number)
         with suppress(RuntimeError):  # The app is not running yet.
             asyncio.get_running_loop().call_soon_threadsafe(self._app.exit, None, 128 + number)
 
@@ -84,18 +85,22 @@ class _Watchdog:
         self._stopped.set()
 
     def watch(self) -> None:
+        number = self._next_signal()
+        if not self._stopped.wait(0 if number == signal.SIGHUP else GRACEFUL_EXIT_SECONDS):
+            self._end(number)
+
+    def _next_signal(self) -> int:
         # Polled, because macOS cannot wait for a hang-up on a terminal.
-        while not self._stopped.wait(POLL_SECONDS):
-            if self._hung_up or not os.isatty(_KEYBOARD):
-                self._end(signal.SIGHUP)
-            if self._exit_signal and not self._stopped.wait(GRACEFUL_EXIT_SECONDS):
-                self._end(self._exit_signal)
+        while os.isatty(_KEYBOARD) and not self._stopped.is_set():
+            with suppress(Empty):
+                return self._signals.get(timeout=POLL_SECONDS)
+        return signal.SIGHUP
 
     def _end(self, number: int) -> NoReturn:
         # Either step could block, so each gets a thread.
         restoring = spawn(self._restore_terminal, "restore")
         spawn(self._clean_up, "clean-up").join(CLEAN_UP_SECONDS)
-        restoring.join(POLL_SECONDS)
+        restoring.join(RESTORE_SECONDS)
         if os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGHUP)  # The group is ours alone, and may hold an open shell.
         os._exit(128 + number)

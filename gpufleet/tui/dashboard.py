@@ -1,7 +1,8 @@
 """The main screen: it turns keys and clicks into commands, and draws the header, the page and the footer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from textual import events
@@ -20,7 +21,7 @@ from gpufleet.tui.canvas import Canvas, Line
 from gpufleet.tui.choices import Choice, footer_line
 from gpufleet.tui.forwards import PortForwards
 from gpufleet.tui.header import header_lines
-from gpufleet.tui.keys import SECTIONS, WHEEL_ROWS, Keymap, key_of
+from gpufleet.tui.keys import WHEEL_ROWS, Keymap, key_of
 from gpufleet.tui.navigation import Navigator
 from gpufleet.tui.pages.help import HelpPage
 from gpufleet.tui.pages.page import ProvidersPage
@@ -140,7 +141,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
 
     def _footer_line(self, width: int) -> Line:
         """It is the same for most rows, so moving the cursor seldom builds another."""
-        labelled = [it for it in self._choices().values() if it.label]
+        labelled = [it for it in self._choices(self._particular(), self._general()) if it.label]
         if self._footer[0] != (key := (width, [(it.name, it.label, it.foremost) for it in labelled])):
             self._footer = key, footer_line(labelled, self._keymap, width)
         return self._footer[1]
@@ -163,7 +164,7 @@ class Dashboard(Screen[None], inherit_bindings=False):
         self._refusal = ""
         if command not in TABS:
             self.navigator.await_launch(None)  # The user has moved on, so the selection must stay put.
-        if command and (choice := self._choices().get(command)):
+        if command and (choice := self._choice_for(command)):
             choice.run()
         elif command:
             self._refusal = why_not(command, self.navigator.page, self._fleet, self._keymap)
@@ -184,18 +185,24 @@ class Dashboard(Screen[None], inherit_bindings=False):
                 self._refusal = str(error)
             self.draw()
 
-    def _choices(self) -> dict[str, Choice]:
-        """By command. Where several could answer to one, the first does."""
-        choices: dict[str, Choice] = {}
-        for choice in (
-            *self._going_back(),
-            *self._row_commands.choices(),
-            *self._finding(),
-            *self._general(),
-        ):
-            if choice.name in self._keymap.allowed:
-                choices.setdefault(choice.name, choice)
-        return choices
+    def _choices(self, *groups: Iterable[Choice]) -> Iterator[Choice]:
+        """Where several could answer to one command, the first does."""
+        unanswered = set(self._keymap.allowed)
+        for choice in chain(*groups):
+            if choice.name in unanswered:
+                unanswered.remove(choice.name)
+                yield choice
+
+    def _choice_for(self, command: str) -> Choice | None:
+        """The most frequent keys are found before anything is asked about the selected row."""
+        choices = self._choices(self._moving(), self._tabs(), self._general(), self._particular())
+        return next((it for it in choices if it.name == command), None)
+
+    def _particular(self) -> Iterator[Choice]:
+        """To this page and row."""
+        yield from self._going_back()
+        yield from self._row_commands.choices()
+        yield from self._finding()
 
     def _going_back(self) -> Iterator[Choice]:
         navigator, page = self.navigator, self.navigator.page
@@ -222,16 +229,20 @@ class Dashboard(Screen[None], inherit_bindings=False):
             yield Choice("sort-reverse", page.reverse_sort)
             yield Choice("all", self._toggle_all)
 
-    def _general(self) -> Iterator[Choice]:
+    def _tabs(self) -> Iterator[Choice]:
+        return (Choice(tab, partial(self.navigator.open_tab, tab)) for tab in TABS)
+
+    def _moving(self) -> Iterator[Choice]:
         navigator, page = self.navigator, self.navigator.page
-        for tab in TABS:
-            yield Choice(tab, partial(navigator.open_tab, tab))
         for name, rows in (("down", 1), ("page-down", page.page_rows), ("bottom", TO_THE_END)):
             yield Choice(name, partial(page.move, rows))
         for name, rows in (("up", 1), ("page-up", page.page_rows), ("top", TO_THE_END)):
             yield Choice(name, partial(page.move, -rows))
         yield Choice("next-view", partial(navigator.step_tab, 1))
         yield Choice("previous-view", partial(navigator.step_tab, -1))
+
+    def _general(self) -> Iterator[Choice]:
+        navigator = self.navigator
         yield Choice("providers", lambda: self._toggle(ProvidersPage(navigator.context)))
         if next_to_show(self.app):
             yield Choice("show-launch", partial(show_next, self.app))
@@ -250,8 +261,8 @@ class Dashboard(Screen[None], inherit_bindings=False):
     def _open_palette(self) -> None:
         from gpufleet.tui.prompt import PalettePrompt
 
-        left_out = {"palette", "next-view", "previous-view", *(command.name for command in SECTIONS["Move"])}
-        choices = [it for it in self._choices().values() if it.name not in left_out]
+        found = self._choices(self._particular(), self._tabs(), self._general())
+        choices = [it for it in found if it.name not in ("palette", "open", "back")]
         self._prompt = PalettePrompt(choices, self._keymap, self._run, self._follow)
         self._prompts.mount(self._prompt)
 

@@ -7,6 +7,7 @@ only what lies after that and after its own last round, so no time is counted tw
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -71,7 +72,7 @@ class Round:
             key = self._keys[row.id] = f"{key} {row.key}" if key in self._listed else key
             self._rows.setdefault(row.provider, {})[key] = row
             self._listed.add(key)
-        self._tally, self._unkept_labels = usage.Tally(), too_varied(snapshot.shown_jobs)
+        self._tally = usage.Tally()
         self._events: list[Filed] = []
         self._changed: list[tuple[object, ...]] = []
         self._renewed: list[tuple[object, ...]] = []
@@ -90,8 +91,10 @@ class Round:
                 continue  # Another recorder sees more of it.
             if row.status == "unknown" and row.raw_status is None and not listing.find(row.id):
                 continue  # Only the journal has it.
-            counted = self._count(row, listing.scope.namespace, self._uncounted_from(key, since))
-            if seen and since == self._now:  # A first round counts nothing, so another recorder still may.
+            counted = self._uncounted_from(key, since)
+            if since != self._now:
+                counted = self._count(row, listing.scope.namespace, counted)
+            elif seen:  # A first round counts nothing, so another recorder still may.
                 counted = min(counted, seen.counted)
             state = state_of(row) if is_news or not seen else seen.state
             if seen and seen.state == state:
@@ -118,6 +121,10 @@ class Round:
         self._sql.run_each(renew, self._renewed)
         self._tally.write(self._sql)
         events.add(self._sql, self._events)
+
+    @cached_property
+    def _unkept_labels(self) -> set[str]:
+        return too_varied(self._snapshot.shown_jobs)
 
     def _is_news(self, as_of: float, recorded_as_of: float) -> bool:
         """Another recorder may have had a later listing."""

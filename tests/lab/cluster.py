@@ -184,10 +184,14 @@ class Cluster:
         self.api.create(DEFINITIONS, {"metadata": {"name": f"{plural}.{group}"}, "spec": spec})
         try:
             wait_for(lambda: self.api.exists(f"/apis/{api_version}/{plural}"), "the new kind")
+            wait_for(lambda: api_version in self._served_versions(), "discovery to list the new kind")
             yield
         finally:
             self.api.delete(path := f"{DEFINITIONS}/{plural}.{group}")
             wait_for(lambda: not self.api.exists(path), "the kind to go")
+
+    def _served_versions(self):
+        return {it["groupVersion"] for group in self.api.get("/apis")["groups"] for it in group["versions"]}
 
     def remove_pods(self, path, **selectors):
         """Returns once no pod is listed there. The real kubelet gets to stop its own, freeing their GPUs."""

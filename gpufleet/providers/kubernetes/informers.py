@@ -2,14 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Literal
+
+import msgspec
 
 from gpufleet.providers.kubernetes import kinds
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.api.reflector import Delta, Reflector
-from gpufleet.providers.kubernetes.kinds import Collection, api_path, find_plural
+from gpufleet.providers.kubernetes.kinds import Collection, api_path, find_plural, served_versions
 from gpufleet.providers.kubernetes.objects import Object
 from gpufleet.sdk import Deadline
 from gpufleet.sdk.threads import spawn
@@ -21,8 +23,7 @@ _ESSENTIAL = (kinds.NODES, kinds.PODS)
 Mode = Literal["listed", "consistent", "watched"]
 
 
-@dataclass
-class Informer:
+class Informer(msgspec.Struct):
     """One collection, in one namespace or in all."""
 
     collection: Collection
@@ -30,7 +31,7 @@ class Informer:
     loading: bool = True
     refusal: ApiError | None = None
     skipped: int = 0  # items that could not be decoded
-    parts: list["Informer"] = field(default_factory=list)  # the namespaces that are read in its place
+    parts: list["Informer"] = []  # the namespaces that are read in its place
 
     @property
     def forbidden(self) -> bool:
@@ -39,7 +40,7 @@ class Informer:
 
 @dataclass
 class Informers:
-    """All of its state, and every call of `on_change`, is under `lock`."""
+    """The informers' state, and every call of `on_change`, is under `lock`."""
 
     client: Client
     namespaces: Sequence[str]
@@ -54,6 +55,8 @@ class Informers:
         self.changed = threading.Event()
         self.settled = threading.Event()  # nothing is loading, or something has failed
         self.failure: Exception | None = None
+        self._discovering = threading.Lock()
+        self._served: frozenset[str] | None = None
 
     def want(self, collection: Collection) -> None:
         if collection not in self.by_collection:
@@ -87,9 +90,9 @@ class Informers:
 
     def _read(self, informer: Informer) -> ApiError | None:
         """Returns why the listing was refused, if it was. A later failure means a stale copy, and raises."""
-        kind, versions, item_type, plural, _, selector = informer.collection
-        refusal = None
-        for version in versions:
+        kind, _, item_type, plural, _, selector = informer.collection
+        refusal = ApiError(HTTPStatus.NOT_FOUND, "NotFound", f"The cluster has no {kind}")
+        for version in self._versions_of(informer.collection):
             begun = False
             try:
                 plural = plural or find_plural(self.client, version, kind, self.deadline)
@@ -107,6 +110,15 @@ class Informers:
                 if not error.not_found:
                     break
         return refusal
+
+    def _versions_of(self, collection: Collection) -> Sequence[str]:
+        """One request rules out the add-ons, where trying each of their versions would take eight."""
+        if collection not in kinds.ADD_ONS:
+            return collection.versions
+        with self._discovering:
+            if self._served is None:
+                self._served = served_versions(self.client, self.deadline)
+        return [it for it in collection.versions if it in self._served or not self._served]
 
     def _deltas(self, reflector: Reflector[Object]) -> Iterator[Delta[Object]]:
         if self.mode == "watched":
@@ -140,3 +152,5 @@ class Informers:
         self.changed.set()
         if self.failure or not self.loading:
             self.settled.set()
+        else:
+            self.settled.clear()

@@ -56,6 +56,8 @@ ALWAYS_READ = (NODES, PODS, JOBS, SLICES, QUOTAS, *EXTRAS)
 # Rows do not wait long for these: events can be slow to list, and so can a kind whose webhook is down.
 OPTIONAL = (FAILED_CREATES, SCALING_EVENTS, *EXTRAS)
 
+ADD_ONS = (KUEUE_WORKLOADS, CLUSTER_QUEUES, LOCAL_QUEUES, NODE_POOLS)  # which most clusters lack
+
 _BUILT_IN_VERSIONS = ("v1", "apps/v1", "batch/v1")
 
 
@@ -66,6 +68,18 @@ class _Resource(Named, frozen=True):
 
 class _ResourceList(Fields, frozen=True):
     resources: tuple[_Resource, ...] = ()
+
+
+class _GroupVersion(Fields, frozen=True):
+    group_version: str = ""
+
+
+class _Group(Fields, frozen=True):
+    versions: tuple[_GroupVersion, ...] = ()
+
+
+class _GroupList(Fields, frozen=True):
+    groups: tuple[_Group, ...] = ()
 
 
 def owners(api_version: str, kind: str) -> Collection:
@@ -80,6 +94,15 @@ def api_path(api_version: str, plural: str = "", namespace: str | None = None, n
     root = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
     parts = ("namespaces" if namespace else "", namespace, plural, name)
     return "/".join([root, *(quote(part, safe="") for part in parts if part)])
+
+
+def served_versions(client: Client, deadline: Deadline) -> frozenset[str]:
+    """Such as `apps/v1`. Empty if the server does not tell."""
+    try:
+        groups = client.get("/apis", _GroupList, deadline).groups
+    except ApiError:
+        return frozenset()
+    return frozenset(version.group_version for group in groups for version in group.versions)
 
 
 def find_plural(client: Client, api_version: str, kind: str, deadline: Deadline) -> str:

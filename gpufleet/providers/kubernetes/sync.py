@@ -121,20 +121,21 @@ class ClusterSync:
                     reported = coverage
                 if isinstance(report, Changes) or report.nodes or report.jobs or not loading:
                     yield report
-                    self._deadline.wait(began + COALESCE_SECONDS - time.monotonic())
                     if loading:  # Each report is whole, so at a fixed rate their cost would be quadratic.
                         pause = min((began - started) / 2, LONGEST_LOADING_PAUSE_SECONDS, timeout / 2)
-                        self._wait_while_loading(until=began + pause)
+                        self._wait_while_loading(until=began + max(COALESCE_SECONDS, pause))
+                    else:
+                        self._deadline.wait(began + COALESCE_SECONDS - time.monotonic())
                 heard = informers.changed.wait(self._deadline.remaining(timeout if loading else heartbeat))
                 if loading and not heard and not self._deadline.ended:
                     raise TimedOut(f"Timed out after {timeout:g}s waiting for {self._server}")
 
     def _wait_while_loading(self, *, until: float) -> None:
-        while time.monotonic() < until and not self._deadline.ended:
+        while (left := until - time.monotonic()) > 0 and not self._deadline.ended:
             with self._informers.lock:
                 if self._informers.failure or not self._informers.rows_are_loading:
                     return
-            self._deadline.wait(LOADING_STEP_SECONDS)
+            self._informers.settled.wait(min(left, LOADING_STEP_SECONDS))
 
     @property
     def _pods_listed(self) -> bool:

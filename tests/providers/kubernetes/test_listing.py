@@ -10,6 +10,7 @@ from gpufleet.errors import Cancelled, ProviderError, TimedOut
 from gpufleet.model import Changes
 from gpufleet.providers.kubernetes import sync
 from gpufleet.providers.kubernetes.api import reflector
+from gpufleet.providers.kubernetes.api.client import ApiError, Client
 from gpufleet.providers.kubernetes.kinds import api_path
 from gpufleet.tasks.fit import fits_now
 from tests.lab.cluster import rule
@@ -59,6 +60,30 @@ def test_the_real_scheduler_claims_a_dra_device(cluster, namespace, add_node, op
     without_dra = open_kubernetes(kubeconfig=cluster.add_user(rules=[rule("list", "nodes pods")]))
     assert listed_node(without_dra, "dra").cards is None
     assert "ResourceSlices cannot be listed" in without_dra.inventory(soon()).partial
+
+
+@pytest.mark.parametrize("discovery", ["works", "is refused"])
+def test_add_ons_are_asked_for_only_where_discovery_does_not_rule_them_out(
+    add_kind, open_kubernetes, monkeypatch, discovery
+):
+    add_kind("kueue.x-k8s.io/v1beta1", "ClusterQueue", "Cluster")
+    asked, stream, get = [], Client.stream, Client.get
+
+    def recording(client, path, *more, **options):
+        asked.append(path)
+        return stream(client, path, *more, **options)
+
+    def refusing(client, path, *more, **options):
+        if path == "/apis":
+            raise ApiError(403, "Forbidden", "forbidden")
+        return get(client, path, *more, **options)
+
+    monkeypatch.setattr(Client, "stream", recording)
+    if discovery == "is refused":
+        monkeypatch.setattr(Client, "get", refusing)
+    assert open_kubernetes().inventory(soon()).partial is None
+    assert "/apis/kueue.x-k8s.io/v1beta1/clusterqueues" in asked
+    assert ("/apis/karpenter.sh/v1beta1/nodepools" in asked) == (discovery == "is refused")
 
 
 def test_a_namespace_only_user_gets_jobs_and_quota(cluster, namespace, open_kubernetes):

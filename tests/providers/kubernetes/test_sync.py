@@ -107,6 +107,23 @@ def test_a_change_is_reported_alone_and_quiet_is_an_empty_change(watch):
     assert [one.used for one in next(cluster.reports).quotas] == [3]
 
 
+def test_the_last_of_the_first_listing_is_reported_without_a_pause(watch, monkeypatch):
+    cluster, _ = watch(node("a"))
+    monkeypatch.setattr(sync, "COALESCE_SECONDS", 3600)
+
+    def start(owner, collection, namespace):
+        informer = cluster.start(owner, collection, namespace)
+        informer.loading = collection == kinds.PODS
+        return informer
+
+    monkeypatch.setattr(informers.Informers, "_start", start)
+    with closing(cluster.provider.watch(Deadline(30))) as reports:
+        assert next(reports).loading
+        cluster.put(pod("last", on="a"))
+        whole = next(reports)
+    assert (whole.loading, [job.name for job in whole.jobs]) == (False, ["last"])
+
+
 def test_a_whole_inventory_comes_again_when_partial_changes(watch):
     cluster, first = watch(node("a"), forbidden=[kinds.SLICES])
     assert first.partial is None

@@ -1,18 +1,20 @@
 """From entry points and the config to the providers that this run uses."""
 
-import importlib
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NoReturn, TypeVar
+from pkgutil import resolve_name
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpufleet.config import Config, ProviderEntry
 from gpufleet.deadline import Deadline
 from gpufleet.documents import convert, nearest
 from gpufleet.errors import FleetError, ProviderError, UsageError, explain
+from gpufleet.installation import remembered
 from gpufleet.sdk.actions import BUILT_IN, ActionSpec
 from gpufleet.sdk.plugin import Plugin, Search, Settings
 from gpufleet.sdk.protocols import Provider
@@ -28,8 +30,7 @@ R = TypeVar("R")
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(Struct, frozen=True):
     """What the command line says of which providers to use."""
 
     simulated: bool = False
@@ -38,8 +39,7 @@ class Selection:
     names: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Chosen:
+class Chosen(Struct, frozen=True):
     """A provider that is configured or discovered, but not yet imported."""
 
     name: str
@@ -49,11 +49,29 @@ class Chosen:
     build: Callable[[Folders], Provider[Any]]
 
 
+class _EntryPoint(NamedTuple):
+    name: str
+    value: str  # `module:attribute`
+    package: str
+
+
+def _entry_points() -> list[_EntryPoint]:
+    from importlib.metadata import entry_points
+
+    return [
+        # A value may have spaces, and extras in brackets.
+        _EntryPoint(it.name, "".join(it.value.partition("[")[0].split()), (it.dist and it.dist.name) or "")
+        for it in entry_points(group=ENTRY_POINT_GROUP)
+    ]
+
+
 class Plugins:
     """The installed provider types, each loaded when first asked for."""
 
-    def __init__(self) -> None:
-        self._entry_points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    def __init__(self, *, cached: bool = False) -> None:
+        fields = len(_EntryPoint._fields)
+        rows = remembered("plugins", _entry_points, fields=fields) if cached else _entry_points()
+        self._entry_points = {point.name.lower(): point for point in map(_EntryPoint._make, rows)}
         self._loaded: dict[str, Plugin[Any] | FleetError] = {}
 
     @property
@@ -108,10 +126,10 @@ def propose_providers(plugins: Plugins, chosen: Sequence[Chosen]) -> list[Chosen
     return [one for one in proposed if (one.type, one.settings) not in in_use]
 
 
-def _load(point: EntryPoint) -> Plugin[Any] | FleetError:
-    fix = f"Update or uninstall {point.dist.name if point.dist else 'its package'}."
+def _load(point: _EntryPoint) -> Plugin[Any] | FleetError:
+    fix = f"Update or uninstall {point.package or 'its package'}."
     try:
-        loaded = _unless_hung(point.load)
+        loaded = _unless_hung(lambda: resolve_name(point.value))
         _check_actions(loaded.actions if isinstance(loaded, Plugin) else ())
     except (Exception, SystemExit) as error:
         return _fault(point.name, "load", error, fix)
@@ -223,8 +241,7 @@ def _broken(name: str, type_name: str, error: FleetError) -> Chosen:
 
 
 def _build(plugin: Plugin[Any], name: str, settings: Settings, folders: Folders) -> Provider[Any]:
-    module, _, class_name = plugin.provider.partition(":")
-    provider: Provider[Any] = getattr(importlib.import_module(module), class_name)(name, settings, folders)
+    provider: Provider[Any] = resolve_name(plugin.provider)(name, settings, folders)
     return provider
 
 

@@ -1,11 +1,8 @@
 """The subcommands of declared actions. It imports the rest of gpufleet late, for a quick `--help`."""
 
-import os
-import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpufleet import __version__
+from gpufleet.installation import remembered
 
 if TYPE_CHECKING:
     from gpufleet.sdk.actions import ActionSpec
@@ -35,21 +32,5 @@ def _flags(spec: "ActionSpec") -> str:
 
 def cached_action_commands() -> list[ActionCommand]:
     """Loading every plugin would triple the time of `--help`, so it is done once after each installation."""
-    stamp = f"{__version__} flags"
-    for folder in sys.path:
-        with suppress(OSError):
-            stamp += f" {os.stat(folder).st_mtime_ns}"  # noqa: PTH116 (pathlib is slow to import)
-    cache = os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser("~/.cache")  # noqa: PTH111
-    path = f"{cache}/gpufleet/commands"
-    with suppress(OSError, ValueError, TypeError), open(path, encoding="utf-8") as file:  # noqa: PTH123
-        stored, *lines = file.read().splitlines()
-        if stored == stamp:
-            return [ActionCommand(*line.split(" ", 3)) for line in lines]
-    from pathlib import Path
-
-    from gpufleet.storage import write_private_file
-
-    commands = action_commands(of_plugins=True)
-    with suppress(OSError):
-        write_private_file(Path(path), "\n".join([stamp, *map(" ".join, commands)]).encode())
-    return commands
+    rows = remembered("commands", lambda: action_commands(of_plugins=True), fields=len(ActionCommand._fields))
+    return [ActionCommand(*row) for row in rows]

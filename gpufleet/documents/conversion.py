@@ -1,6 +1,5 @@
 """`Located` trees to typed values."""
 
-import difflib
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
@@ -69,7 +68,9 @@ def unknown_key(entry: Located, known: Collection[str]) -> UsageError:
 def nearest(word: str, known: Collection[str]) -> str | None:
     """The one of `known` that `word` could be a typo for."""
     by_lower_case = {name.lower(): name for name in known}
-    matches = difflib.get_close_matches(word.lower()[:100], by_lower_case, n=1)
+    from difflib import get_close_matches
+
+    matches = get_close_matches(word.lower()[:100], by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
 
 

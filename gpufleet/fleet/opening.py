@@ -1,8 +1,9 @@
 """From the command line's global options to a Fleet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from gpufleet.config import Config, load_config
 from gpufleet.errors import UsageError
@@ -12,8 +13,7 @@ from gpufleet.plugins import Plugins, Selection, choose_providers
 from gpufleet.storage import Folders
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(msgspec.Struct, frozen=True, kw_only=True):
     demo: bool = False
     config: Path | None = None
     contexts: Sequence[str] = ()
@@ -27,7 +27,7 @@ def open_fleet(options: Options, clock: Clock = system_clock) -> Fleet:
     if options.demo and (options.contexts or options.all_contexts):
         raise UsageError("--demo reads no kube context", "Choose among its providers with --provider.")
     config = Config() if options.demo else load_config(options.config)
-    plugins = Plugins()
+    plugins = Plugins(cached=not options.demo)  # The demo writes only in its own folders.
     selection = Selection(options.demo, options.contexts, options.all_contexts, options.providers)
     return Fleet(
         choose_providers(plugins, config, selection),

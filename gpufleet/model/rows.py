@@ -62,7 +62,7 @@ class Rows(Sequence[RowT]):
             for key, (version, _) in list(self._latest.items()):
                 if version._base is not self._base:  # Nobody follows it any more, and it holds old rows.
                     self._latest.pop(key, None)
-        if self:
+        if len(changes) <= len(self):  # A longer list would take more memory than it saves time.
             rows._step = self._token, changes
         return rows
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from statistics import fmean
 
 from gpufleet.sdk.gpu_samples import FAULT, Metric, Sample
 
@@ -57,7 +56,7 @@ def _translated(samples: Sequence[Sample], labels: Mapping[str, str]) -> Iterato
         values[next(name for name in AMD_METRICS if sample.metric.endswith(name))].append(sample.value)
     found: dict[str, float] = {}
     if dies := values.get(_LOAD_OF_A_DIE):
-        values.setdefault(_LOAD, [fmean(dies)])
+        values.setdefault(_LOAD, [sum(dies) / len(dies)])
     for name, metric in _AS_THEY_ARE.items():
         if name in values:
             found[metric] = max(*values[name], found.get(metric, 0))

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -206,6 +205,8 @@ def _run_hook(name: str, task: Task) -> Task:
 
 
 def load_hook(name: str) -> Callable[[Task], object]:
+    from importlib.metadata import entry_points  # It is slow to import, and few have hooks.
+
     installed = entry_points(group=HOOKS_GROUP)
     if name not in installed.names:
         raise HookFailed(

@@ -1,8 +1,9 @@
 """A command that applies now. The keys, the footer and the palette all work from one list of these."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpufleet.model import Problem, Remedy
 from gpufleet.sdk.actions import TEARDOWN, ActionSpec

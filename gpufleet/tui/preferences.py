@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
 
@@ -13,8 +12,7 @@ FILE_NAME = "dashboard.json"
 MAX_BYTES = 64 * 1024
 
 
-@dataclass(frozen=True, kw_only=True)
-class DisplayOptions:
+class DisplayOptions(msgspec.Struct, frozen=True, kw_only=True):
     ascii: bool = False
     mouse: bool = True
     show_all: bool = False

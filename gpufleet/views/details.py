@@ -1,10 +1,11 @@
 """Everything about one node, job, offer, problem or provider. Unlike in a table, no text is cut."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpufleet.model import (
     Condition,

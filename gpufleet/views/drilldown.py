@@ -4,9 +4,10 @@ A new view's records need no case here: they may have a `name`, a `subject` (an 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpufleet.model import Job, Node, Offer, Problem, Target, TimelineEvent
 from gpufleet.text import plain_name

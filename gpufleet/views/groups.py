@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import astuple
 
 from gpufleet.model import Job, Node, Rows, UsageGroup
 from gpufleet.model.past import LABEL_KEY, NOT_HELD, UNNAMED, UNREADABLE
@@ -20,8 +22,7 @@ BY_HARDWARE = ("provider", "model")  # The other keys go by who holds the cards.
 DECIMALS = 6  # Sums are added to and taken from for hours, which leaves tiny errors.
 
 
-@dataclass
-class _Sums:
+class _Sums(msgspec.Struct):
     gpus: float = 0
     used: float = 0
     unpriced: float = 0
@@ -185,7 +186,7 @@ def groups_of(context: ViewContext, key: str) -> list[Group]:
     def update(sums: _ByName, difference: Difference) -> _ByName:
         for sign, parts in ((-1, _sums(key, *difference)), (1, _sums(key, context, difference.ids))):
             for name, part in parts.items():
-                pairs = zip(vars(sums.pop(name, _Sums())).values(), vars(part).values(), strict=True)
+                pairs = zip(astuple(sums.pop(name, _Sums())), astuple(part), strict=True)
                 amounts = [before + sign * change for before, change in pairs]
                 if any(round(amount, DECIMALS) for amount in amounts):
                     sums[name] = _Sums(*amounts)
@@ -195,7 +196,7 @@ def groups_of(context: ViewContext, key: str) -> list[Group]:
     total = round(sum(group.cost for group in sums.values()), DECIMALS)
     groups = []
     for name, exact in sums.items():
-        it = _Sums(*(abs(round(amount, DECIMALS)) for amount in vars(exact).values()))  # never -0.0
+        it = _Sums(*(abs(round(amount, DECIMALS)) for amount in astuple(exact)))  # never -0.0
         if it.gpus or it.jobs or it.cost:
             counts, cost = (it.gpus, it.used, it.unpriced, it.queued, it.jobs), it.cost if it.prices else None
             load = abs(round(exact.total_load / exact.measured, DECIMALS)) if it.measured else None

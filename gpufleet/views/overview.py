@@ -1,9 +1,11 @@
 """The Overview: what is free by model, where the money goes, and the worst problems."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from gpufleet.fleet.problems import KINDS
 from gpufleet.model import Node
@@ -25,10 +27,9 @@ SPEND_GAP = 3
 PRINTED_WIDTH, PRINTED_SPENDERS, PRINTED_PROBLEMS = 80, 10, 10
 
 
-@dataclass
-class Capacity:
+class Capacity(msgspec.Struct):
     model: str | None
-    cards: dict[str, int] = field(default_factory=lambda: dict.fromkeys(figures.CARD_STATES, 0))
+    cards: dict[str, int] = msgspec.field(default_factory=lambda: dict.fromkeys(figures.CARD_STATES, 0))
     fits: int | None = None  # None where every such card is in a rented machine
 
     @property

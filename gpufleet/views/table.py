@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from gpufleet.model import Rows, Target
 from gpufleet.model.record import per_record
@@ -37,8 +37,7 @@ class Sort(NamedTuple):
     descending: bool = False
 
 
-@dataclass(frozen=True)
-class Column(Generic[RecordT]):
+class Column(msgspec.Struct, Generic[RecordT], frozen=True):
     title: str
     cell: Callable[[RecordT, ViewContext], Cell]
     key: Getter[RecordT] | None = None  # for sorting; None is unknown. It must not depend on the time.
@@ -50,8 +49,7 @@ class Column(Generic[RecordT]):
     wanted: Callable[[ViewContext], bool] | None = None  # False where it would be empty in every row
 
 
-@dataclass(frozen=True)
-class TargetRows:
+class TargetRows(msgspec.Struct, frozen=True):
     """Rows that each come from one node or job, so that a table redoes only those that changed.
 
     Each row needs a unique `order` and its `target`, and may depend on what `ViewContext.since` covers.
@@ -67,13 +65,12 @@ class TargetRows:
         return self.rows_of(among(self.targets(context), ids), context)
 
 
-@dataclass(frozen=True)
-class Export(Generic[RecordT]):
+class Export(msgspec.Struct, Generic[RecordT], frozen=True):
     """A list in `--format json` and `csv`. Keys may be added at the end, and never changed."""
 
     list_name: str
     keys: str  # separated by spaces; each is the record's attribute of that name, unless it is in `derived`
-    derived: Mapping[str, Getter[RecordT]] = field(default_factory=dict)
+    derived: Mapping[str, Getter[RecordT]] = {}
 
 
 class Gauge(NamedTuple):
@@ -84,8 +81,7 @@ class Gauge(NamedTuple):
     samples: Iterable[tuple[Mapping[str, str | None], float | None]]  # labels and value; None is left out
 
 
-@dataclass(frozen=True, kw_only=True)
-class View(Generic[RecordT]):
+class View(msgspec.Struct, Generic[RecordT], frozen=True, kw_only=True):
     name: str = ""  # its sort is remembered under this; by default, the name that it is registered with
     title: str = ""  # likewise
     columns: Sequence[Column[RecordT]]

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import msgspec
 
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError, NoCapacity, Rejected, TimedOut, Uncertain, UsageError, explain
@@ -30,8 +31,7 @@ class Particulars(NamedTuple):
 NO_PARTICULARS = Particulars()
 
 
-@dataclass(eq=False)
-class Operation:
+class Operation(msgspec.Struct, eq=False):
     """Only its queue changes it."""
 
     spec: ActionSpec
@@ -46,10 +46,10 @@ class Operation:
     why: str = ""  # where the user did not order it just now
     before_sending: Callable[[Deadline], None] = lambda deadline: None
     on_end: Callable[[Outcome], None] = lambda outcome: None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = []
     gone: str = ""  # how to say that it is
-    outcome: Future[Outcome] = field(default_factory=Future)
-    submitted_at: float = field(default_factory=time.monotonic)
+    outcome: Future[Outcome] = msgspec.field(default_factory=Future)
+    submitted_at: float = msgspec.field(default_factory=time.monotonic)
     due: bool = True  # a request is to be sent
     asked: bool = False  # one may have arrived
     accepted: bool = False  # the provider has taken one

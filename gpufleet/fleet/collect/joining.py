@@ -1,7 +1,6 @@
 """One row for a machine that providers of different kinds list."""
 
 from collections.abc import Sequence
-from statistics import mean
 from typing import Any
 
 from msgspec.structs import replace
@@ -56,7 +55,8 @@ def _with_load(cards: Sequence[Gpu], measured: Sequence[Gpu]) -> tuple[Gpu, ...]
     if len({card.jobs for card in held}) > 1:
         columns = {name: [it[name] for it in figures[: len(held)]] for name in _MEASURED}
         shared = {
-            name: None if None in values else round(mean(values), 1) for name, values in columns.items()
+            name: None if None in values else round(sum(values) / len(values), 1)
+            for name, values in columns.items()
         }
         figures[: len(held)] = [shared] * len(held)
     by_index = {card.index: replace(card, **it) for card, it in zip(held_first, figures, strict=True)}

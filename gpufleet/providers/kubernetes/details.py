@@ -154,14 +154,14 @@ def _node_facts(node: Node) -> Iterator[tuple[str, str | None]]:
 
 def _job_facts(job: Job) -> Iterator[tuple[str, str | None]]:
     workload: Workload = job.handle
-    root, root_object, pods, batch_jobs = workload
+    root, root_object, pods = workload.root, workload.root_object, workload.pods
     manager = root_object.controller if root_object else None
     verdicts = (pod.hindrance.message for pod in pods if pod.hindrance and pod.hindrance.kind == "placement")
     yield "Scheduler", next(verdicts, None)
     yield "API", root.reference.api_version if root.reference else None
     yield "Started by", f"{manager.kind} {manager.name}" if manager else None
     yield "Queue", job.queue
-    requests = {pod.accelerators for pod in pods} | {batch.accelerators for batch in batch_jobs}
+    requests = {pod.accelerators for pod in pods} | {batch.accelerators for batch in workload.batch_jobs}
     amounts = sorted(f"{count} {name}" for one in requests for name, count in one)
     yield "Each pod asks for", " or ".join(amounts)
     if (batch := workload.root_job) and batch.completions is not None:

@@ -134,8 +134,8 @@ class Teardown:
 
     def _pods_left(self) -> list[PodObject]:
         """Those that were listed, and any that their controllers have made since."""
-        root, _, pods, batch_jobs = self._workload
-        own = {member.uid for member in (*pods, *batch_jobs)}
+        root, pods = self._workload.root, self._workload.pods
+        own = {member.uid for member in (*pods, *self._workload.batch_jobs)}
         controllers = (pod.controller.uid for pod in pods if root.reference and pod.controller)
         owners = own.union(root.chain, controllers)
         reflector = Reflector(self._client, self._path("pods"), PodObject, self._pod_selector())
@@ -147,7 +147,7 @@ class Teardown:
 
     def _pod_selector(self) -> Params:
         """A selector for its pods, if there is one, to avoid listing the whole namespace."""
-        root, _, pods, _ = self._workload
+        root, pods = self._workload.root, self._workload.pods
         if root.reference is None and len(pods) == 1:
             return {"fieldSelector": f"metadata.name={pods[0].name}"}
         for key in _SELECTOR_LABELS:

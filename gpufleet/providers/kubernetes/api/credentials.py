@@ -6,10 +6,8 @@ import time
 from contextlib import suppress
 from urllib.parse import quote, urlsplit
 
-from gpufleet.providers.kubernetes.api.exec_plugin import run_plugin
 from gpufleet.providers.kubernetes.api.identity import Identity, encoded_secret, tls_context
 from gpufleet.providers.kubernetes.api.kubeconfig import Access, merge
-from gpufleet.providers.kubernetes.api.oidc import provider_identity
 from gpufleet.providers.kubernetes.api.schema import User, read_named_file, read_pem
 from gpufleet.sdk import Deadline, ProviderError, Secret
 from gpufleet.sdk.http import Authorization, Renewable, Request, is_loopback
@@ -77,8 +75,12 @@ def _identify(access: Access, deadline: Deadline) -> Identity:
     if static.token or static.certificate:
         return static
     if user.auth_provider:
+        from gpufleet.providers.kubernetes.api.oidc import provider_identity
+
         return provider_identity(user.auth_provider, access, deadline)
     if user.exec:
+        from gpufleet.providers.kubernetes.api.exec_plugin import run_plugin
+
         return run_plugin(user.exec, access, deadline)
     return static
 

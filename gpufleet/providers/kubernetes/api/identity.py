@@ -8,10 +8,10 @@ import ssl
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import httpcore
+import msgspec
 
 from gpufleet.providers.kubernetes.api.schema import FETCH_AGAIN, Cluster
 from gpufleet.sdk import ProviderError, Secret
@@ -21,8 +21,7 @@ _HEADER_SAFE = re.compile(r"[!-~]+( [!-~]+)*")
 OPEN_FILES = Path("/proc/self/fd")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Identity:
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
     scheme: str = "Bearer"
     token: Secret | None = None
     certificate: bytes = b""  # PEM

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -32,8 +31,7 @@ _TRUTH = {"y": True, "yes": True, "on": True, "n": False, "no": False, "off": Fa
 _TRUTH |= {spell(word): truth for word, truth in _TRUTH.items() for spell in (str.title, str.upper)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Access:
+class Access(msgspec.Struct, frozen=True, kw_only=True):
     """One context: where its server is, and how to prove who we are. Its paths are absolute."""
 
     context: str
@@ -46,20 +44,21 @@ class Access:
     files: tuple[Path, ...] = ()  # all that were merged
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(msgspec.Struct, frozen=True):
     """Left unchecked until it is used, so that a broken entry fails only the contexts that use it."""
 
     file: Path
     line: int | None
-    body: object = field(repr=False)
+    body: object
+
+    def __repr__(self) -> str:
+        return f"{self.file}:{self.line}"  # The body may hold tokens.
 
 
-@dataclass(frozen=True)
-class Kubeconfig:
+class Kubeconfig(msgspec.Struct, frozen=True):
     files: tuple[Path, ...] = ()
     current_context: str | None = None
-    entries: dict[tuple[str, str], Entry] = field(default_factory=dict)  # by kind and name
+    entries: dict[tuple[str, str], Entry] = {}  # by kind and name
 
     @property
     def contexts(self) -> Sequence[str]:

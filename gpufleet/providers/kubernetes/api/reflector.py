@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import chain
 from typing import Generic, TypeVar
@@ -111,17 +110,15 @@ class ListDecoder(Generic[T]):
         return decoded
 
 
-@dataclass(frozen=True)
-class Delta(Generic[T]):
+class Delta(msgspec.Struct, Generic[T], frozen=True):
     """What to apply to the copy; no uid is in both lists. `synced` is false until the copy is complete."""
 
-    updated: list[T] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
+    updated: list[T] = []
+    removed: list[str] = []
     synced: bool = True
 
 
-@dataclass(frozen=True)
-class Intervals:
+class Intervals(msgspec.Struct, frozen=True):
     """In seconds. Watches are short because only the end of one proves that a quiet connection is alive."""
 
     watch: int = 10

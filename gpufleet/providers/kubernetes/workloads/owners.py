@@ -1,7 +1,8 @@
 """Which workload a pod or Job belongs to: up the owner references, and by labels where those end."""
 
 from collections.abc import Callable, Container
-from typing import NamedTuple
+
+import msgspec
 
 from gpufleet.providers.kubernetes.conventions import job_key
 from gpufleet.providers.kubernetes.objects import Reference
@@ -41,7 +42,7 @@ _SCHEDULE_WORDS = ("Cron", "Scheduled", "ScaledJob")
 _DEEPEST = 12  # Owner references can form a loop.
 
 
-class RootOwner(NamedTuple):
+class RootOwner(msgspec.Struct, frozen=True, gc=False):
     """The topmost owner of a pod or Job, which identifies its workload."""
 
     key: str

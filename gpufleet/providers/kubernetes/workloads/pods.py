@@ -64,7 +64,7 @@ class Exporter(NamedTuple):
     tls: bool = False
 
 
-class Member(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+class Member(msgspec.Struct, frozen=True, gc=False):
     """Any part of a workload: a pod, or a controller above it."""
 
     uid: str
@@ -75,10 +75,10 @@ class Member(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     controller: Reference | None
     created_at: datetime | None
     deleting: bool
-    lease: str | None = None
+    lease: str | None
 
 
-class Pod(Member, frozen=True, kw_only=True, gc=False):
+class Pod(Member, frozen=True, gc=False):
     annotations: Mapping[str, str] | None
     node: str  # empty until it is placed
     status: JobStatus
@@ -143,38 +143,40 @@ def read_pod(item: PodObject, owner_labels: Sequence[str]) -> Pod:
     containers = container_names(spec, metadata.annotations.get(DEFAULT_CONTAINER))
     exit_code, finished_at = _outcome(item) if status in FINISHED else (None, None)
     noted, asked, share = metadata.annotations, accelerators(requests), read_share(metadata, requests)
+    annotations = {key: noted[key] for key in _KEPT_ANNOTATIONS if key in noted} if noted else None
+    # By position: Python passes this many keywords in a dict, which was a third of the time to read a pod.
     return Pod(
-        uid=metadata.uid,
-        namespace=sys.intern(metadata.namespace),
-        name=metadata.name,
-        labels=metadata.labels,
-        owner=read_owner(metadata, owner_labels),
-        controller=metadata.controller,
-        created_at=_shared(metadata.creation_timestamp),
-        deleting=metadata.deletion_timestamp is not None,
-        lease=noted.get(LEASE_ANNOTATION),
-        annotations={key: noted[key] for key in _KEPT_ANNOTATIONS if key in noted} or None if noted else None,
-        node=sys.intern(spec.node_name),
-        status=status,
-        raw_status=sys.intern(raw_status),
-        accelerators=_shared(asked),
-        share=share,
-        reserves=reservation_group(metadata) if asked else None,
-        claims=_claim_names(item),
-        cpus=requests.get("cpu", 0),
-        memory_gib=_shared(requests.get("memory", 0) / GIB),
-        preemptible=spec.priority < 0,
-        ip=state.pod_ip,
-        image=main_image(spec, containers),
-        containers=containers,
-        restarts=sum([it.restart_count for it in state.init_container_statuses + state.container_statuses]),
-        exit_code=exit_code,
-        failure=_failure(item, raw_status) if status == "failed" else None,
-        started_at=_shared(state.start_time),
-        finished_at=finished_at,
-        demand=read_demand(spec, requests, share) if status == "queued" else None,
-        hindrance=pod_hindrance(item) if status in ("queued", "starting", "running") else None,
-        exporter=_exporter(item) if status == "running" else None,
+        metadata.uid,
+        sys.intern(metadata.namespace),
+        metadata.name,
+        metadata.labels,
+        read_owner(metadata, owner_labels),
+        metadata.controller,
+        _shared(metadata.creation_timestamp),
+        metadata.deletion_timestamp is not None,
+        noted.get(LEASE_ANNOTATION),
+        annotations or None,
+        sys.intern(spec.node_name),
+        status,
+        sys.intern(raw_status),
+        _shared(asked),
+        share,
+        reservation_group(metadata) if asked else None,
+        _claim_names(item),
+        requests.get("cpu", 0),
+        _shared(requests.get("memory", 0) / GIB),
+        spec.priority < 0,
+        state.pod_ip,
+        main_image(spec, containers),
+        containers,
+        sum([it.restart_count for it in state.init_container_statuses + state.container_statuses]),
+        exit_code,
+        _failure(item, raw_status) if status == "failed" else None,
+        _shared(state.start_time),
+        finished_at,
+        read_demand(spec, requests, share) if status == "queued" else None,
+        pod_hindrance(item) if status in ("queued", "starting", "running") else None,
+        _exporter(item) if status == "running" else None,
     )
 
 

@@ -1,7 +1,6 @@
 """The `Job` record of a workload."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from ipaddress import ip_address
 from itertools import starmap
@@ -32,8 +31,7 @@ _node_id = lru_cache(maxsize=8192)(node_id)  # A node's replicas then share one 
 _size = attrgetter("gpus", "cpus", "memory_gib")  # of a demand
 
 
-@dataclass
-class JobBuilder:
+class JobBuilder(msgspec.Struct):
     provider: str
     dns_zone: str
     machine: Callable[[str], Machine | None]
@@ -43,7 +41,7 @@ class JobBuilder:
     def build(self, workload: Workload, earlier: Job | None) -> Job:
         ranks = ranked(workload.pods)
         if len(ranks) > 1:
-            workload = workload._replace(pods=tuple([pod for _, pod in ranks]))
+            workload = msgspec.structs.replace(workload, pods=tuple([pod for _, pod in ranks]))
         if _only_serves(workload):
             first = workload.pods[0]
             actions = _STATIC_ACTIONS if first.annotation(STATIC_POD) else _SERVING_ACTIONS
@@ -52,7 +50,7 @@ class JobBuilder:
         lost = [pod for pod in workload.pods if self._is_lost(pod)] if may_use_gpus else []
         if lost:
             ranks = [(rank, _as_lost(pod) if self._is_lost(pod) else pod) for rank, pod in ranks]
-            workload = workload._replace(pods=tuple([pod for _, pod in ranks]))
+            workload = msgspec.structs.replace(workload, pods=tuple([pod for _, pod in ranks]))
         pods, batch_jobs, root_job = workload.pods, workload.batch_jobs, workload.root_job
         live = [pod for pod in pods if pod.status not in FINISHED]
         missing = workload.missing_pods()
@@ -103,7 +101,8 @@ class JobBuilder:
         **particulars: Any,
     ) -> Job:
         """Adds the fields that every workload has."""
-        root, root_object, pods, batch_jobs = workload
+        root, root_object = workload.root, workload.root_object
+        pods, batch_jobs = workload.pods, workload.batch_jobs
         members: tuple[Member, ...] = ((root_object,) if root_object else ()) + pods[:1] + batch_jobs[:1]
         owner = launch_id = None
         for member in members:

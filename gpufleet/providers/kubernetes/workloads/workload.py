@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 import msgspec
 
@@ -183,7 +182,7 @@ def _expiry(item: JobObject) -> datetime | None:
     return started + timedelta(seconds=seconds)
 
 
-class Workload(NamedTuple):
+class Workload(msgspec.Struct, frozen=True, gc=False):
     """`Job.handle`: the objects behind a record."""
 
     root: RootOwner

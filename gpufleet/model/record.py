@@ -91,10 +91,12 @@ def per_record(compute: Callable[[RecordT], ValueT]) -> Callable[[RecordT], Valu
     slot = f"{compute.__qualname__}.{next(_SLOTS)}"
 
     def remembered(record: RecordT) -> ValueT:
-        kept: dict[str, ValueT] = record.__dict__
-        if slot not in kept:
-            kept[slot] = compute(record)
-        return kept[slot]
+        value: ValueT
+        try:  # Quicker than a test, and a filter asks for thousands at each key.
+            value = record.__dict__[slot]
+        except KeyError:
+            value = record.__dict__[slot] = compute(record)
+        return value
 
     return remembered
 

@@ -14,6 +14,8 @@ from textual.widget import Widget
 from gpufleet.tui.theme import Palette, palette_of
 from gpufleet.views.cells import Cell, text_of, width_of
 
+SPARE_STRIPS = 16  # Dropping those that left the screen hashes every line, so it is not done at each key.
+
 
 class Highlight(NamedTuple):
     spans: range
@@ -79,7 +81,8 @@ class Canvas(Widget):
 
     def show(self, lines: Sequence[Line]) -> None:
         before, self.lines = self.lines, lines
-        self._strips = {line: strip for line in lines if (strip := self._strips.get(line)) is not None}
+        if len(self._strips) > len(lines) + SPARE_STRIPS:
+            self._strips = {line: strip for line in lines if (strip := self._strips.get(line)) is not None}
         if len(before) != len(lines):
             self.refresh()
             return

@@ -67,7 +67,7 @@ class Enforcer:
             for source in sorted(self._collector.sources.values(), key=lambda it: it.error is not None):
                 listing = source.listing
                 due = self._reaper.due.find(source, listing, ledger) if listing and guards_heard else []
-                due = [it for it in due if not self._collector.read_only_provider_of(it.target)]
+                due = [it for it in due if not self._collector.aliases.read_only_provider_of(it.target)]
                 if not (listing and due):
                     continue
                 if source.error:
@@ -149,7 +149,7 @@ class Enforcer:
         for lease in (it for it in own if (it.path, it.at) not in self._warned):
             if target := next(filter(None, (find_target(lease, listing) for listing in listings)), None):
                 is_near = lease.expires_at and now < lease.expires_at < now + WARN_BEFORE
-                if lease.expires_at and is_near and not self._collector.read_only_provider_of(target):
+                if lease.expires_at and is_near and not self._collector.aliases.read_only_provider_of(target):
                     ending.append((lease.expires_at, lease))
             elif all_heard and not (limited or sources_for(lease, sources, limited=False)):
                 elsewhere.append(lease)

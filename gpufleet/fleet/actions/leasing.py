@@ -338,7 +338,7 @@ class Leases:
 
     def _copies(self, target: Target) -> list[tuple[Target, Listing]]:
         """A cluster that is reached at two addresses has a job under two accounts."""
-        rows, sources = self._collector.copies(target), self._collector.sources
+        rows, sources = self._collector.aliases.copies(target), self._collector.sources
         return [(row, listing) for row in rows if (listing := sources[row.provider].listing)]
 
     def _call_off(self, teardowns: Collection[Teardown], seen_whole_at: datetime) -> bool:

@@ -38,7 +38,7 @@ class Logs:
         self, target: Target, options: LogOptions, deadline: Deadline, rank: int | None = None
     ) -> Iterator[LogChunk]:
         """Until every log has ended or `deadline` is cancelled. Following waits for replicas to come."""
-        if isinstance(target, Node) and target.aliases and self._collector.jobs_on(target):
+        if isinstance(target, Node) and target.aliases and self._collector.aliases.jobs_on(target):
             target = self._job_of(target)  # It may be another provider's.
         source = self._collector.sources[target.provider]
         provider = source.able_to(TailsLogs, "read logs")
@@ -98,7 +98,7 @@ class Logs:
         """A machine stands for the job that it was launched with, or else for its only one."""
         if isinstance(target, Job):
             return target
-        jobs = [job for job in self._collector.jobs_on(target) if "logs" in job.actions]
+        jobs = [job for job in self._collector.aliases.jobs_on(target) if "logs" in job.actions]
         launched = [job for job in jobs if job.launch_id and job.launch_id == target.launch_id]
         if launched or len(jobs) == 1:
             return (launched or jobs)[0]
@@ -114,7 +114,7 @@ class Logs:
         """A machine that is still booting has no job yet."""
         while (
             isinstance(target, Node)
-            and not self._collector.jobs_on(target)
+            and not self._collector.aliases.jobs_on(target)
             and self._is_being_launched(target)
         ):
             deadline.sleep(1)

@@ -110,7 +110,7 @@ class Reaper:
                 for it in due
                 if taken.setdefault((listing.scope.namespace, it.order.path), source) is source
             ]
-            for one in [it for it in due if self._collector.read_only_provider_of(it.target)]:
+            for one in [it for it in due if self._collector.aliases.read_only_provider_of(it.target)]:
                 due.remove(one)
                 results.append(Outcome(one.order.name, "kept", f"{one.why}, but its provider is read_only."))
             if dry_run:

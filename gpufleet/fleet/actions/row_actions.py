@@ -48,14 +48,14 @@ class RowActions:
     def require_writable(self, what: str, target: Target | None = None) -> None:
         if self.read_only:
             raise UsageError(f"Cannot {what} under --read-only", "Run gpufleet without it.")
-        if target and (provider := self._collector.read_only_provider_of(target)):
+        if target and (provider := self._collector.aliases.read_only_provider_of(target)):
             cause = f"Cannot {what}: {target.name} is on {provider}, which is read_only"
             raise UsageError(cause, f"To allow it, remove `read_only` from {provider} in the config.")
 
     def allowed(self, target: Target) -> set[str]:
         """As `offered`, less what --read-only or a provider's `read_only` forbids."""
         offered = self.offered(target)
-        is_closed = self.read_only or self._collector.read_only_provider_of(target)
+        is_closed = self.read_only or self._collector.aliases.read_only_provider_of(target)
         return offered & {"logs"} if is_closed else offered
 
     def offered(self, target: Target) -> set[str]:
@@ -251,7 +251,9 @@ class RowActions:
         if not (isinstance(target, Node) and target.aliases):
             return [target]
         sources = self._collector.sources
-        by_type = {sources[row.provider].type: row for row in reversed(self._collector.copies(target))}
+        by_type = {
+            sources[row.provider].type: row for row in reversed(self._collector.aliases.copies(target))
+        }
         return [*reversed(by_type.values())] if len(by_type) > 1 else [target]
 
     def _offered_by(self, row: Target) -> set[str]:
@@ -282,7 +284,7 @@ class RowActions:
         jobs = [job for job in self._jobs_on(node) if not job.finished]
         own = [job.name for job in jobs if job.provider == node.provider]
         notes = [f"Ends what runs on it: {', '.join(own)}."] if own else []
-        for row in (it for it in self._collector.copies(node) if it.provider != node.provider):
+        for row in (it for it in self._collector.aliases.copies(node) if it.provider != node.provider):
             theirs = sorted((it for it in jobs if it.provider == row.provider), key=lambda it: -it.gpus_held)
             pods = [
                 _replica_name(job, it)
@@ -296,7 +298,7 @@ class RowActions:
         return notes
 
     def _jobs_on(self, target: Target) -> Sequence[Job]:
-        return self._collector.jobs_on(target) if isinstance(target, Node) else ()
+        return self._collector.aliases.jobs_on(target) if isinstance(target, Node) else ()
 
     def _price(self, spec: ActionSpec, target: Target, deadline: Deadline) -> list[str]:
         if (ask := spec.price) is None:

@@ -13,6 +13,7 @@ from gpufleet.config import Config
 from gpufleet.deadline import Deadline
 from gpufleet.errors import FleetError
 from gpufleet.fleet.clock import Clock
+from gpufleet.fleet.collect.aliases import Aliases
 from gpufleet.fleet.collect.duplicates import DuplicateFinder, Duplicates
 from gpufleet.fleet.collect.hidden_jobs import HiddenJobs
 from gpufleet.fleet.collect.identity import localised
@@ -31,7 +32,7 @@ from gpufleet.fleet.store import StateError, Store
 from gpufleet.fleet.store.entries import Scope
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.fleet.store.team_entries import WATCHER_LASTS
-from gpufleet.model import Job, Node, Rows, Snapshot, Target, Watcher
+from gpufleet.model import Node, Rows, Snapshot, Target, Watcher
 from gpufleet.model.snapshot import User
 from gpufleet.plugins import Chosen
 from gpufleet.sdk.accounting import Recalls
@@ -84,6 +85,7 @@ class Collector:
         self._logins = frozenset([SIMULATED_USER]) if simulated else own_logins()
         self._focus: Sequence[str] = ()
         self._duplicates = DuplicateFinder(self.sources, config.same_machine)
+        self.aliases = Aliases(self.sources, self._duplicates)
         self._load = LoadMonitor(store.load_history, clock, on_change, config.idle, self._duplicates.find)
         self._prices = ListPrices(config.price_files, search_skypilot=not simulated)
         self._localised: tuple[Sequence[object], Ledger] = (), Ledger()
@@ -165,12 +167,6 @@ class Collector:
     def scopes(self) -> dict[str, Scope]:
         return {name: source.scope for name, source in self.sources.items() if source.scope}
 
-    def listed_nodes(self) -> list[Node]:
-        """Those that are shown."""
-        shown_as = self._duplicates.find().shown_as
-        listings = (source.listing for source in self.sources.values() if source.listing)
-        return [node for listing in listings for node in listing.nodes if node.id not in shown_as]
-
     def evidence(self) -> Evidence:
         snapshot = self.snapshot()
         listings = {name: source.listing for name, source in self.sources.items() if source.listing}
@@ -178,7 +174,7 @@ class Collector:
 
     def look_again(self, nodes: Sequence[Node], deadline: Deadline) -> set[str]:
         """Lists and measures them now. Returns the ids of those whose every card gave a reading."""
-        copies = {node.id: self.copies(node) for node in nodes}
+        copies = {node.id: self.aliases.copies(node) for node in nodes}
         sources = [self.sources[it] for it in {row.provider for rows in copies.values() for row in rows}]
         ids = {row.id for rows in copies.values() for row in rows}
         measured: set[str] = set()
@@ -266,52 +262,6 @@ class Collector:
         sources = [self.sources[name] for name in only if self.sources[name].can(ReadsLoad)]
         with self.running.within(seconds) as deadline:
             _attempt_all([lambda source: self._load.probe(source, deadline)], sources)
-
-    def jobs_on(self, node: Node) -> Sequence[Job]:
-        """As any provider that lists the machine tells them, each once."""
-        duplicates = self._duplicates.find()
-        shown = duplicates.shown_as.get(node.id, node.id)
-        names = (
-            [row.provider for row in self.copies(node)] if shown in duplicates.aliases else [node.provider]
-        )
-        listings = (
-            duplicates.without.get(name) or self.sources[name].listing for name in dict.fromkeys(names)
-        )
-        return [job for listing in listings if listing for job in listing.jobs_on(shown)]
-
-    def copies(self, target: Target) -> list[Target]:
-        """The rows that it stands for, as their providers list them. The one that is shown comes first."""
-        duplicates = self._duplicates.find()
-        shown = duplicates.shown_as.get(target.id, target.id)
-        if shown not in duplicates.aliases:
-            return [target]
-        listings = [source.listing for source in self.sources.values() if source.listing]
-        rows = (listing.find(it) for it in (shown, *duplicates.aliases[shown]) for listing in listings)
-        return list(filter(None, rows)) or [target]
-
-    def read_only_provider_of(self, target: Target) -> str | None:
-        """One that lists it, or that has the same account and cannot be read just now."""
-        guarded = [source for source in self.sources.values() if source.read_only]
-        listed_by = {row.provider for row in (target, *self.copies(target))} if guarded else set()
-        own = self.sources[target.provider].scope
-        for source in guarded:
-            is_unread = source.listing is None or source.error is not None
-            if source.name in listed_by or (
-                is_unread and own and source.scope and own[1:] == source.scope[1:]
-            ):
-                return source.name
-        return None
-
-    def excluded_nodes(self, provider: str) -> frozenset[str]:
-        """The keys of its machines that take jobs only through another provider, or from nobody."""
-        duplicates, excluded = self._duplicates.find(), set()
-        for shown, others in duplicates.joined.items():
-            rows = self.copies(others[0])
-            is_closed = any(self.sources[row.provider].read_only for row in rows)
-            is_scheduled = self.sources[rows[0].provider].schedules
-            own = (row for row in rows if row.provider == provider)
-            excluded |= {row.key for row in own if is_closed or (is_scheduled and row.id != shown)}
-        return frozenset(excluded)
 
     def account_of(self, provider: str) -> str:
         listing = self.sources[provider].listing

@@ -193,7 +193,9 @@ class Sharing:
         if not self.has_team or self.error:
             return
         scopes, now = self._collector.scopes(), self._collector.clock()
-        nodes = [(row_key(node, scopes), node) for node in self._collector.listed_nodes() if node.cards]
+        nodes = [
+            (row_key(node, scopes), node) for node in self._collector.aliases.listed_nodes() if node.cards
+        ]
         with suppress(StateError):  # The samples go to the user's own file.
             self._store.load_history.exchange(
                 now,
@@ -237,7 +239,7 @@ class Sharing:
             if lease.is_shared or lease.rented or lease.machine in self._cannot_be_carried:
                 continue
             job = self._listed_job(lease)
-            if job and job.carries_lease and not self._collector.read_only_provider_of(job):
+            if job and job.carries_lease and not self._collector.aliases.read_only_provider_of(job):
                 self._carry(lease, job)
 
     def _carry(self, private: Lease, job: Job) -> None:

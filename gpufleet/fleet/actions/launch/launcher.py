@@ -227,7 +227,7 @@ class Launcher:
         ceiling = self._policy.max_price if request.max_price is None else request.max_price
         plan = msgspec.structs.replace(
             plan,
-            excluded_nodes=self._collector.excluded_nodes(source.name),
+            excluded_nodes=self._collector.aliases.excluded_nodes(source.name),
             max_price=request.max_price and request.max_price / plan.task.nodes,
             price_ceiling=ceiling and ceiling / plan.task.nodes,
         )

@@ -71,6 +71,7 @@ class FakeAws(FakeVmCloud):
         self.regions = [REGION]  # in `settings`
         self.full_zones, self.silent_regions, self.unlisted = set(), set(), set()
         self.allowed = None  # IAM actions; None is all
+        self.denied = set()  # regions with IAM actions, as under a condition on aws:RequestedRegion
         self.reservations = {}  # by region, in EC2's XML names
         self.vcpu_quota = 10_000
         self.spot_shares = dict(SPOT_SHARES)
@@ -206,7 +207,10 @@ class FakeAws(FakeVmCloud):
             code = "AuthFailure" if service == "ec2" else "InvalidClientTokenId"
             raise Refusal(401, "AWS was not able to validate the provided access credentials", code)
         needed = [f"{service}:{call.action}", *["ec2:CreateTags"] * (call.action == "RunInstances")]
-        if self.allowed is not None and service != "sts" and not self.allowed.issuperset(needed):
+        is_denied = any((call.region, action) in self.denied for action in needed)
+        if is_denied or (
+            self.allowed is not None and service != "sts" and not self.allowed.issuperset(needed)
+        ):
             code = "UnauthorizedOperation" if service == "ec2" else "AccessDeniedException"
             raise Refusal(403, "You are not authorized. Encoded authorization failure message: AAAA", code)
         self.finish_booting()

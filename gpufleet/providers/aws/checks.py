@@ -1,6 +1,6 @@
 """What `gpufleet doctor` says of an AWS account."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from gpufleet.providers.aws.account import Account
 from gpufleet.providers.aws.api import Api, Operation
@@ -8,6 +8,8 @@ from gpufleet.providers.aws.launch import QUOTAS, quota_page
 from gpufleet.sdk import Check, Deadline, ProviderError
 from gpufleet.sdk.text import counted
 from gpufleet.sdk.threads import in_parallel
+
+REGION_SECONDS = 10
 
 
 def account_checks(account: Account, api: Api, deadline: Deadline) -> Iterator[Check]:
@@ -19,20 +21,38 @@ def account_checks(account: Account, api: Api, deadline: Deadline) -> Iterator[C
     regions = counted(len(others) + 1, "region") if others else home
     yield Check(outcome="ok", finding=f"Logged in as {account.login}, for {regions}")
 
-    def first_page(name: str) -> Callable[[], object]:
-        return lambda: api.read(Operation(name, home), deadline, MaxResults=5)
+    def everywhere(name: str) -> Callable[[], object]:
+        return lambda: _read_in_each([home, *others], api, name, deadline)
 
     readable = {
-        "instances": first_page("DescribeInstances"),
+        "instances": lambda: api.read(Operation("DescribeInstances", home), deadline, MaxResults=5),
         "instance types": lambda: account.catalog.types(home, deadline),
         "prices": lambda: account.catalog.prices(home, deadline),
         "spot prices": lambda: account.catalog.spot_prices(home, deadline),
-        "disks": first_page("DescribeVolumes"),
-        "capacity reservations": first_page("DescribeCapacityReservations"),
+        "disks": everywhere("DescribeVolumes"),
+        "capacity reservations": everywhere("DescribeCapacityReservations"),
     }
     yield from in_parallel(lambda what: _can_read(what, readable[what]), readable)
     on_demand = [quota for (is_spot, _), quota in QUOTAS.items() if not is_spot]
     yield from in_parallel(lambda quota: _quota(api, home, *quota, deadline), on_demand)
+
+
+def _read_in_each(regions: Sequence[str], api: Api, name: str, deadline: Deadline) -> None:
+    """A policy can deny one region alone, and the listing leaves out what it cannot read of these."""
+
+    def failure(region: str) -> ProviderError | None:
+        try:
+            api.read(Operation(name, region), step, MaxResults=5)
+        except ProviderError as error:
+            return error
+        return None
+
+    with deadline.within(deadline.remaining(2 * REGION_SECONDS) / 2) as step:
+        failed = {
+            it: error for it, error in zip(regions, in_parallel(failure, regions), strict=True) if error
+        }
+    for first in failed.values():
+        raise ProviderError(f"in {', '.join(failed)}: {first.cause}", first.fix)
 
 
 def _can_read(what: str, read: Callable[[], object]) -> Check:

@@ -61,6 +61,14 @@ def test_a_machine_is_listed_though_no_price_or_type_can_be_read(aws, provider):
     assert "pricing:GetProducts" in said["Cannot read prices"]
 
 
+def test_doctor_names_the_region_whose_reservations_cannot_be_read(aws, folders):
+    aws.denied = {(OTHER_REGION, "ec2:DescribeCapacityReservations")}
+    checks = aws.provider(folders, regions=[REGION, OTHER_REGION]).checks(soon())
+    (warning,) = (it for it in checks if it.finding.startswith("Cannot read"))
+    assert warning.finding.startswith(f"Cannot read capacity reservations: in {OTHER_REGION}: ")
+    assert "ec2:DescribeCapacityReservations" in warning.fix
+
+
 def test_prices_are_on_demand_and_spot_and_only_spot_ones_are_asked_again(aws, provider, folders):
     offers = {(it.key, it.tier): it.price_per_hour for it in provider.offers(soon())}
     assert offers[H100_8, "on-demand"] == 55.04

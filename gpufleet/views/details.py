@@ -60,8 +60,9 @@ def _cost(per_hour: float | None, source: str | None = None) -> Cell:
 
 
 def _status(word: str, raw: str | None) -> Cell:
-    other = raw if raw and raw.casefold() != word else None
-    return joined((figures.status(word), cell(other, "muted")), "  ")
+    # Labelled, since the two can seem to disagree: kubectl calls a Job `Running` while its pods are queued.
+    other = f"(reported as {raw})" if raw and raw.casefold() != word else None
+    return joined((figures.status(word), cell(other, "muted")))
 
 
 def _resources(cpus: float | None, memory_gib: float | None) -> Cell:

@@ -70,3 +70,10 @@ def test_a_waiting_job_has_its_queue_and_the_schedulers_estimate():
     text = " ".join(details(waiting, snapshot(jobs=[waiting])).split())
     assert "Queue research" in text
     assert "Starts in 3h (estimate)" in text
+
+
+def test_the_sources_own_status_is_marked_as_such_where_it_differs():
+    waiting, running = job("a", status="queued", raw_status="Running"), job("b", raw_status="Running")
+    state = snapshot(jobs=[waiting, running])
+    assert "queued (reported as Running)" in details(waiting, state)
+    assert "reported as" not in details(running, state)

@@ -24,6 +24,7 @@ Planner = Callable[[Task, Offer], Plan]
 
 CANDIDATES_PER_POOL = 12
 ADDS_NODES = "adds nodes"  # the stock of a pool that must grow first
+NO_NODE_HAS = "no node has"  # how a reason starts when owned nodes do not match the task
 _HALF_A_CENT = 0.005
 
 
@@ -330,7 +331,7 @@ def _nothing_matches(task: Task, pool: Pool) -> str:
             task.tier or ("spot" if pool.payment == "spot" else None),
             f"in {task.region}" if task.region else None,
         ]
-    return f"{'sells no machine with' if pool.rents else 'no node has'} {', '.join(filter(None, wishes))}"
+    return f"{'sells no machine with' if pool.rents else NO_NODE_HAS} {', '.join(filter(None, wishes))}"
 
 
 def _no_room(candidates: Sequence[Candidate]) -> str:

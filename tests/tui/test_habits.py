@@ -63,3 +63,6 @@ async def test_marked_nodes_are_cordoned_together():
         await user.sees("Cordon 2 nodes?")
         await user.press("y")
         await user.until(lambda: user.text.count("cordoned: rack") == 2)
+        await user.press("escape")
+        await user.until(lambda: "o cordon" in user.footer and "u uncordon" in user.footer)
+        assert user.footer.index("u uncordon") < user.footer.index("o cordon")

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 from gpufleet.deadline import Deadline
+from gpufleet.fleet.actions import log_queue
 from gpufleet.fleet.actions.log_queue import HELD_BYTES, LogChunk, LogQueue
 from gpufleet.model import Replica
 from gpufleet.threads import begin
@@ -30,3 +33,16 @@ def test_a_full_queue_holds_its_writer_back_until_it_is_read_or_given_up():
     deadline.cancel()
     assert taken == [HELD_BYTES, HELD_BYTES]
     assert writes.result(60)[-1] is False
+
+
+def test_writers_and_the_reader_sit_out_what_is_left_of_a_pause(monkeypatch):
+    now, slept, queue = [100.0], [], LogQueue(Deadline())
+    monkeypatch.setattr(log_queue, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=slept.append))
+    monkeypatch.setattr(log_queue.PAUSE, "until", 0.0)
+    log_queue.PAUSE.begin(4)
+    queue.put(LogChunk(JOB, ONE, b"a"))
+    now[0] += 3
+    assert [it.data for it in queue.take()] == [b"a"]
+    now[0] += 3
+    queue.put(LogChunk(JOB, ONE, b"b"))
+    assert slept == [4, 1]

@@ -57,9 +57,9 @@ async def test_ctrl_c_at_the_question_quits(slow_hand_over):
         assert user.app.return_code == 0
 
 
-@pytest.mark.parametrize("case", ["unenforced", "a reaper runs", "the machine is gone"])
+@pytest.mark.parametrize("case", ["unenforced", "a reaper runs", "the machine is gone", "it has a timer"])
 def test_leaving_names_the_leases_that_nothing_enforces_any_more(folders, monkeypatch, capsys, case):
-    machine = node("box", rented=True, actions=frozenset({"terminate"}))
+    machine = node("box", rented=True, actions=frozenset({"terminate"}), lease_timer=case == "it has a timer")
 
     def lease_it_and_quit(app, mouse):
         fleet.start(lambda: None)

@@ -35,7 +35,7 @@ from gpufleet.sdk.reach import Attaches, KeepsFiles
 from gpufleet.tasks.bundle import pack, stamps
 from gpufleet.tasks.file_mounts import bucket_warnings, with_stores
 from gpufleet.tasks.policy import Policy, apply_policy
-from gpufleet.tasks.ranking import Candidate, rank
+from gpufleet.tasks.ranking import NO_NODE_HAS, Candidate, rank
 from gpufleet.tasks.request import LaunchRequest
 from gpufleet.text import plain
 from gpufleet.threads import in_parallel
@@ -105,7 +105,7 @@ class Launcher:
                     "There is no provider to launch on", "Run `gpufleet doctor` to see how to add one."
                 )
             hint = ["Add --wait to launch as soon as there is room."] if placement.ranking.sold_out else []
-            if any(ruled.reason.startswith("no node has") for ruled in placement.ranking.ruled_out):
+            if any(ruled.reason.startswith(NO_NODE_HAS) for ruled in placement.ranking.ruled_out):
                 hint.append("`gpufleet --once` shows the models that you have, and how many fit on a node.")
             hint += [f"warning: {warning}" for warning in placement.request.warnings]  # One may be the cause.
             raise NoCapacity(

@@ -1,14 +1,14 @@
 """gpufleet beside kubectl, k9s and a bare download, on real clusters of up to 50,000 pods."""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from statistics import median
 
-from benchmarks.scale.figures import load_note
+from benchmarks.scale.figures import Comparison, load_note
 from benchmarks.scale.rows import ROWS, SIZE
 from benchmarks.scale.site import GPUFLEET, Site
 from tests.lab.tools import Unavailable
@@ -46,19 +46,26 @@ def measure(rows, sites):
 
 
 def compare(rows, sites, other, turns):
-    """Prints each figure's median for both programs, which take turns at going first."""
-    print(f"{'':60}{'other':>9}{'this':>9}{'ratio':>7}")
+    """The programs take turns at going first. Says whether no figure is worse than the other's."""
+    print(f"{'':60}{'other':>9}{'this':>9}{'ratio':>7}{'':13}each turn: other | this")
+    as_good = True
     for row in rows:
         print(row.__doc__, flush=True)
+        if (
+            row is ROWS["watcher"]
+            and subprocess.run([other, "watch", "--help"], capture_output=True).returncode
+        ):
+            print("  not compared: the other has no such command")
+            continue
         runs = {other: [], GPUFLEET: []}
         for turn in range(turns):
             for program in list(runs)[:: -1 if turn % 2 else 1]:
                 runs[program].append(list(row(lambda size, it=program: sites(size).use(it))))
         for theirs, ours in zip(*(zip(*figures, strict=True) for figures in runs.values()), strict=True):
-            before, now = (median(figure.value for figure in figures) for figures in (theirs, ours))
-            ratio = f"{now / before:.2f}" if before else "-"
-            print(f"  {ours[0].what:<58}{before:>9.4g}{now:>9.4g}{ratio:>7} {ours[0].unit}", flush=True)
+            print(comparison := Comparison(theirs, ours), flush=True)
+            as_good &= not comparison.is_worse
         print(load_note())
+    return as_good
 
 
 def main():
@@ -77,7 +84,7 @@ def main():
         rows = [ROWS[name] for name in arguments.rows or ROWS]
         try:
             if arguments.against:
-                return compare(rows, sites, arguments.against, arguments.turns)
+                return 0 if compare(rows, sites, arguments.against, arguments.turns) else 1
             return 0 if measure(rows, sites) else 1
         except Unavailable as needed:
             return f"The benchmark needs {needed}"

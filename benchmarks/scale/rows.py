@@ -48,8 +48,8 @@ def once(sites):
     site = sites(SIZE)
     ours, download, kubectl = _in_turns(site, site.once(), site.download(), site.kubectl())
     yield Figure("gpufleet", ours, "s")
-    yield Figure("kubectl get nodes,pods -A -o wide", kubectl, "s")
-    yield Figure("bare download", download, "s")
+    yield Figure("kubectl get nodes,pods -A -o wide", kubectl, "s", better=None)
+    yield Figure("bare download", download, "s", better=None)
     yield Figure("gpufleet / kubectl", ours / kubectl, at_most=0.30)
     yield Figure("gpufleet / download", ours / download, at_most=1.25)
 
@@ -74,11 +74,11 @@ def dashboard(sites):
     rounds = [[figure for program in programs for figure in visit(*program)] for _ in range(SLOW_ROUNDS)]
     our_time, lean_memory, our_memory, k9s_time, k9s_memory = map(median, zip(*rounds, strict=True))
     yield Figure("first rows: gpufleet", our_time, "s")
-    yield Figure("first rows: k9s", k9s_time, "s")
+    yield Figure("first rows: k9s", k9s_time, "s", better=None)
     yield Figure("first rows: gpufleet / k9s", our_time / k9s_time, at_most=0.25)
     yield Figure("memory: gpufleet, after every view", lean_memory, "MB")
     yield Figure("memory: gpufleet, after every view with all rows", our_memory, "MB")
-    yield Figure("memory: k9s, after its pods view", k9s_memory, "MB")
+    yield Figure("memory: k9s, after its pods view", k9s_memory, "MB", better=None)
     yield Figure("memory: gpufleet / k9s", lean_memory / k9s_memory, at_most=1 / 15)
     yield Figure("memory: gpufleet with all rows / k9s", our_memory / k9s_memory, at_most=1 / 11)
 
@@ -136,7 +136,7 @@ def churn(sites):
     """With 50 pod changes a second"""
     for view in ("overview", "jobs"):
         share, delays, rate = _under_churn(sites(SIZE), view)
-        yield Figure(f"{view}: changes reached", rate, "a s")
+        yield Figure(f"{view}: changes reached", rate, "a s", better=None)
         yield Figure(f"{view}: processor", share, "%", at_most=25)
         yield Figure(f"{view}: slowest of {len(delays)} new jobs to show", max(delays), "s", at_most=1)
 
@@ -144,7 +144,7 @@ def churn(sites):
 def keys(sites):
     """Keys, at the 95th percentile"""
     repaint = _repaint_seconds(sites(SIZE))
-    yield Figure("a minimal Textual app's repaint", 1000 * repaint, "ms")
+    yield Figure("a minimal Textual app's repaint", 1000 * repaint, "ms", better=None)
     with _dashboard(sites(SIZE), "overview") as screen:
         presses = {"view switch": [], "filter key": [], "sort": []}
         moves = []
@@ -186,8 +186,8 @@ def start(sites):
         return screen.age, *(seconds_to_run(command, site.environment) for command in others)
 
     frame, textual, usage, python = map(median, zip(*(one_round() for _ in range(3 * ROUNDS)), strict=True))
-    yield Figure("python -c pass", python, "s")
-    yield Figure("python -c 'import textual.app'", textual, "s")
+    yield Figure("python -c pass", python, "s", better=None)
+    yield Figure("python -c 'import textual.app'", textual, "s", better=None)
     yield Figure("first frame", frame, "s")
     yield Figure("--help", usage, "s")
     yield Figure("first frame / import", frame / textual, at_most=1.28)
@@ -259,7 +259,7 @@ def log(sites):
         first, began, memory = _line_on(screen), time.perf_counter(), screen.megabytes("VmRSS")
         delays = _key_delays(screen, LOG_SECONDS)
         rate = (_line_on(screen) - first) / (time.perf_counter() - began)
-        yield Figure("lines shown", rate, "a s")
+        yield Figure("lines shown", rate, "a s", better="more")
         yield Figure("short of 20,000 by", max(0, LOG_LINES_PER_SECOND - rate), "a s", at_most=0)
         yield Figure(
             f"key to screen, 95th percentile of {len(delays)}", 1000 * percentile_95(delays), "ms", 60

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
 from textual.filter import ANSIToTruecolor, LineFilter
@@ -12,7 +11,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from gpufleet.tui.theme import Palette, palette_of
-from gpufleet.views.cells import Cell, text_of, width_of
+from gpufleet.views.cells import Cell, width_of
 
 SPARE_STRIPS = 16  # Dropping those that left the screen hashes every line, so it is not done at each key.
 
@@ -50,15 +49,6 @@ def _strip(line: Line, width: int, palette: Palette) -> Strip:
     return Strip(Segment.simplify(segments)).adjust_cell_length(width, palette.styles["text"])
 
 
-def _same_start(old: Line, new: Line) -> int:
-    """How many columns at the start of a line need no repainting."""
-    if old.highlights != new.highlights:
-        return 0
-    pairs = enumerate(zip(old.spans, new.spans, strict=False))
-    same = next((position for position, (one, other) in pairs if one != other), 0)
-    return cell_len(text_of(new.spans[:same]))
-
-
 def _line_filters(widget: Widget) -> list[LineFilter]:
     """Without the one that turns ANSI colours to RGB: a palette has none, unless they are meant to stay."""
     return [
@@ -77,19 +67,21 @@ class Canvas(Widget):
         self._resized = on_resize
         self.lines: Sequence[Line] = ()
         self._strips: dict[Line, Strip] = {}  # of the lines on screen, which scrolling reuses
-        self._drawn_for: tuple[int, Palette] | None = None
+        self._rows: dict[int, Strip] = {}  # Textual asks for every row, though few have changed.
+        self._drawn_for: tuple[int, Palette, list[LineFilter]] | None = None
 
     def show(self, lines: Sequence[Line]) -> None:
         before, self.lines = self.lines, lines
         if len(self._strips) > len(lines) + SPARE_STRIPS:
             self._strips = {line: strip for line in lines if (strip := self._strips.get(line)) is not None}
         if len(before) != len(lines):
+            self._rows = {}
             self.refresh()
-            return
-        pairs = enumerate(zip(before, lines, strict=True))
-        if starts := [(_same_start(old, new), y) for y, (old, new) in pairs if old != new]:
+        elif changed := [y for y, (old, new) in enumerate(zip(before, lines, strict=True)) if old != new]:
+            for y in changed:
+                self._rows.pop(y, None)
             width = self.size.width
-            self.refresh(*(Region(x, y, width - x, 1) for x, y in starts))
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
 
     def on_resize(self) -> None:
         self._resized()
@@ -101,16 +93,15 @@ class Canvas(Widget):
 
     def render_lines(self, crop: Region) -> list[Strip]:
         """Whole lines with no border or padding, so Textual's costly styling is skipped."""
-        width, palette = drawn_for = self.size.width, palette_of(self.app)
+        width, palette, filters = drawn_for = self.size.width, palette_of(self.app), _line_filters(self)
         if drawn_for != self._drawn_for:
-            self._drawn_for, self._strips = drawn_for, {}
-        filters, background = _line_filters(self), self.background_colors[1]
-        strips = []
-        for y in crop.line_range:
+            self._drawn_for, self._strips, self._rows = drawn_for, {}, {}
+        for y in (y for y in crop.line_range if y not in self._rows):
             line = self.lines[y] if y < len(self.lines) else Line()
             if (strip := self._strips.get(line)) is None:
                 strip = self._strips[line] = _strip(line, width, palette)
             for line_filter in filters:
-                strip = strip.apply_filter(line_filter, background)  # A strip remembers the result.
-            strips.append(strip.crop(*crop.column_span))
-        return strips
+                strip = strip.apply_filter(line_filter, self.background_colors[1])
+            self._rows[y] = strip
+        left, right = crop.column_span
+        return [self._rows[y].crop(left, right) for y in crop.line_range]

@@ -1,7 +1,6 @@
 """gpufleet beside kubectl, k9s and a bare download, on real clusters of up to 50,000 pods."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -51,10 +50,7 @@ def compare(rows, sites, other, turns):
     as_good = True
     for row in rows:
         print(row.__doc__, flush=True)
-        if (
-            row is ROWS["watcher"]
-            and subprocess.run([other, "watch", "--help"], capture_output=True).returncode
-        ):
+        if row is ROWS["watcher"] and not sites(SIZE).use(other).has_command("watch"):
             print("  not compared: the other has no such command")
             continue
         runs = {other: [], GPUFLEET: []}

@@ -63,6 +63,10 @@ class Site:
         if counted != truth:
             sys.exit(f"gpufleet counts (jobs, GPUs, used) as {counted}; the truth is {truth}")
 
+    def has_command(self, name):
+        asked = subprocess.run([self.gpufleet, name, "--help"], env=self.environment, capture_output=True)
+        return asked.returncode == 0
+
     def once(self):
         return [self.gpufleet, "--once", "--view", "nodes", "--timeout", "300"]
 

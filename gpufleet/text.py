@@ -28,7 +28,7 @@ def without_controls(text: str) -> str:
 
 def plain(text: str) -> str:
     """One line, with no control characters and no secrets."""
-    return redact(without_controls(text))
+    return redact(text if text.isprintable() else without_controls(text))
 
 
 def plain_name(text: str) -> str:

@@ -11,8 +11,6 @@ from gpufleet.units import brief_duration, dollars
 GONE = "gone"
 SPEND_JUMP_SHARE, SPEND_JUMP_DOLLARS = 0.25, 10
 
-_OUT_OF_MEMORY = ("OOMKilled", "out of memory")
-
 
 class Change(NamedTuple):
     kind: str
@@ -28,12 +26,8 @@ def state_of(row: Target) -> str:
         return f"{row.status} interrupted"
     if isinstance(row, Node):
         return f"{row.status} faulty" if row.fault or any(it.fault for it in row.cards or ()) else row.status
-    texts = (row.reason, row.raw_status, *(it.raw_status for it in row.replicas))
-    return (
-        f"{row.status} oom"
-        if any(mark in (it or "") for it in texts for mark in _OUT_OF_MEMORY)
-        else row.status
-    )
+    text = "\n".join(filter(None, [row.reason, row.raw_status, *[it.raw_status for it in row.replicas]]))
+    return f"{row.status} oom" if "OOMKilled" in text or "out of memory" in text else row.status
 
 
 def change_of(row: Target, before: str | None) -> Change | None:

@@ -132,12 +132,12 @@ def event_about(
 
 def _facts(target: Target) -> dict[str, str]:
     """What is worth knowing of it once it is gone."""
-    facts: dict[str, object]
+    facts: dict[str, str | None]
     if isinstance(target, Job):
         nodes = [node.rpartition("/node/")[2] for node in target.nodes]
         facts = {
             "Kind": target.kind,
-            "GPUs": target.gpus and describe_gpus(target.gpus, target.gpu_model),
+            "GPUs": describe_gpus(target.gpus, target.gpu_model) if target.gpus else None,
             "Nodes": ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if nodes[4:] else ""),
             "Image": target.image,
             "Exit code": None if target.exit_code is None else str(target.exit_code),
@@ -145,11 +145,11 @@ def _facts(target: Target) -> dict[str, str]:
         }
     else:
         facts = {
-            "GPUs": target.cards and describe_gpus(len(target.cards), target.gpu_model),
-            "Cost": target.cost_per_hour and f"{dollars(target.cost_per_hour)}/h",
+            "GPUs": describe_gpus(len(target.cards), target.gpu_model) if target.cards else None,
+            "Cost": f"{dollars(target.cost_per_hour)}/h" if target.cost_per_hour else None,
             "Region": target.region,
         }
-    return {label: plain(str(value))[:200] for label, value in facts.items() if value}
+    return {label: plain(value)[:200] for label, value in facts.items() if value}
 
 
 def _write_all(sql: Sql, batch: Sequence[Filed | Callable[[Sql], object]]) -> None:

@@ -132,8 +132,10 @@ class Informers:
         progress = (not delta.synced, None, skipped)
         with self.lock:
             progressed = progress != (informer.loading, informer.refusal, informer.skipped)
-            if delta.updated or delta.removed or progressed:
+            if delta.updated or delta.removed:
                 self.on_change(informer.collection, delta.updated, delta.removed)
+                self.changed.set()
+            if progressed:
                 informer.loading, informer.refusal, informer.skipped = progress
                 self._notify()
 

@@ -20,7 +20,7 @@ from gpufleet.threads import abandonable
 
 CONNECT_SECONDS = 10
 READ_BYTES = 256 << 10
-CLOCK_CHECK_SECONDS = 1.0
+CLOCK_CHECK_SECONDS = 4  # A poll does not count the time that the computer is asleep.
 # Keep-alive also keeps a quiet shell open through load balancers that drop idle connections.
 TCP_OPTIONS = {
     "TCP_NODELAY": 1,
@@ -61,7 +61,8 @@ class SocketBackend(httpcore.NetworkBackend):
         poller.register(sock, event)
         with self.deadline.on_cancel(lambda: sock.shutdown(socket.SHUT_RDWR)):
             while True:
-                ready = poller.poll(1000 * self.deadline.remaining(min(CLOCK_CHECK_SECONDS, silence)))
+                step = min(CLOCK_CHECK_SECONDS, max(0, silence - quiet.elapsed()))
+                ready = poller.poll(1000 * self.deadline.remaining(step))
                 self.deadline.check(self._host)
                 if ready:
                     return

@@ -33,7 +33,7 @@ def plain(text: str) -> str:
 
 def plain_name(text: str) -> str:
     """As `plain`, for a name or an id. A masked id gains a tag, by which it still works as a NAME."""
-    name = without_controls(text)
+    name = text if text.isprintable() else without_controls(text)
     masked = redact_name(name)
     return masked + id_tag(name) if masked != name and _ID.match(name) else masked
 

@@ -10,7 +10,7 @@ import msgspec
 
 from gpufleet.providers.kubernetes import kinds
 from gpufleet.providers.kubernetes.api.client import ApiError, Client
-from gpufleet.providers.kubernetes.api.reflector import Delta, Reflector
+from gpufleet.providers.kubernetes.api.reflector import Delta, Intervals, Reflector
 from gpufleet.providers.kubernetes.kinds import Collection, api_path, find_plural, served_versions
 from gpufleet.providers.kubernetes.objects import Object
 from gpufleet.sdk import Deadline
@@ -18,6 +18,9 @@ from gpufleet.sdk.threads import spawn
 
 RETRY_SECONDS = 30  # for a collection that is not essential
 _ESSENTIAL = (kinds.NODES, kinds.PODS)
+# No count of cards depends on these, so a dead connection may take longer to notice. Load balancers drop
+# a quiet one after 60 s.
+_INTERVALS = dict.fromkeys((kinds.QUOTAS, *kinds.EXTRAS), Intervals(watch=45))
 
 # "listed" reads the server's cache, which may lag; "consistent" sees every earlier write; "watched" follows.
 Mode = Literal["listed", "consistent", "watched"]
@@ -97,7 +100,8 @@ class Informers:
             try:
                 plural = plural or find_plural(self.client, version, kind, self.deadline)
                 path = api_path(version, plural, informer.namespace)
-                reflector = Reflector(self.client, path, item_type, {"fieldSelector": selector})
+                intervals = _INTERVALS.get(informer.collection)
+                reflector = Reflector(self.client, path, item_type, {"fieldSelector": selector}, intervals)
                 for delta in self._deltas(reflector):
                     begun = True
                     self._deliver(informer, delta, reflector.skipped)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpufleet.providers.aws.account import Account
 from gpufleet.providers.aws.api import Api, Operation
 from gpufleet.providers.aws.launch import QUOTAS, quota_page
+from gpufleet.providers.aws.region import try_each
 from gpufleet.sdk import Check, Deadline, ProviderError
 from gpufleet.sdk.text import counted
 from gpufleet.sdk.threads import in_parallel
@@ -39,19 +40,9 @@ def account_checks(account: Account, api: Api, deadline: Deadline) -> Iterator[C
 
 def _read_in_each(regions: Sequence[str], api: Api, name: str, deadline: Deadline) -> None:
     """A policy can deny one region alone, and the listing leaves out what it cannot read of these."""
-
-    def failure(region: str) -> ProviderError | None:
-        try:
-            api.read(Operation(name, region), step, MaxResults=5)
-        except ProviderError as error:
-            return error
-        return None
-
     with deadline.within(deadline.remaining(2 * REGION_SECONDS) / 2) as step:
-        failed = {
-            it: error for it, error in zip(regions, in_parallel(failure, regions), strict=True) if error
-        }
-    for first in failed.values():
+        _, failed = try_each(regions, lambda region: api.read(Operation(name, region), step, MaxResults=5))
+    if first := next(iter(failed.values()), None):
         raise ProviderError(f"in {', '.join(failed)}: {first.cause}", first.fix)
 
 

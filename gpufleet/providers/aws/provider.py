@@ -14,7 +14,7 @@ from gpufleet.providers.aws.checks import account_checks
 from gpufleet.providers.aws.instances import GONE, LEASE_TAG, TIMER_TAG, Instance, to_termination
 from gpufleet.providers.aws.launch import Launch
 from gpufleet.providers.aws.offers import list_offers
-from gpufleet.providers.aws.region import Region, may_be_missing
+from gpufleet.providers.aws.region import Region, may_be_missing, try_each
 from gpufleet.sdk import (
     Check,
     Deadline,
@@ -38,7 +38,6 @@ from gpufleet.sdk import (
 from gpufleet.sdk.cloud import VmCloud, preparing
 from gpufleet.sdk.http import Fields, Refused
 from gpufleet.sdk.ssh.keys import Login
-from gpufleet.sdk.threads import in_parallel
 
 REGION_SHARE = 0.7  # of a call's time, so that a silent region leaves some for the rest of the work
 _HALF_A_CENT = 0.005
@@ -293,17 +292,8 @@ def _in_each(
     regions: Sequence[Region], work: Callable[[Region, Deadline], T], deadline: Deadline
 ) -> tuple[list[T], dict[Region, ProviderError]]:
     """Side by side. It raises only if all fail."""
-    failures: dict[Region, ProviderError] = {}
-
-    def attempt(region: Region) -> list[T]:
-        try:
-            return [work(region, step)]
-        except ProviderError as error:
-            failures[region] = error
-            return []
-
     with deadline.within(deadline.remaining(60) * REGION_SHARE) as step:
-        results = [result for found in in_parallel(attempt, regions) for result in found]
+        results, failures = try_each(regions, lambda region: work(region, step))
     if not results:
         raise failures[regions[0]]
-    return results, {region: failures[region] for region in regions if region in failures}
+    return results, failures

@@ -22,6 +22,7 @@ MAY_BE_MISSING_FOR = timedelta(minutes=10)
 MOST_FILTER_VALUES = 200
 
 T = TypeVar("T")
+R = TypeVar("R")  # a region, or its name
 
 
 class Region:
@@ -202,6 +203,21 @@ class Region:
             region=record["AvailabilityZone"].text or self.name,
             cost_per_hour=price and round(price * unused, 6),
         )
+
+
+def try_each(regions: Sequence[R], work: Callable[[R], T]) -> tuple[list[T], dict[R, ProviderError]]:
+    """Side by side. The results and the failures are each in the order of `regions`."""
+    failures: dict[R, ProviderError] = {}
+
+    def attempt(region: R) -> list[T]:
+        try:
+            return [work(region)]
+        except ProviderError as error:
+            failures[region] = error
+            return []
+
+    results = [result for found in in_parallel(attempt, regions) for result in found]
+    return results, {region: failures[region] for region in regions if region in failures}
 
 
 def may_be_missing(node: Node) -> bool:

@@ -28,12 +28,12 @@ def without_controls(text: str) -> str:
 
 def plain(text: str) -> str:
     """One line, with no control characters and no secrets."""
-    return redact(text if text.isprintable() else without_controls(text))
+    return redact(without_controls(text))
 
 
 def plain_name(text: str) -> str:
     """As `plain`, for a name or an id. A masked id gains a tag, by which it still works as a NAME."""
-    name = text if text.isprintable() else without_controls(text)
+    name = without_controls(text)
     masked = redact_name(name)
     return masked + id_tag(name) if masked != name and _ID.match(name) else masked
 

@@ -51,12 +51,11 @@ SCALING_EVENTS = Collection(
     selector="involvedObject.kind=Pod,source!=kubelet,source!=default-scheduler,reason!=Scheduled",
 )
 
-EXTRAS = (KUEUE_WORKLOADS, CLUSTER_QUEUES, LOCAL_QUEUES, NODE_POOLS, RUNTIME_CLASSES)
+ADD_ONS = (KUEUE_WORKLOADS, CLUSTER_QUEUES, LOCAL_QUEUES, NODE_POOLS)  # which most clusters lack
+EXTRAS = (*ADD_ONS, RUNTIME_CLASSES)
 ALWAYS_READ = (NODES, PODS, JOBS, SLICES, QUOTAS, *EXTRAS)
 # Rows do not wait long for these: events can be slow to list, and so can a kind whose webhook is down.
 OPTIONAL = (FAILED_CREATES, SCALING_EVENTS, *EXTRAS)
-
-ADD_ONS = (KUEUE_WORKLOADS, CLUSTER_QUEUES, LOCAL_QUEUES, NODE_POOLS)  # which most clusters lack
 
 _BUILT_IN_VERSIONS = ("v1", "apps/v1", "batch/v1")
 

@@ -89,13 +89,20 @@ def test_version(run):
 
 
 def test_help_imports_nothing_heavy():
+    # The cache is shown no folder: the checkout is on `sys.path`, and a test run writes in it.
     script = (
-        "import sys; from gpufleet.cli import main; main(['--help']); print(*sys.modules, file=sys.stderr)"
+        "import sys, types; from gpufleet import installation; from gpufleet.cli import main; "
+        "installation.sys = types.SimpleNamespace(path=[]); "
+        "main(['--help']); print(*sys.modules, file=sys.stderr)"
     )
-    for _ in range(2):  # The first run after an installation loads the plugins, for their commands.
-        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "Exit codes" in done.stdout
-    assert {"msgspec", "yaml", "httpx", "textual", "logging"}.isdisjoint(done.stderr.split())
+    first, second = (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+        for _ in range(2)
+    )
+    assert "msgspec" in first.stderr.split()  # It loads the plugins, for their commands.
+    assert "Exit codes" in second.stdout
+    assert second.stdout == first.stdout
+    assert {"msgspec", "yaml", "httpx", "textual", "logging"}.isdisjoint(second.stderr.split())
 
 
 def test_help_has_every_command_under_a_task(run):

@@ -1,5 +1,6 @@
 """Inventories of the real cluster."""
 
+import re
 from contextlib import closing
 from functools import partial
 
@@ -303,6 +304,19 @@ def test_a_silent_server_ends_the_listing_at_its_deadline(faulty_proxy, open_kub
     faulty_proxy.go_silent()
     with pytest.raises(TimedOut):
         open_kubernetes(kubeconfig=faulty_proxy.kubeconfig).inventory(Deadline(0.5))
+
+
+def test_only_what_counts_cards_has_the_short_watch(faulty_proxy, open_kubernetes):
+    expected = {"nodes": 10, "pods": 10, "jobs": 10, "resourcequotas": 45, "runtimeclasses": 45}
+
+    def timeouts():
+        watches = (re.search(r"/(\w+)\?.*timeoutSeconds=(\d+)", line) for line in list(faulty_proxy.requests))
+        found = {watch[1]: int(watch[2]) for watch in watches if watch and watch[1] in expected}
+        return found.keys() == expected.keys() and found
+
+    with closing(open_kubernetes(kubeconfig=faulty_proxy.kubeconfig).watch(Deadline(240))) as reports:
+        next(reports)
+        assert wait_for(timeouts, "a watch on each") == expected
 
 
 def rows_of(inventory, name):

@@ -32,3 +32,28 @@ def test_every_tab_says_when_nothing_matches_the_filter(tab):
     text = "\n".join(text_of(line.spans) for line in navigator.page.lines((), 100, 20))
     assert "Nothing here matches the filter /zz" in text
     assert "No " not in text
+
+
+@pytest.mark.parametrize("drawn_between", [True, False])
+def test_a_row_that_changes_is_drawn_anew_whether_or_not_it_was_in_sight(drawn_between):
+    nodes = [node(f"n{number:03}") for number in range(100)]
+    page = TablePage(VIEW, ViewContext(snapshot(nodes)))
+
+    def show(changed):
+        rows = [replace(it, status="cordoned") if it.name in changed else it for it in nodes]
+        page.update(ViewContext(snapshot(rows)))
+
+    def cordoned_near(position):
+        page.pick(position)
+        lines = [text_of(line.spans) for line in page.lines((), 120, 10)]
+        return {it.name for it in nodes for line in lines if it.name in line and "cordoned" in line}
+
+    show({"n000", "n099"})  # From here on, no column needs to grow.
+    assert (cordoned_near(0), cordoned_near(99)) == ({"n000"}, {"n099"})
+    show({"n001", "n098"})
+    if drawn_between:
+        assert cordoned_near(0) == {"n001"}
+    show({"n001", "n098"})
+    assert (cordoned_near(0), cordoned_near(99)) == ({"n001"}, {"n098"})
+    show({"n002", "n097"})
+    assert (cordoned_near(0), cordoned_near(99)) == ({"n002"}, {"n097"})

@@ -85,7 +85,8 @@ class TablePage(Page):
         self._needs: dict[str, int] = {}  # They only grow, so that columns keep still as figures change.
         self._layout, self._width = Layout(), 0
         self._cells: dict[str, RowCells] = {}
-        self._bodies: dict[str, Cell] = {}
+        self._earlier_cells: dict[str, RowCells] = {}  # Most rows look the same in the next snapshot,
+        self._bodies: dict[str, Cell] = {}  # and keep their fitted line.
 
     @property
     def record(self) -> object | None:
@@ -104,8 +105,11 @@ class TablePage(Page):
         columns, self._columns = self._columns, self.view.columns_for(context)
         # A filter changes which nodes and jobs are shown, but not how each looks.
         is_same = before.snapshot is context.snapshot and before.show_all == context.show_all
-        if not (is_same and columns == self._columns and isinstance(self.view.rows, TargetRows)):
-            self._cells, self._width = {}, 0
+        if columns != self._columns:
+            self._earlier_cells, self._cells, self._width = {}, {}, 0
+        elif not (is_same and isinstance(self.view.rows, TargetRows)):
+            self._earlier_cells, self._cells = self._cells, {}
+            self._bodies = {id: body for id, body in self._bodies.items() if id in self._earlier_cells}
         self.cursor.follow()
         if not self.cursor.moved and (was_loading or self._still_loading()):
             self.cursor.select(0)
@@ -177,7 +181,10 @@ class TablePage(Page):
         undrawn = (row for row in rows if row.id not in self._cells)
         new = {row.id: row_cells(self.view, self._columns, row, self.context) for row in undrawn}
         self._cells |= new
-        needs = measure(self._columns, list(new.values()), self.sort)
+        changed = {id: cells for id, cells in new.items() if cells != self._earlier_cells.get(id)}
+        for id in changed:
+            self._bodies.pop(id, None)
+        needs = measure(self._columns, list(changed.values()), self.sort)
         needs = {title: max(need, self._needs.get(title, 0)) for title, need in needs.items()}
         if (needs, width) != (self._needs, self._width):
             self._needs, self._width, self._bodies = needs, width, {}

@@ -138,8 +138,7 @@ class Informers:
             progressed = progress != (informer.loading, informer.refusal, informer.skipped)
             if delta.updated or delta.removed:
                 self.on_change(informer.collection, delta.updated, delta.removed)
-                if not self.changed.is_set():  # It is cleared under the same lock.
-                    self.changed.set()
+                self.changed.set()
             if progressed:
                 informer.loading, informer.refusal, informer.skipped = progress
                 self._notify()

@@ -3,6 +3,7 @@
 TLS runs in memory, so it can be nested (an HTTPS proxy), and one thread can read while another writes.
 """
 
+import math
 import select
 import socket
 import ssl
@@ -42,12 +43,14 @@ class Stopwatch:
 
 
 class SocketBackend(httpcore.NetworkBackend):
-    """Serves one request at a time, which sets `deadline` and `silence`. It ignores httpcore's timeouts."""
+    """Serves one request at a time, which sets the public attributes. It ignores httpcore's timeouts."""
 
     def __init__(self, host: str, tls: ssl.SSLContext | None, tls_name: str) -> None:
         self.deadline = Deadline()
-        self.silence = float("inf")  # the longest wait for any one byte
+        self.silence = math.inf  # the longest wait for any one byte
+        self.read_interval = 0.0
         self._host, self._tls, self._tls_name = host, tls, tls_name
+        self._woke_at = -math.inf
 
     def connect_tcp(self, host: str, port: int, *unused: Any, **options: Any) -> httpcore.NetworkStream:
         look_up = partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
@@ -56,9 +59,15 @@ class SocketBackend(httpcore.NetworkBackend):
         ]
         return _SocketStream(self, abandonable(partial(_connect, addresses, port), self.deadline, self._host))
 
-    def wait(self, sock: socket.socket, event: int, silence: float) -> None:
-        quiet, poller = Stopwatch(), select.poll()
+    def wait_to_read(self, sock: socket.socket) -> None:
+        self.wait(sock, select.POLLIN, pause=self._woke_at + self.read_interval - time.monotonic())
+        self._woke_at = time.monotonic()
+
+    def wait(self, sock: socket.socket, event: int, pause: float = 0) -> None:
+        silence, quiet, poller = self.silence, Stopwatch(), select.poll()
         poller.register(sock, event)
+        if pause > 0:  # It counts as silence: the computer may fall asleep in it.
+            self.deadline.sleep(pause, self._host)
         with self.deadline.on_cancel(lambda: sock.shutdown(socket.SHUT_RDWR)):
             while True:
                 step = min(CLOCK_CHECK_SECONDS, max(0, silence - quiet.elapsed()))
@@ -109,7 +118,7 @@ class _SocketStream(httpcore.NetworkStream):
             try:
                 return self._sock.recv(max_bytes)
             except BlockingIOError:
-                self.backend.wait(self._sock, select.POLLIN, self.backend.silence)
+                self.backend.wait_to_read(self._sock)
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         unsent = memoryview(buffer)
@@ -117,7 +126,7 @@ class _SocketStream(httpcore.NetworkStream):
             try:
                 unsent = unsent[self._sock.send(unsent) :]
             except BlockingIOError:
-                self.backend.wait(self._sock, select.POLLOUT, self.backend.silence)
+                self.backend.wait(self._sock, select.POLLOUT)
             except OSError as error:  # After a WriteError, httpcore still reads an early error reply.
                 raise httpcore.WriteError(error.strerror) from error
 

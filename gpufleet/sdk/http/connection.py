@@ -81,6 +81,9 @@ class Request(NamedTuple):
     retry: Retry = Retry.THROTTLED
     priority: Priority = Priority.LISTING
     only_reads: bool = False  # though it is no GET
+    # Once all that has arrived is read, the least time between two wake-ups. For a stream of small events,
+    # waking costs more than the event does.
+    read_interval: float = 0
 
     @property
     def target(self) -> str:
@@ -119,6 +122,7 @@ class Connection:
 
     def send(self, request: Request, deadline: Deadline) -> "Response":
         self.backend.deadline, self.backend.silence = deadline, min(request.silence, HANDSHAKE_SECONDS)
+        self.backend.read_interval = 0
         self._sent, watch = False, Stopwatch()
         url = f"{self._url.scheme}://{self.server.host}{self._url.path}{request.path}"
         try:
@@ -128,6 +132,7 @@ class Connection:
             self.close()
             _log.debug("%s %s: %r after %.3fs", request.method, url, error, watch.elapsed())
             raise
+        self.backend.read_interval = request.read_interval
         _log.debug("%s %s: %d in %.3fs", request.method, url, response.status, watch.elapsed())
         return response
 

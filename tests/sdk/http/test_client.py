@@ -273,6 +273,51 @@ def test_a_stream_left_unfinished_is_not_reused(shop, connect):
     assert http.fetch(LOOK, soon()).body == b"{}"
 
 
+def trickle(until):
+    while not until.wait(0.01):
+        yield b"."
+    yield b"end"
+
+
+@pytest.fixture
+def paused(monkeypatch):
+    """Set when a reader pauses, which then takes no time."""
+    event = threading.Event()
+    monkeypatch.setattr(Deadline, "sleep", lambda *arguments: event.set())
+    return event
+
+
+def test_a_stream_with_a_read_interval_pauses_once_it_has_caught_up(shop, connect, paused):
+    shop.fail("look", Reply(stream=trickle(until=paused)))
+    assert b"".join(connect().stream(LOOK._replace(read_interval=3600), soon())).lstrip(b".") == b"end"
+
+
+def test_a_read_interval_delays_no_later_request_on_the_connection(shop, connect, paused):
+    http, enough = connect(), threading.Event()
+    http.fetch(LOOK._replace(read_interval=3600), soon())
+    paused.clear()
+    shop.fail("look", Reply(stream=trickle(until=enough)))
+    for number, _ in enumerate(http.stream(LOOK, soon())):
+        if number == 3:
+            enough.set()
+    assert len(shop.connections) == 1
+    assert not paused.is_set()
+
+
+def test_closing_ends_the_pause_of_a_read_interval(shop, connect, monkeypatch):
+    http, ended, sleep = connect(), threading.Event(), Deadline.sleep
+
+    def close_and_sleep(*arguments):
+        threading.Thread(target=http.close).start()
+        sleep(*arguments)
+
+    monkeypatch.setattr(Deadline, "sleep", close_and_sleep)
+    shop.fail("look", Reply(stream=trickle(until=ended)))
+    with pytest.raises(Cancelled):
+        list(http.stream(LOOK._replace(read_interval=3600), soon()))
+    ended.set()
+
+
 def test_silence_and_close_end_a_request(shop, connect):
     http = connect()
     shop.fail("look", "hang", times=2)

@@ -128,10 +128,17 @@ class Client:
         self.send("DELETE", path, options, msgspec.Raw, deadline)
 
     def stream(
-        self, path: str, deadline: Deadline, params: Params | None = None, *, silence: float = SILENCE_SECONDS
+        self,
+        path: str,
+        deadline: Deadline,
+        params: Params | None = None,
+        *,
+        silence: float = SILENCE_SECONDS,
+        read_interval: float = 0,
     ) -> Generator[bytes, None, None]:
         """The body of a GET as it arrives. It raises `Silent` after `silence` seconds without a byte."""
-        return self.http.stream(Request("GET", path, params, silence=silence), deadline)
+        request = Request("GET", path, params, silence=silence, read_interval=read_interval)
+        return self.http.stream(request, deadline)
 
     def close(self) -> None:
         """Also cancels the requests and the credential plugin that are still running."""

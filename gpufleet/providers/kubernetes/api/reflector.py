@@ -125,6 +125,7 @@ class Intervals(msgspec.Struct, frozen=True):
     grace: float = 10  # how late that end may be
     poll: float = 10  # where watching is refused
     rewatch: float = 1  # the least time from one watch to the next
+    read: float = 0.04  # A busy watch is read this often. The server drops a client that stalls for long.
 
 
 class _Version(msgspec.Struct, rename="camel"):
@@ -242,8 +243,8 @@ class Reflector(Generic[T]):
             "allowWatchBookmarks": True,
             "timeoutSeconds": self._intervals.watch,
         }
-        silence = self._intervals.watch + self._intervals.grace
-        chunks = self._client.stream(self._path, deadline, params, silence=silence)
+        silence, pace = self._intervals.watch + self._intervals.grace, self._intervals.read
+        chunks = self._client.stream(self._path, deadline, params, silence=silence, read_interval=pace)
         with closing(chunks), decoding(self._path):
             for line in _lines(chunks):
                 if delta := self._apply(msgspec.json.decode(line, type=_Event)):

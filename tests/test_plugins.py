@@ -101,6 +101,7 @@ def test_a_broken_plugin_is_one_failed_provider(run, canned, site, source):
     assert document["totals"]["gpus"] == 8
 
 
+@pytest.mark.slow
 def test_a_plugin_that_hangs_at_start_up_is_one_failed_provider(run, canned, site):
     canned(prod=inventory(node("a")))
     hang = "__import__('threading').Event().wait()"

@@ -22,6 +22,7 @@ def test_records_keep_what_actions_need():
 
 
 @pytest.mark.parametrize("by", ["name", "masked id"])
+@pytest.mark.slow
 def test_a_job_named_as_its_secret_is_torn_down_by_a_later_command(home, monkeypatch, by):
     name = "q8w3-7zt5kk2"
     monkeypatch.setenv("TOKEN", name)
@@ -40,6 +41,7 @@ def test_a_job_named_as_its_secret_is_torn_down_by_a_later_command(home, monkeyp
     assert not listed()
 
 
+@pytest.mark.slow
 async def test_the_screen_masks_a_name_that_became_a_secret_later(folders):
     name = "m4n8-2xc6vv9" + "r5" * 40  # long enough to be cut
     host = node(name, used=1, holder=name)

@@ -101,6 +101,7 @@ def test_on_a_rented_vm(request, vendor, hosts, output_on, workdir):
     assert output_on(fake.settings, workdir) == EXPECTED
 
 
+@pytest.mark.slow
 def test_in_a_runpod_pod(runpod, output_on, workdir):
     assert output_on(runpod.settings, workdir, "--image", IMAGE) == EXPECTED
 

@@ -65,6 +65,7 @@ def test_an_impossible_price_is_unknown_and_so_under_no_limit(shop, run, monkeyp
     assert shop.calls == []
 
 
+@pytest.mark.slow
 def test_notes_that_hang_are_asked_for_once_and_do_not_stop_a_teardown(shop, run, hang):
     shop.add("a")
     shop.add("b")
@@ -73,6 +74,7 @@ def test_notes_that_hang_are_asked_for_once_and_do_not_stop_a_teardown(shop, run
     assert (shop.machines, len(calls)) == ({}, 1)
 
 
+@pytest.mark.slow
 def test_a_plan_that_hangs_rules_out_its_provider(shop, run, hang):
     hang("plan")
     assert "shop: Its plugin hangs" in run(*LAUNCH, expect=1).err

@@ -59,6 +59,7 @@ def test_a_log_that_cannot_be_read_is_named_and_the_rest_is_still_tried(pods, ru
     assert (steps(run(*TRIAL, expect=1)), pods.machines) == (all_but("Log"), {})
 
 
+@pytest.mark.slow
 def test_a_host_without_exec_fails_upload_and_exec(pods, run):
     pods.fail("launch", after=True, hook=lambda call: pods.fail("execute", 422, times=math.inf))
     found = steps(run(*TRIAL, expect=1))
@@ -68,18 +69,21 @@ def test_a_host_without_exec_fails_upload_and_exec(pods, run):
     )
 
 
+@pytest.mark.slow
 def test_a_teardown_that_is_not_confirmed_exits_5(pods, run, monkeypatch):
     monkeypatch.setattr(account_queue, "CONFIRM_SECONDS", 0.5)
     pods.fail("terminate", 500, times=math.inf)
     assert steps(run(*TRIAL, expect=5)) == all_but("Teardown")
 
 
+@pytest.mark.slow
 def test_ctrl_c_still_tears_the_machine_down(pods):
     pods.boots = False
     ran = cut_off(pods, "get_machine", signal.SIGINT, *TRIAL, after=False, expect=130)
     assert (steps(ran)[-1], pods.machines) == (("ok", "Teardown"), {})
 
 
+@pytest.mark.slow
 def test_a_trial_that_was_killed_has_a_lease(pods, clock):
     pods.boots = False
     cut_off(pods, "get_machine", signal.SIGKILL, *TRIAL, after=False, expect=None)

@@ -94,6 +94,7 @@ def test_a_machine_whose_answer_was_lost_is_found_and_not_rented_again(vendor, r
     assert len(vendor.calls_of("launch")) == 1
 
 
+@pytest.mark.slow
 def test_a_launch_that_times_out_is_found(pods, run, monkeypatch):
     monkeypatch.setattr(attempt, "SUBMIT_SECONDS", 2)
     pods.fail("launch", "hang", after=True)

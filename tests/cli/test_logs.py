@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.spending import LAUNCH, configure
 
 
@@ -8,6 +10,7 @@ def test_following_a_job_that_fails_ends_with_its_exit_code(vendor, run):
     assert "train failed: exit code 7" in followed.err
 
 
+@pytest.mark.slow
 def test_a_launch_that_went_without_a_log_is_not_called_unknown(runpod, home, run, brisk):
     configure(home, runpod)
     run(*LAUNCH)

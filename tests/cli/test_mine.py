@@ -34,6 +34,7 @@ def test_a_launch_is_the_users_own_where_the_vendor_names_another_owner(fluidsta
     assert [it["name"] for it in run("--mine", "--format", "json").json["nodes"]] == ["train"]
 
 
+@pytest.mark.slow
 def test_a_pattern_takes_only_the_users_own_rows_unless_told(sweep, run):
     assert "Of 2: 2 gone" in run("down", "sweep-*", "--yes").err
     assert "Add --everyone to take" in run("down", "sweep-*", "--yes", expect=1).err
@@ -57,6 +58,7 @@ def test_lease_and_stop_take_a_pattern(sweep, run):
     assert [it["name"] for it in nodes if it["status"] == "stopped"] == ["sweep-1"]
 
 
+@pytest.mark.slow
 def test_a_pattern_is_not_done_while_a_provider_cannot_be_read(sweep, lambda_cloud, home, run):
     configure(home, sweep, lambda_cloud)
     lambda_cloud.fail("list_machines", 403, times=math.inf)

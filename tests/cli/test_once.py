@@ -165,6 +165,7 @@ def test_unknown_is_null_or_an_empty_cell_or_no_sample(run, canned):
 
 
 @pytest.mark.parametrize("view", LISTS)
+@pytest.mark.slow
 def test_a_view_is_the_same_rows_in_every_format(run, view):
     asked = ("--demo", "--once", "--view", view)
     document = run(*asked, "--format", "json").json
@@ -186,6 +187,7 @@ def test_without_a_terminal_the_bare_command_prints_the_overview(run):
 
 
 @pytest.mark.parametrize("key", ["owner", "namespace", "provider", "model"])
+@pytest.mark.slow
 def test_groups_add_up_to_the_fleet(run, key):
     asked = ("--demo", "--once", "--group-by", key, "--format")
     document = run(*asked, "json").json
@@ -242,6 +244,7 @@ def test_a_filter_that_matches_nothing_says_so(run, canned, view):
 
 
 @pytest.mark.parametrize("view", list(TABS)[1:])
+@pytest.mark.slow
 def test_every_view_has_the_same_keys_in_json_and_csv(run, view):
     *_, rows = run("--demo", "--view", view, "--format", "json").json.values()
     assert list(rows_of(run("--demo", "--view", view, "--format", "csv"))[0]) == list(rows[0])
@@ -313,6 +316,7 @@ def test_the_first_exit_code_that_applies(run, canned, providers, checked, unche
         assert (provider["error"] or "") in ran.err
 
 
+@pytest.mark.slow
 def test_a_provider_that_never_answers_fails_alone(run, canned):
     canned(prod=inventory(node("a")), slow=lambda deadline: deadline.sleep(600))
     document = run("--format", "json", "--timeout", "2", expect=3).json
@@ -366,6 +370,7 @@ def test_what_a_plugin_prints_stays_out_of_the_data(run, canned):
     assert (ran.json["totals"]["gpus"], ran.err) == (8, "listing...\n")
 
 
+@pytest.mark.slow
 def test_the_demo_reads_no_real_config_and_keeps_its_state_apart(run, home, monkeypatch):
     broken = home / "broken.yaml"
     broken.write_text("{")

@@ -42,6 +42,7 @@ def test_following_with_down_leaves_nothing_billing(vendor, run):
     assert "train succeeded" in run("wait", "train").err
 
 
+@pytest.mark.slow
 def test_the_first_failure_in_the_order_given_is_the_exit_code(pods, run):
     for name, script in {"sweep-1": "true", "sweep-2": "sleep 1; exit 3", "sweep-3": "exit 9"}.items():
         run(*LAUNCH, "--name", name, "--", "sh", "-c", script)

@@ -1,5 +1,7 @@
 """The names that completion offers, as commands come and go."""
 
+import pytest
+
 from gpufleet.errors import ProviderError
 from tests.support.command import write_config
 from tests.support.plugins import inventory
@@ -16,6 +18,7 @@ def with_job(provider, name):
     return inventory(jobs=[job(name, provider=provider, actions=frozenset({"terminate"}))])
 
 
+@pytest.mark.slow
 def test_a_name_is_offered_from_its_launch_to_its_teardown(pods, run, home):
     run(*LAUNCH)
     assert offered(home, "logs") == offered(home) == ["train"]

@@ -62,6 +62,7 @@ def test_a_launch_outlives_a_rename_and_a_new_key(vendor, run, upheaval):
     assert len(vendor.created) == 1
 
 
+@pytest.mark.slow
 def test_a_launch_that_was_cut_off_gets_its_lease_after_either(pods, clock, upheaval):
     cut_off(pods, "launch", signal.SIGKILL, *LAUNCH, "--lease", "1h", after=True, expect=None)
     upheaval(pods)
@@ -76,6 +77,7 @@ def test_a_machine_stays_in_the_totals_when_its_provider_cannot_be_read_after_ei
     assert next_run().totals.cost_per_hour == 35.12
 
 
+@pytest.mark.slow
 def test_only_an_account_that_has_held_a_machine_proves_it_gone(pods, run, clock):
     run(*LAUNCH, "--lease", "1h")
     switch_back = pods.switch_account()
@@ -201,6 +203,7 @@ def test_a_shared_account_is_read_and_counted_once_and_falls_to_the_key_that_wor
     assert [it.provider for it in next_run().nodes] == ["b"]
 
 
+@pytest.mark.slow
 def test_a_machine_that_neither_key_lists_is_one_row(pods, home, run):
     write_config(home, {"a": pods.settings, "b": pods.settings_of("second")})
     run(*LAUNCH, "--provider", "a")
@@ -241,6 +244,7 @@ def test_a_provider_that_sees_another_part_of_one_cluster_proves_nothing_gone(fo
         assert fleet.collect(120).jobs[0].lease_expires_at
 
 
+@pytest.mark.slow
 def test_a_dashboard_enforces_through_the_key_that_works(pods, home, run, clock):
     write_config(home, {"a": pods.settings, "b": pods.settings_of("second")})
     run(*LAUNCH, "--provider", "a", "--lease", "1h")

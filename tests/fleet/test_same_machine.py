@@ -70,6 +70,7 @@ def test_an_entry_of_same_machine_needs_two_rows_with_their_providers(home, run,
 
 
 @pytest.mark.parametrize("providers", [{"runpod": True}, {"runpod": False, "audit": True}])
+@pytest.mark.slow
 def test_no_lease_is_enforced_on_what_a_read_only_provider_lists(pods, home, run, clock, providers):
     run(*LAUNCH, "--lease", "1h")
     write_config(home, {name: pods.settings | {"read_only": flag} for name, flag in providers.items()})

@@ -126,6 +126,7 @@ def test_a_failing_provider_keeps_its_rows_and_their_age_until_it_recovers(folde
 
 
 @pytest.mark.parametrize("method", ["inventory", "offers", "readings"])
+@pytest.mark.slow
 def test_collecting_ends_though_a_plugin_ignores_its_deadline(folders, method):
     with fleet_over(folders, Polled("bad", **{method: hang}), Polled("good")) as fleet:
         bad, good = fleet.collect(2, offers=True, load=True).providers
@@ -173,6 +174,7 @@ def test_a_plugin_that_always_hangs_is_said_to_and_asked_again_once_a_call_retur
         once_it_is("ok", fleet, "bad")
 
 
+@pytest.mark.slow
 def test_a_thread_that_crashes_is_reported_and_restarted(folders, monkeypatch):
     notices, provider, pause = [], Polled("prod"), polling.Poller._poll_rows
     crashes = [ZeroDivisionError("oops")]

@@ -54,6 +54,7 @@ def names(snapshot, kind):
     return sorted(problem.name for problem in snapshot.problems if problem.kind == kind)
 
 
+@pytest.mark.slow
 def test_single_runs_take_turns_and_find_the_last_five_of_20_pods_idle(account, clock):
     for number in range(20):
         add_pod(account, f"m{number:02}", 0 if number >= 15 else 90)
@@ -81,6 +82,7 @@ def test_readings_that_come_too_seldom_are_a_problem_and_not_silence(account, cl
     assert not names(shown, "idle")
 
 
+@pytest.mark.slow
 def test_pods_that_give_no_reading_do_not_take_every_turn(account, clock):
     for number in range(12):
         add_pod(account, f"mute{number}", None, cost=9)

@@ -133,6 +133,7 @@ def test_leases_fire_on_each_built_in_cloud(run, home, request):
     assert not any(fake.machines for fake in clouds)
 
 
+@pytest.mark.slow
 def test_a_silent_host_keeps_the_cards_that_it_last_had(run, home):
     restore("last-seen", home, placeholders(home), hours_ago=2)
     (home / "ssh_config").write_text("ProxyCommand false\n")

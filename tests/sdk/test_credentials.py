@@ -119,6 +119,7 @@ def test_another_profile_of_runpods_file_is_never_used(home):
     assert not runpod.plugin.discover(Search())
 
 
+@pytest.mark.slow
 def test_credentials_written_by_the_runpod_sdk_are_read():
     write_them = "import runpod; runpod.set_credentials('rpa_written_by_the_sdk')"
     subprocess.run([sys.executable, "-c", write_them], check=True)

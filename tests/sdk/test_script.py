@@ -315,6 +315,7 @@ def test_a_signal_reaches_the_program_which_gets_time_to_save(image, home, phase
             os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_peers_become_addresses_once_dns_knows_them(image):
     image.add_script("getent", '[ -f ~/asked ] || { : > ~/asked; exit 2; }; echo "10.0.0.${2#rank-}  $2"')
     variables = {"SKYPILOT_NODE_IPS": "rank-0\nrank-1", "GPUFLEET_PEER_LINGER_SECONDS": "0"}

@@ -84,6 +84,7 @@ def test_a_problem_is_told_once_within_a_minute_and_its_end_within_three(watcher
 
 
 @pytest.mark.parametrize(("period", "most"), [(30, 1), (240, 5)])
+@pytest.mark.slow
 def test_a_flapping_problem_is_damped(watcher, webhook, period, most):
     for _ in range(8):
         for names in (["n1"], []):

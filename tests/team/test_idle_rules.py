@@ -49,6 +49,7 @@ def test_a_rule_warns_once_and_acts_no_sooner_than_it_said(ruled, runpod, clock,
     assert [(it.kind, it.actor) for it in events if it.actor] == [(action, "ann"), ("warning", "ann")]
 
 
+@pytest.mark.slow
 def test_a_dry_run_tells_and_does_nothing(ruled, runpod, clock):
     ann, _ = ruled(), old_machine(runpod)
     *_, (_, last) = from_cron(lambda: ann.reap(dry_run=True), clock, 120)
@@ -56,6 +57,7 @@ def test_a_dry_run_tells_and_does_nothing(ruled, runpod, clock):
     assert runpod.machines
 
 
+@pytest.mark.slow
 def test_a_teammates_snooze_answers_the_warning_and_a_new_one_comes_after_it(
     ruled, member, folder_store, runpod, clock
 ):
@@ -69,6 +71,7 @@ def test_a_teammates_snooze_answers_the_warning_and_a_new_one_comes_after_it(
     assert acted - warned >= 15
 
 
+@pytest.mark.slow
 def test_a_row_that_was_snoozed_while_busy_stays_quiet_when_it_goes_idle(ruled, runpod, clock):
     ann, _ = ruled(), old_machine(runpod)
     ann("snooze", "box", "3d", "--note", "a database")
@@ -91,6 +94,7 @@ def readings_fail(runpod, machine):
 
 
 @pytest.mark.parametrize("change", [one_busy_card, no_readings, readings_fail])
+@pytest.mark.slow
 def test_a_warned_machine_is_kept_unless_every_card_is_still_measured_idle(ruled, runpod, clock, change):
     ann, machine = ruled(), old_machine(runpod)
     assert len(from_cron(ann.reap, clock, 60)) == 1
@@ -99,6 +103,7 @@ def test_a_warned_machine_is_kept_unless_every_card_is_still_measured_idle(ruled
     assert runpod.machines
 
 
+@pytest.mark.slow
 def test_a_teammates_shell_keeps_a_machine(ruled, member, folder_store, runpod, clock):
     ann, bob, _ = ruled(), member("bob", folder_store), old_machine(runpod)
 
@@ -134,6 +139,7 @@ def test_a_rule_spares_what_it_does_not_cover(ruled, runpod, clock, rule):
     assert from_cron(ann.reap, clock, 90) == []
 
 
+@pytest.mark.slow
 def test_the_teams_rule_is_for_the_watcher_to_enforce_on_what_others_launched(
     member, folder_store, runpod, clock, tmp_path
 ):

@@ -17,6 +17,7 @@ def box(runpod):
     return runpod.add_machine("box")
 
 
+@pytest.mark.slow
 def test_a_lease_that_a_teammate_extended_holds_against_its_first_owner(ann, bob, runpod, clock):
     ann(*LAUNCH, "--lease", "1h")
     assert bob.row("train")["lease_set_by"] == "ann"
@@ -192,6 +193,7 @@ def test_a_store_with_more_tables_and_a_higher_version_is_still_used(ann, bob, b
     assert store.run("SELECT value FROM meta WHERE key = 'version'") == [("2",)]
 
 
+@pytest.mark.slow
 def test_a_name_is_one_machine_in_the_whole_team_even_before_it_is_listed(ann, bob, runpod):
     ann(*LAUNCH)
     hidden, runpod.machines = runpod.machines, {}

@@ -216,6 +216,7 @@ def test_an_extension_between_the_listing_and_the_teardown_holds(cloud, ann, clo
 
 
 @both
+@pytest.mark.slow
 def test_extending_an_ended_lease_fails_aloud_if_the_machine_goes_meanwhile(cloud, bob, clock, monkeypatch):
     monkeypatch.setattr("gpufleet.fleet.actions.leasing.SETTLE_SECONDS", 0)
     machine = cloud.add_machine("box", status=cloud.starting)
@@ -252,6 +253,7 @@ def test_down_on_success_saves_the_log_first(cloud, ann):
 
 
 @on_aws
+@pytest.mark.slow
 def test_a_lease_takes_the_right_to_tear_down_and_is_never_private_beside_a_tag(cloud, bob):
     cloud.add_machine("box", status=cloud.starting)
     cloud.allowed = {"ec2:DescribeInstances", "ec2:CreateTags"}

@@ -99,6 +99,7 @@ def test_a_provider_that_cannot_be_read_makes_nothing_gone_and_is_not_counted(re
     assert recording.usage("model") == {"H100-SXM": (8, None)}
 
 
+@pytest.mark.slow
 def test_groups_add_up_to_the_fleet_at_the_price_in_force_at_the_time(recording):
     for price, minutes in ((8.0, 61), (16.0, 60)):
         host = node("a", used=2, free=6, holder="train", cost_per_hour=price)
@@ -136,6 +137,7 @@ def test_a_simulated_day_with_two_recorders_is_within_one_percent(store, tmp_pat
     assert worst < month.TOLERANCE, lines
 
 
+@pytest.mark.slow
 def test_each_action_is_in_the_timeline_with_its_actor_under_the_readers_provider_name(ann, bob):
     ann(*LAUNCH)
     for arguments in (("stop", "train"), ("start", "train"), ("lease", "train", "2h")):
@@ -155,6 +157,7 @@ def test_the_vendors_bill_stands_beside_the_estimate(member, runpod):
     assert (report["coverage"], report["bills"][0]["billed"]) == (0, None)
 
 
+@pytest.mark.slow
 def test_the_demo_has_a_month_behind_it_and_each_grouping_gives_one_total(run):
     totals = set()
     for key in ("owner", "namespace", "provider", "model", "label:team"):

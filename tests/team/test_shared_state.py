@@ -59,6 +59,7 @@ def test_an_included_file_that_cannot_be_trusted_or_read_is_refused(home, team_f
         load_config(write_config(home, {}, include=team_file))
 
 
+@pytest.mark.slow
 def test_teammates_see_the_same_waste_and_each_others_snoozes(ann, bob, runpod, clock):
     runpod.load = 0
     runpod.add_machine("box").created_at -= timedelta(days=1)

@@ -153,6 +153,7 @@ async def test_what_is_copied_is_also_shown(fleet):
         await user.sees("10.0.0.1")
 
 
+@pytest.mark.slow
 async def test_a_failing_provider_keeps_its_rows_beside_the_fix_and_recovers(fleet, provider):
     async with dashboard(fleet, view="nodes") as user:
         provider.failure = ProviderError("The token has expired", "Log in again.")

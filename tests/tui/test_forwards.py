@@ -2,6 +2,8 @@ import asyncio
 import re
 import socket
 
+import pytest
+
 from gpufleet.fleet.opening import Options, open_fleet
 from tests.support.dashboard import dashboard
 
@@ -27,6 +29,7 @@ async def forward(user, name):
     return int(re.search(r"Forwarding localhost:(\d+)", user.text)[1])
 
 
+@pytest.mark.slow
 async def test_a_forward_is_listed_and_lasts_until_it_is_closed():
     async with dashboard(open_fleet(Options(demo=True, providers=["podbay"])), view="nodes") as user:
         port = await forward(user, "lora-tuner")
@@ -39,6 +42,7 @@ async def test_a_forward_is_listed_and_lasts_until_it_is_closed():
         await user.until(lambda: answer_of(port) is None)
 
 
+@pytest.mark.slow
 async def test_a_forward_closes_with_its_machine():
     async with dashboard(open_fleet(Options(demo=True, providers=["podbay"])), view="nodes") as user:
         port = await forward(user, "lora-tuner")

@@ -19,6 +19,7 @@ from tests.support.dashboard import dashboard
         ("4/video|chat", "chat-70b", "pretrain-34b"),
     ],
 )
+@pytest.mark.slow
 async def test_it_works_or_says_what_does(typed, shown, hidden):
     async with dashboard(open_fleet(Options(demo=True))) as user:
         await user.press(*("space" if key == " " else key for key in typed), "enter")
@@ -35,6 +36,7 @@ async def test_it_works_or_says_what_does(typed, shown, hidden):
         ("2/nothing-has-this-name", "l", "No row is selected"),
     ],
 )
+@pytest.mark.slow
 async def test_a_key_that_does_not_apply_says_why_until_the_next(row, key, why):
     async with dashboard(open_fleet(Options(demo=True))) as user:
         await user.press(*row, "enter", key)
@@ -55,6 +57,7 @@ async def test_the_provider_stays_on_screen_at_80_columns(view):
         await user.sees("PROVIDER")
 
 
+@pytest.mark.slow
 async def test_marked_nodes_are_cordoned_together():
     async with dashboard(open_fleet(Options(demo=True)), (180, 30), view="nodes") as user:
         await user.press(*"/name:l40s-*", "enter", "space", "j", "space", "o")

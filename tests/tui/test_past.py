@@ -1,11 +1,14 @@
 """The timeline, usage, and what the dashboard shows of a team."""
 
+import pytest
+
 from gpufleet.cli.watch import watcher_of
 from gpufleet.fleet.opening import Options, open_fleet
 from tests.support.dashboard import Scripted, dashboard, fleet_of
 from tests.support.rows import job, node
 
 
+@pytest.mark.slow
 async def test_usage_has_a_chart_and_changes_its_group_and_period():
     fleet = open_fleet(Options(demo=True))
 
@@ -46,6 +49,7 @@ async def test_a_snooze_takes_a_length_and_a_note(folders):
         assert (snapshot.problems[0].snoozed_until - snapshot.taken_at).days == 2
 
 
+@pytest.mark.slow
 async def test_the_header_says_whether_a_watcher_is_alive(folders, folder_store):
     async with dashboard(fleet_of(Scripted([node("a")]), folders, store=folder_store.folder)) as user:
         await user.sees("no watcher")

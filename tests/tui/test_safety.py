@@ -94,6 +94,7 @@ MARKUP = "[/ckpt][red]"
 HOSTILE = f"\x1b[31m{MARKUP}\x1b]0;title\x07\u202e\r\nkey-9f8e7d6c5b"
 
 
+@pytest.mark.slow
 async def test_outside_text_is_shown_exactly_without_controls_or_secrets(folders):
     secret = Secret("key-9f8e7d6c5b")
     shared = {"raw_status": HOSTILE, "reason": HOSTILE, "owner": HOSTILE, "labels": {HOSTILE: HOSTILE}}

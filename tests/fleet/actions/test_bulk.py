@@ -62,6 +62,7 @@ def asked(cloud):
     return [call.path.rpartition("/")[2] for call in cloud.calls_of("terminate")]
 
 
+@pytest.mark.slow
 def test_200_machines_all_go_with_every_request_before_any_confirmation(cloud, home, run):
     names = sweep(cloud, 200)
     limited(cloud, home)
@@ -74,6 +75,7 @@ def test_200_machines_all_go_with_every_request_before_any_confirmation(cloud, h
     assert not next_run().problems
 
 
+@pytest.mark.slow
 def test_runpods_header_is_heeded_so_that_no_request_meets_a_429(pods, home, run):
     names = sweep(pods, 130)
     limited(pods, home)
@@ -88,6 +90,7 @@ def test_the_costliest_go_first_and_an_unknown_price_before_them(pods, run, monk
     assert asked(pods) == [machines[cost].id for cost in (None, 40, 12, 3, 0.5)]
 
 
+@pytest.mark.slow
 def test_the_time_limit_grows_with_the_work(pods, run, monkeypatch):
     monkeypatch.setattr(account_queue, "CONFIRM_SECONDS", 4)
     names, pods.limit = sweep(pods, 40), Windows(minute=(6, 1))
@@ -96,6 +99,7 @@ def test_the_time_limit_grows_with_the_work(pods, run, monkeypatch):
     assert last.at - first.at > 4
 
 
+@pytest.mark.slow
 def test_one_machine_that_hangs_holds_up_no_other(pods, run, monkeypatch):
     monkeypatch.setattr(account_queue, "SLOW_CALL_SECONDS", 0.1)
     monkeypatch.setattr(account_queue, "CONFIRM_SECONDS", 4)
@@ -112,6 +116,7 @@ def stalled(pods, monkeypatch):
     return sweep(pods, 30)
 
 
+@pytest.mark.slow
 def test_the_summary_tells_gone_from_not_yet_asked_and_repeating_finishes_the_job(pods, stalled, run):
     said = run("down", *stalled, "--yes", expect=5).err
     assert "Of 30: 10 gone, 20 not yet asked.\nRepeat the command to finish the job, or let" in said
@@ -175,6 +180,7 @@ def test_an_unconfirmed_teardown_is_not_sent_again_after(pods, run, clock, since
     assert (reap(clock), bool(said_of(next_run(clock), "unconfirmed"))) == ([], since == "a day")
 
 
+@pytest.mark.slow
 def test_a_repeated_command_waits_for_the_rate_limit_that_the_first_used_up(pods, run):
     sweep(pods, 2)
     pods.limit = Windows(minute=(7, 4))
@@ -184,6 +190,7 @@ def test_a_repeated_command_waits_for_the_rate_limit_that_the_first_used_up(pods
 
 
 @pytest.mark.parametrize(("number", "left"), [(signal.SIGKILL, 0), (signal.SIGHUP, 0), (signal.SIGINT, 20)])
+@pytest.mark.slow
 def test_reap_finishes_a_teardown_that_was_cut_off_but_not_one_that_was_cancelled(pods, number, left):
     names, pods.limit = sweep(pods, 30), Windows(minute=(15, 60))
     process = start("down", *names, "--yes")
@@ -198,6 +205,7 @@ def test_reap_finishes_a_teardown_that_was_cut_off_but_not_one_that_was_cancelle
     assert (len(pods.machines), said_of(next_run(), "unconfirmed")) == (left, "")
 
 
+@pytest.mark.slow
 def test_two_reaps_send_an_unconfirmed_teardown_again_once(pods, stalled, run):
     run("down", *stalled, "--yes", expect=5)
     pods.heal()
@@ -209,6 +217,7 @@ def test_two_reaps_send_an_unconfirmed_teardown_again_once(pods, stalled, run):
 
 
 @pytest.mark.parametrize("duration", ["4h", "off"])
+@pytest.mark.slow
 def test_a_later_lease_calls_off_a_teardown_that_was_never_sent(pods, stalled, run, duration):
     run("down", *stalled, "--yes", expect=5)
     pods.heal()
@@ -235,6 +244,7 @@ def test_a_refused_batch_is_halved_until_only_the_machine_at_fault_is_left(lambd
 
 
 @pytest.mark.parametrize("name", ["runpod", "fluidstack"])
+@pytest.mark.slow
 def test_many_are_stopped_and_started_and_a_repeat_does_only_what_is_left(request, home, run, name):
     names = sweep(cloud := request.getfixturevalue(name), 70)
     limited(cloud, home)
@@ -253,6 +263,7 @@ def lease_all(clock, **length):
 
 
 @pytest.mark.parametrize("enforcer", ["reap", "dashboard"])
+@pytest.mark.slow
 def test_100_leases_that_end_together_take_few_listings_and_few_threads(cloud, home, clock, enforcer):
     configure(home, cloud)
     sweep(cloud, 100)
@@ -297,6 +308,7 @@ def test_leases_and_a_down_share_one_queue(pods, clock, monkeypatch):
     assert asked(pods)[1] == costly.id
 
 
+@pytest.mark.slow
 def test_many_logs_are_saved_with_one_more_listing(pods, run, clock, home):
     for number in range(12):
         run("launch", "--name", f"m{number}", "--gpus", "H100:1", "--down", "--yes", "--", "echo", number)

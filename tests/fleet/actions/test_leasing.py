@@ -41,6 +41,7 @@ def extend(leased, clock):
         yield attempt
 
 
+@pytest.mark.slow
 def test_a_question_that_waits_while_reap_destroys_the_machine_ends_in_failure(pods, leased, clock):
     terminal, theirs = pty.openpty()
     with subprocess.Popen([*COMMAND, "lease", "train", "4h"], stdin=theirs, stderr=subprocess.PIPE) as asking:
@@ -56,6 +57,7 @@ def test_a_question_that_waits_while_reap_destroys_the_machine_ends_in_failure(p
     assert asking.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_journal_alone_tells_that_it_is_gone(pods, extend, clock):
     reap(clock)
     pods.fail("list_machines", 500, times=math.inf)
@@ -80,6 +82,7 @@ def test_an_extension_during_reaps_listing_holds(pods, extend, clock):
     assert ("ends in 1h" in extend.said, len(pods.machines)) == (True, 1)
 
 
+@pytest.mark.slow
 def test_an_extension_while_the_teardown_waits_in_the_queue_holds(pods, extend, run, clock, monkeypatch):
     monkeypatch.setattr(account_queue, "MOST_CALLS", 1)
     pods.add_machine("costlier", cost=99)
@@ -90,6 +93,7 @@ def test_an_extension_while_the_teardown_waits_in_the_queue_holds(pods, extend, 
     assert not said_of(next_run(clock), "unconfirmed")
 
 
+@pytest.mark.slow
 def test_an_extension_after_the_request_fails_aloud_and_stops_the_next_one(pods, extend, clock):
     pods.fail("terminate", 500, hook=extend)
     assert states(reap(clock)) == ["unconfirmed"]
@@ -100,6 +104,7 @@ def test_an_extension_after_the_request_fails_aloud_and_stops_the_next_one(pods,
     assert "ends in 1h" in extend()
 
 
+@pytest.mark.slow
 def test_lifting_a_lease_while_the_vendor_is_down_calls_off_a_teardown_too(pods, leased, run, clock):
     cut_off(pods, "terminate", signal.SIGKILL, "down", "train", "--yes", after=False, expect=None)
     pods.fail(None, 500, times=math.inf)
@@ -162,6 +167,7 @@ def test_nor_is_a_lease_lifted_while_the_vendor_cannot_be_reached_to_lift_it(net
     assert "cannot be moved now" in run("lease", id_of(net, net.created[0]), "off", "--yes", expect=1).err
 
 
+@pytest.mark.slow
 def test_a_shorter_lease_holds_although_it_cannot_be_moved(net, run, clock):
     run(*LAUNCH, "--lease", "8h")
     net.fail("update", 500)
@@ -178,6 +184,7 @@ def test_it_is_not_trusted_unless_the_reply_has_it(net, run, answer):
     assert (len(net.created), next_run().nodes[0].stops_at) == (1, None)
 
 
+@pytest.mark.slow
 def test_taking_off_a_lease_fails_if_reap_has_enforced_it_meanwhile(pods, leased, clock):
     with open_fleet(Options(), clock) as fleet:
         pods.fail("list_machines", 500, times=math.inf)

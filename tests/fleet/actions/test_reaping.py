@@ -74,6 +74,7 @@ def test_an_extended_or_lifted_lease_does_not_fire(pods, leased, run, clock, dur
     assert pods.machines
 
 
+@pytest.mark.slow
 def test_two_reaps_at_once_send_one_request(pods, leased, clock):
     both_have_looked = threading.Barrier(2)
     pods.fail("list_machines", times=2, after=True, hook=lambda call: both_have_looked.wait(120))
@@ -82,6 +83,7 @@ def test_two_reaps_at_once_send_one_request(pods, leased, clock):
     assert len(pods.calls_of("terminate")) == 1
 
 
+@pytest.mark.slow
 def test_a_reap_that_was_killed_or_refused_leaves_the_lease_to_the_next(pods, leased, run):
     run("lease", "train", "1s", "--yes")
     wait_for(lambda: "would be torn down" in run("reap", "--dry-run").out)
@@ -92,12 +94,14 @@ def test_a_reap_that_was_killed_or_refused_leaves_the_lease_to_the_next(pods, le
     assert run("reap").out == ""
 
 
+@pytest.mark.slow
 def test_reap_alone_enforces_the_lease_of_a_launch_that_was_killed_before_it_had_an_id(pods, clock):
     cut_off(pods, "launch", signal.SIGKILL, *LAUNCH, "--lease", "1h", after=True, expect=None)
     clock.skip(hours=2)
     assert states(reap(clock)) == ["gone"]
 
 
+@pytest.mark.slow
 def test_neither_read_only_nor_once_destroys(pods, leased, run, clock):
     run("lease", "train", "1s", "--yes")
     wait_for(lambda: "would be torn down" in run("reap", "--read-only").out)
@@ -175,6 +179,7 @@ def test_nothing_is_enforcing_it_is_said_just_when_it_is_true(pods, run, clock, 
     assert UNENFORCED in said_of(next_run(clock), "lease")
 
 
+@pytest.mark.slow
 def test_an_open_dashboard_vouches_for_leases_warns_once_and_enforces(pods, leased, clock):
     notices = []
     with open_fleet(Options(), clock) as fleet:

@@ -43,6 +43,7 @@ def random_holdings(dice, sizes):
     return holdings
 
 
+@pytest.mark.slow
 def test_the_advice_is_as_short_as_brute_force_finds():
     lengths = set()
     for seed in range(150):

@@ -40,6 +40,7 @@ def fill_the_disk(pid=0):
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, 0))
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_nothing_is_rented_but_machines_are_still_torn_down_and_reaped(pods, run):
     for name in "ab":
         pods.add_machine(name)
@@ -59,6 +60,7 @@ def test_a_disk_that_fills_after_the_paid_call_hides_neither_the_machine_nor_its
     assert next_run().nodes[0].lease_expires_at
 
 
+@pytest.mark.slow
 def test_on_a_read_only_home_leases_are_shown_and_nothing_is_rented(pods, run, home):
     def read_only(*arguments):
         script = 'mount --bind -o ro "$HOME" "$HOME" && exec "$@"'
@@ -88,6 +90,7 @@ def test_a_damaged_journal_is_set_aside_with_a_warning_and_the_machine_is_still_
     assert outcomes(run) == [("teardown", "done")]
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_costs_only_itself(pods, run, journal_file):
     run(*LAUNCH, "--lease", "1h")
     execute(journal_file, "INSERT INTO leases VALUES ('x', 1, '{\"id\": 7'), ('y', 1, CAST(x'ff' AS TEXT))")

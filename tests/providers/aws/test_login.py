@@ -147,6 +147,7 @@ def without_botocore(*arguments):
     return subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_error_names_the_install_command(home, runpod):
     write_config(home, {"aws": {"type": "aws", "endpoint_url": runpod.base_url}, "runpod": runpod.settings})
     runpod.add_machine("listed")

@@ -97,6 +97,7 @@ def test_the_fleet_finds_the_problems_from_the_records_alone(opening):
     assert opening.totals.gpus == 212
 
 
+@pytest.mark.slow
 def test_the_slurm_cluster_has_partitions_and_holds(run):
     def job(name):
         return run("--demo", "describe", name, "--format", "json").json
@@ -113,6 +114,7 @@ def test_the_slurm_cluster_has_partitions_and_holds(run):
 
 
 @pytest.mark.parametrize("hours", [0.5, 3, 30])
+@pytest.mark.slow
 def test_a_later_visit_opens_on_the_same_fleet(opening, clock, hours):
     clock.now += hours * 3600
     with open_fleet(Options(demo=True), clock.moment) as fleet:

@@ -173,6 +173,7 @@ def cost_of(step):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_the_work_for_a_change_does_not_grow_with_the_cluster(watch):
     def cheapest_round(size):
         nodes = [node(f"n{index}") for index in range(size)]

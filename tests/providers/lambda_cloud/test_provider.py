@@ -61,6 +61,7 @@ def test_the_id_is_returned_before_any_listing_and_a_429_on_the_next_is_waited_o
     assert only_node(provider).key == launched.key
 
 
+@pytest.mark.slow
 def test_launches_are_spaced_further_apart_than_other_requests(lambda_cloud, folders):
     provider = lambda_cloud.provider(folders, requests_per_second=REQUESTS_PER_LAUNCH * 2)
     planned, began = plan(provider), time.monotonic()

@@ -46,6 +46,7 @@ def test_one_that_can_do_without_it_is_warned_and_then_a_problem(pods, run):
     assert not said_of(next_run(), "access")
 
 
+@pytest.mark.slow
 def test_where_it_cannot_be_known_beforehand_the_failed_upload_names_it(pods, run, with_files):
     pods.fail("launch", after=True, hook=lambda call: setattr(pods, "graphql_grant", "read"))
     assert GRANT in run(*with_files, expect=1).err
@@ -96,6 +97,7 @@ def bad_image(pods, monkeypatch):
 
 
 @pytest.mark.parametrize("command", [(), ("--", "true")])
+@pytest.mark.slow
 def test_following_ends_with_the_system_log_when_the_image_cannot_be_pulled(pods, run, bad_image, command):
     run(*LAUNCH, *command)
     pods.fail("get_machine", hook=bad_image)
@@ -106,6 +108,7 @@ def test_following_ends_with_the_system_log_when_the_image_cannot_be_pulled(pods
         assert run("logs", "train").out == run("logs", "train", "--follow", expect=1).out == followed.out
 
 
+@pytest.mark.slow
 def test_following_ends_when_a_pod_that_ran_is_stopped(pods, run, bad_image):
     pods.boots = True
     run(*LAUNCH, "--", "sh", "-c", "echo step 1; sleep 600")

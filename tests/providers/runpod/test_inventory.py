@@ -162,6 +162,7 @@ def test_a_key_for_pods_alone_gives_a_whole_listing(runpod, provider):
     assert (len(inventory.nodes), inventory.credit, inventory.partial) == (1, None, None)
 
 
+@pytest.mark.slow
 def test_extras_that_hang_cost_neither_the_listing_nor_each_other(runpod, provider):
     runpod.add_machine("any")
     runpod.add_endpoint("chat")
@@ -193,6 +194,7 @@ def test_doctor_tells_how_to_add_the_sdk(provider, monkeypatch):
     assert (check.outcome, "pipx inject gpufleet runpod" in check.fix) == ("ok", True)
 
 
+@pytest.mark.slow
 def test_an_endpoint_is_a_job_with_its_queue_depth_from_the_sdk(runpod, folders, monkeypatch):
     monkeypatch.setenv(serverless.QUEUE_URL_VARIABLE, f"{runpod.base_url}/queues")
     runpod.add_endpoint("chat", running=2, in_queue=17)

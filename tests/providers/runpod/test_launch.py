@@ -153,6 +153,7 @@ def test_a_command_cut_short_by_a_restart_has_failed_and_is_not_run_again(runpod
     ]
 
 
+@pytest.mark.slow
 def test_a_workdir_arrives_whole_through_a_slow_start_and_faults(runpod, provider, upload, tmp_path):
     assert job_once(provider, "starting").reason == "waiting for its container or its files"
     runpod.fail("execute", 409, times=12)
@@ -165,6 +166,7 @@ def test_a_workdir_arrives_whole_through_a_slow_start_and_faults(runpod, provide
     assert (len(fractions), fractions[-1]) == (5, 1)
 
 
+@pytest.mark.slow
 def test_a_long_upload_leaves_room_for_the_listings_that_leases_depend_on(
     runpod, folders, tmp_path, monkeypatch
 ):
@@ -192,6 +194,7 @@ def test_an_upload_that_cannot_work_says_so(runpod, upload):
         upload()
 
 
+@pytest.mark.slow
 def test_an_upload_does_not_wait_for_a_pod_that_has_failed(runpod, upload):
     runpod.created[0].status = "ERROR"
     with pytest.raises(ProviderError, match="did not reach the pod"):

@@ -94,6 +94,7 @@ def test_following_gives_up_on_a_lasting_failure(runpod, provider, machine, faul
         list(follow(provider))
 
 
+@pytest.mark.slow
 def test_a_log_that_is_not_followed_ends_although_the_stream_stays_open(provider, machine):
     assert log_of(provider, job_once(provider, "running"), container="system") == "pulling the image\n"
 

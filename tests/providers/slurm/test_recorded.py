@@ -258,6 +258,7 @@ def test_a_job_in_another_launchs_folder_is_not_that_launch(listed):
     assert log_path(seen.jobs["j1"].handle[0]).endswith("/slurm-10.out")
 
 
+@pytest.mark.slow
 def test_a_listing_is_a_few_calls_however_much_there_is_and_later_ones_are_fewer(recorded_slurm, open_slurm):
     recorded_slurm.show([{"Gres": "gpu:t4:8"}] * 300, [{"tres-per-node": "gpu:1"}] * 3000)
     provider = open_slurm(None)

@@ -97,6 +97,7 @@ def test_a_driver_mismatch_leaves_the_count_unknown_or_as_remembered(driver, ssh
     assert states(user.node()) == ["unavailable"] * 2
 
 
+@pytest.mark.slow
 def test_a_hung_nvidia_smi_is_reported_and_not_started_again(driver, ssh_user, monkeypatch):
     user = ssh_user("localhost")
     # This one shrugs off the kill, as a process that is stuck in the driver does.
@@ -246,6 +247,7 @@ def alive(pid):
         return False
 
 
+@pytest.mark.slow
 def test_a_listing_returns_before_its_deadline_and_a_hung_ssh_is_reaped(sleeping_ssh, ssh_user):
     user, deadline = ssh_user("hung", "localhost"), Deadline(8)
     hung, local = user.provider.inventory(deadline).nodes
@@ -277,6 +279,7 @@ def test_a_cancelled_listing_ends(sleeping_ssh, ssh_user):
         ssh_user("hung").provider.inventory(deadline)
 
 
+@pytest.mark.slow
 def test_hung_hosts_cannot_use_up_the_turns_of_a_watch(sleeping_ssh, driver, ssh_user, monkeypatch):
     monkeypatch.setattr(polling, "PROBES_AT_ONCE", 2)
     monkeypatch.setattr(SshProvider, "refresh_seconds", 0.2)

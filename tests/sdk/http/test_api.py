@@ -188,6 +188,7 @@ def test_a_paid_call_with_no_time_or_cancelled_beforehand_is_not_sent(shop, api)
     assert not shop.calls
 
 
+@pytest.mark.slow
 def test_over_tls_the_certificate_is_checked_and_a_lost_answer_is_uncertain(api, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     subject = ["-subj", "/CN=shop", "-addext", "subjectAltName=IP:127.0.0.1"]

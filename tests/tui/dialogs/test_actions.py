@@ -66,6 +66,7 @@ async def test_a_long_confirmation_scrolls_and_keeps_its_keys_in_sight(folders):
     ("error", "heading"),
     [(ProviderError("link lost"), "Teardown unconfirmed"), (Rejected("forbidden"), "Teardown refused")],
 )
+@pytest.mark.slow
 async def test_a_teardown_that_did_not_happen_stays_on_screen(folders, monkeypatch, error, heading):
     def fail(target, deadline):
         raise error
@@ -82,6 +83,7 @@ async def test_a_teardown_that_did_not_happen_stays_on_screen(folders, monkeypat
         assert heading in user.text
 
 
+@pytest.mark.slow
 async def test_a_teardown_of_many_shows_how_far_it_is_and_can_be_cancelled(folders):
     def terminate(target, deadline):
         if len(provider.terminated) == 5:
@@ -103,6 +105,7 @@ async def test_a_teardown_of_many_shows_how_far_it_is_and_can_be_cancelled(folde
     assert len(provider.nodes) == 25
 
 
+@pytest.mark.slow
 async def test_a_lease_is_corrected_confirmed_and_extended(folders):
     async with dashboard(fleet_of(Scripted([machine := rented("box")]), folders)) as user:
         ask(user, edit_lease, machine)
@@ -124,6 +127,7 @@ async def test_a_lease_is_corrected_confirmed_and_extended(folders):
         await user.until(lambda: row(user, machine.id).lease_expires_at > first_end + timedelta(hours=4.9))
 
 
+@pytest.mark.slow
 async def test_starting_shows_the_price_first_and_stopping_what_still_bills():
     async with dashboard(open_fleet(Options(demo=True, providers=["podbay"]))) as user:
         for action, name, notice, status in [

@@ -1,6 +1,8 @@
 import queue
 from contextlib import asynccontextmanager, suppress
 
+import pytest
+
 from gpufleet.errors import ProviderError
 from gpufleet.model import Job, Replica
 from gpufleet.tui.logs import reader
@@ -58,6 +60,7 @@ async def test_bars_redraw_in_place_colours_stay_and_markup_is_text(folders):
         assert ok.style.color == palette_of(user.app).styles["good"].color
 
 
+@pytest.mark.slow
 async def test_scrolling_up_holds_the_view_until_following_again(folders):
     async with viewer(folders) as (user, provider):
         provider.output.put(numbered(0, 100))
@@ -73,6 +76,7 @@ async def test_scrolling_up_holds_the_view_until_following_again(folders):
         await user.sees("line 199.")
 
 
+@pytest.mark.slow
 async def test_search_starts_at_the_newest_match_and_goes_around(folders):
     async with viewer(folders) as (user, provider):
         provider.output.put(b"Err [a\n" + numbered(0, 100) + b"x" * 300 + b"err [a\n" + numbered(100, 200))

@@ -32,7 +32,7 @@ STILL_SECONDS = 0.5
 
 _FORM = (
     "n|'lora-70b'|tab|'H100:8'|tab|'pip install peft'|ctrl+j|'torchrun train.py --epochs 3'"
-    "|tab|tab|tab|'LR=2e-5'|tab|tab|'6h'|?queues"
+    "|tab|tab|tab|tab|tab|'LR=2e-5'|tab|tab|'6h'|?queues"
 )
 _WAIT = (
     "n|'moe-port'|tab|'MI300X:8'|shift+tab|shift+tab|space|enter|?Launch moe-port|y"

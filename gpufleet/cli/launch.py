@@ -124,7 +124,7 @@ def _request(arguments: Namespace) -> LaunchRequest:
         down=arguments.down,
         command=arguments.program,
         no_rent=arguments.no_rent,
-        spot=arguments.spot,
+        spot=arguments.spot or None,
         queue=arguments.machine or arguments.queue,
         dev=arguments.dev,
         outputs=arguments.output,

@@ -88,7 +88,7 @@ class Overrides(msgspec.Struct, frozen=True, kw_only=True):
     command: Sequence[str] = ()  # an argument list
     run: str | None = None  # shell text
     no_rent: bool = False
-    spot: bool = False
+    spot: bool | None = None
     queue: str | None = None
     dev: bool | None = None
     volumes: Sequence[str] = ()  # "NAME:PATH"
@@ -200,7 +200,7 @@ def _resource_flags(overrides: Overrides) -> dict[str, Located]:
         memory=("--memory", overrides.memory),
         image_id=("--image", image),
         cloud=("--provider", overrides.provider),
-        use_spot=("--spot", "true" if overrides.spot else None),
+        use_spot=("--spot", None if overrides.spot is None else str(overrides.spot).lower()),
     )
 
 

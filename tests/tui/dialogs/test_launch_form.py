@@ -20,6 +20,7 @@ from gpufleet.tui.dialogs.launch.form import LaunchForm
 from gpufleet.tui.dialogs.launch.preview import PreviewDialog
 from screenshots.take import staged
 from tests.support.dashboard import dashboard
+from tests.support.spending import configure
 
 pytestmark = pytest.mark.slow
 
@@ -118,7 +119,7 @@ async def test_a_launch_goes_on_when_its_dialog_is_hidden():
 
 async def test_a_wait_for_room_can_be_hidden_found_again_and_cancelled():
     async with form(name="later", gpus="MI300X:8", max_price="30") as user:
-        await user.press("tab", "space", "enter")
+        await user.press("tab", "tab", "space", "enter")
         await user.sees("Waits for room")
         await user.press("y")
         await user.sees("Waiting for room for later")
@@ -195,6 +196,39 @@ async def open_task(user, text):
     await user.sees("A=1")
 
 
+async def test_the_size_the_idle_limit_and_spot_reach_the_task():
+    async with form(cpus="12", memory="96GB", idle="45m", max_price="") as user:
+        await user.press("space")
+        task = await saved(user)
+        assert (task.cpus, task.memory_gib, task.idle_seconds, task.spot) == (12, 96, 2700, True)
+
+
+async def test_what_a_task_file_sets_is_shown_and_its_spot_can_be_switched_off():
+    async with form() as user:
+        await open_task(user, "envs: {A: 1}\nresources: {cpus: 12+, memory: 4x, use_spot: true}\nrun: train")
+        await user.sees("[x] rent a spot machine")
+        assert re.search(r"CPUs +12 +Memory +48GB", user.text)
+        await user.click("rent a spot machine")
+        await user.sees("[ ] rent a spot machine")
+        task = await saved(user)
+        assert (task.cpus, task.memory_gib, task.spot) == (12, 48, False)
+
+
+async def test_the_form_opens_on_the_spot_or_on_demand_offer_that_was_picked(vast, home):
+    configure(home, vast)
+    async with dashboard(open_fleet(Options())) as user:
+        fleet = user.app.fleet
+        await user.until(lambda: fleet.snapshot().offers)
+        for tier in ("spot", "on-demand"):  # The second starts from the draft that the first left.
+            offer = next(it for it in fleet.snapshot().offers if (it.tier, it.gpus) == (tier, 8))
+            await user.app.push_screen(LaunchForm(fleet, print, offer))
+            await user.sees("best first")
+            await user.press("enter")
+            await user.sees(f"${offer.price_per_hour:.2f}/h, $")
+            assert ("It is a spot machine" in user.text) == (tier == "spot")
+            await user.press("escape", "escape")
+
+
 async def test_an_edited_script_keeps_its_lines():
     script = "# train it\ntrain \\\n\t--epochs "
     async with form() as user:
@@ -244,7 +278,7 @@ async def test_a_pasted_line_with_an_invisible_character_keeps_its_indentation_a
 async def test_inherited_variables_are_edited_or_added_to(keys, kept):
     async with form() as user:
         await open_task(user, "envs: {A: 1, B: 2}\nrun: train")
-        await user.press(*["tab"] * 5, *keys)
+        await user.press(*["tab"] * list(ENTRIES).index("env"), *keys)
         assert (await saved(user)).env == kept
 
 

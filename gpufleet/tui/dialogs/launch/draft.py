@@ -37,8 +37,7 @@ class Base:
 @dataclass(frozen=True)
 class Draft:
     texts: Mapping[str, str] = field(default_factory=dict)  # by field
-    down: bool | None = None  # None: as the base says
-    wait: bool = False
+    switches: Mapping[str, bool] = field(default_factory=dict)  # those that were set, and do not inherit
     base: Base | None = None
     pick: Offer | None = None  # None: the best place
     provider: str | None = None  # in place of the one that the base names
@@ -46,7 +45,8 @@ class Draft:
 
     def on(self, offer: Offer) -> "Draft":
         gpus = _gpus_text(offer.gpu_model, 1 if offer.owned else offer.gpus)
-        return replace(self, texts={**self.texts, "gpus": gpus}, pick=offer)
+        spot = {} if offer.owned else {"spot": offer.tier == "spot"}
+        return replace(self, texts={**self.texts, "gpus": gpus}, switches={**self.switches, **spot}, pick=offer)
 
     def request(self) -> LaunchRequest:
         typed = self.texts.get
@@ -54,13 +54,17 @@ class Draft:
             name=typed("name"),
             gpus=typed("gpus", "").strip() or (None if self.base else DEFAULT_GPUS),
             nodes=typed("nodes"),
+            cpus=typed("cpus"),
+            memory=typed("memory"),
             image=typed("image"),
             run=typed("command"),
             env=_words(typed("env", "")),
             secrets=typed("secrets", "").replace(",", " ").split(),
             lease=typed("lease"),
+            idle=typed("idle"),
             max_price=typed("max_price"),
-            down=self.down,
+            spot=self.switches.get("spot"),
+            down=self.switches.get("down"),
             provider=self.provider,
         )
         source = self.base.source if self.base else None
@@ -135,11 +139,14 @@ class Assessment:
             "name": task.name,
             "gpus": " or ".join(dict.fromkeys(map(str, cards))) if task.gpus else "none",
             "nodes": str(task.nodes),
+            "cpus": f"{task.cpus:g}" if task.cpus else "",
+            "memory": f"{task.memory_gib:g}GB" if task.memory_gib else "",
             "image": task.image or "",
             "command": shlex.join(task.command) or (task.run or "").rstrip("\n"),
             "env": shlex.join(f"{name}={value}" for name, value in task.env.items()),
             "secrets": " ".join(task.secrets),
             "lease": exact_duration(task.lease_seconds) if task.lease_seconds else "",
+            "idle": exact_duration(task.idle_seconds) if task.idle_seconds else "",
             "max_price": "" if request.max_price is None else f"{request.max_price:.2f}",
         }
 
@@ -188,7 +195,7 @@ def assess(fleet: Fleet, draft: Draft) -> Assessment:
     snapshot, request = fleet.snapshot(), None
     try:
         request = draft.request()
-        placement = fleet.launcher.place(request, snapshot, wait=draft.wait)
+        placement = fleet.launcher.place(request, snapshot, wait=draft.switches.get("wait", False))
     except FleetError as error:
         return Assessment(draft, snapshot, request, error=str(error))
     return Assessment(draft, snapshot, request, placement).picking(draft.pick)

@@ -46,7 +46,7 @@ class LaunchForm(Dialog):
     """Placing, previewing and confirming run plugins' code, so all three are done in the background."""
 
     CSS_PATH = [*STYLESHEETS, Path(__file__).with_suffix(".tcss")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-normal"), (36, "-tall")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-normal"), (38, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "launch", "Launch", priority=True),
         Binding("up", "move(-1)", "The place above", priority=True),
@@ -75,14 +75,16 @@ class LaunchForm(Dialog):
         self._asked_about: set[object] = set()
         self._error = ""
         self._copied_without_command = like is not None and self._draft.base is None
-        self._inherited_down = False
         self._replaced: Draft | None = None  # by clearing or opening, until the next edit
         self._texts: dict[str, Field | Editor] = {
             name: Editor(id=name) if name == "command" else Field(id=name, keeps_lines=name == "env")
             for name, entry in ENTRIES.items()
             if not entry.switch
         }
-        self._down, self._wait = (Switch(ENTRIES[it].switch, id=it, compact=True) for it in ("down", "wait"))
+        self._switches = {
+            name: Switch(entry.switch, id=name, compact=True) for name, entry in ENTRIES.items() if entry.switch
+        }
+        self._inherited = dict.fromkeys(self._switches, False)
         self._labels = {name: Caption(name=name) for name in ENTRIES}
         self._advice, self._places, self._under_way = Caption(id="advice"), Places(), KeyHints(id="under-way")
 
@@ -93,8 +95,8 @@ class LaunchForm(Dialog):
     def body(self) -> ComposeResult:
         self.frame.border_subtitle = styled(self, hint("esc", "close"))
         with Grid(id="fields", classes="scrolls"):
-            for name, widget in {**self._texts, "down": self._down, "wait": self._wait}.items():
-                yield from (self._labels[name], widget)
+            for name, label in self._labels.items():
+                yield from (label, self._switches[name] if name in self._switches else self._texts[name])
         yield from (self._advice, self._places, self._under_way)
 
     def on_mount(self) -> None:
@@ -128,10 +130,12 @@ class LaunchForm(Dialog):
     def _read_fields(self) -> None:
         """Actions call it too, since a `Changed` message can arrive after the next key."""
         texts = {name: widget.value for name, widget in self._texts.items() if widget.value}
-        inherits = self._draft.down is None and self._down.value == self._inherited_down
-        draft = replace(
-            self._draft, texts=texts, down=None if inherits else self._down.value, wait=self._wait.value
-        )
+        switches = {
+            name: switch.value
+            for name, switch in self._switches.items()
+            if name in self._draft.switches or switch.value != self._inherited[name]
+        }
+        draft = replace(self._draft, texts=texts, switches=switches)
         if draft != self._draft and self in self.app.screen_stack:
             self._change(draft)
 
@@ -236,8 +240,8 @@ class LaunchForm(Dialog):
         for name, widget in self._texts.items():
             widget.clear()
             widget.insert_text_at_cursor(draft.texts.get(name, ""))
-        self._down.value = self._inherited_down if draft.down is None else draft.down
-        self._wait.value = draft.wait
+        for name, switch in self._switches.items():
+            switch.value = draft.switches.get(name, self._inherited[name])
         title = cell("Launch", "accent") + cell(f" from {draft.base.label}" if draft.base else "", "strong")
         self.frame.border_title = styled(
             self, title + cell(" (simulated)" * self._fleet.simulated, "warning")
@@ -283,8 +287,9 @@ class LaunchForm(Dialog):
         self._assessment = assessment
         if request := assessment.request:
             self._fetch_quotes(request)
-            if self._draft.down is None:
-                self._down.value = self._inherited_down = request.tasks[0].down
+            for name, value in (("spot", request.tasks[0].spot), ("down", request.tasks[0].down)):
+                if name not in self._draft.switches:
+                    self._switches[name].value = self._inherited[name] = value
         self._show()
 
     def _fetch_quotes(self, request: LaunchRequest) -> None:

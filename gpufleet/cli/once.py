@@ -14,7 +14,8 @@ from gpufleet.cli.formats import as_csv, as_json
 from gpufleet.cli.session import no_providers, report_providers
 from gpufleet.cli.streams import only_data_on_stdout, write_output
 from gpufleet.fleet.fleet import Fleet
-from gpufleet.model import Snapshot
+from gpufleet.fleet.problems import KINDS
+from gpufleet.model import Problem, Snapshot
 from gpufleet.text import counted, plain
 from gpufleet.views import GROUP_KEYS, TABS, grouped_tab
 from gpufleet.views.cells import Cell, text_of
@@ -90,17 +91,22 @@ def _judge_providers(snapshot: Snapshot, views: list[str]) -> int:
 
 
 def _judge_problems(context: ViewContext, views: list[View[Any]], arguments: Namespace) -> int:
-    if not (arguments.check and context.open_problems):
+    failing = sum(map(_fails_check, context.problems)) if arguments.check else 0
+    if not failing:
         return exit_codes.OK
     if not any(view.lists_problems for view in views):
-        say(f"--check found {counted(len(context.open_problems), 'problem')}: see --view problems")
+        say(f"--check found {counted(failing, 'problem')}: see --view problems")
     return exit_codes.PROBLEMS
+
+
+def _fails_check(problem: Problem) -> bool:
+    return KINDS[problem.kind].fails_check and not problem.snoozed_until
 
 
 def _output(views: list[View[Any]], context: ViewContext, arguments: Namespace) -> str:
     def rows(view: View[Any]) -> list[Row]:
-        skips_snoozed = arguments.check and view.lists_problems
-        return [row for row in view.rows(context) if not (skips_snoozed and row.record.snoozed_until)]
+        only_failing = arguments.check and view.lists_problems
+        return [row for row in view.rows(context) if not only_failing or _fails_check(row.record)]
 
     if arguments.format == "prometheus":
         return records.as_prometheus(context, views)

@@ -89,6 +89,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     nodes_hidden: bool = False  # the user may not list nodes, so capacity is unknown
     jobs_unread_on: frozenset[str] = frozenset()  # ids of nodes whose jobs may be missing, with no error
     denied: str | None = None  # a right that the login lacks and that running jobs need, and the fix
+    uncounted: str | None = None  # what may bill beside the machines but could not be read, and the fix
     login: str | None = None  # who the user is there, as `owner` spells it, on a source that many share
     reuses_names: bool = False  # so a name means the user's own job, and of those the live or the latest one
     omits_hidden_jobs: bool = False  # see `OmitsHiddenJobs`

@@ -43,6 +43,7 @@ class ProviderState(Record, frozen=True, kw_only=True):
     offers_error: str | None = None
     load_error: str | None = None
     denied: str | None = None
+    uncounted: str | None = None
     reuses_names: bool = False
 
 

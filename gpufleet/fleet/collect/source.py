@@ -354,6 +354,7 @@ class Source:
             offers_error=self.offers_error,
             load_error=self.load_error,
             denied=inventory.denied,
+            uncounted=inventory.uncounted,
             reuses_names=inventory.reuses_names,
         )
 

@@ -17,7 +17,7 @@ from gpufleet.fleet.problems.journal_problems import find_journal_problems
 from gpufleet.fleet.problems.machines import find_interruptions, find_machine_problems
 from gpufleet.fleet.problems.spending import find_overspending
 from gpufleet.fleet.problems.stuck import find_stuck_jobs
-from gpufleet.fleet.problems.unmeasured import find_denied, find_unmeasured
+from gpufleet.fleet.problems.unmeasured import find_denied, find_uncounted, find_unmeasured
 from gpufleet.fleet.problems.waiting import Explainer, find_waiting_jobs, providers_with_waits, waiting_jobs
 from gpufleet.fleet.store.ledger import Ledger
 from gpufleet.model import Job, Overlay, Problem, Snapshot, total_waste
@@ -30,6 +30,7 @@ class Kind(NamedTuple):
     wastes: bool = True  # so a missing cost is unknown, not nothing
     headline: bool = False  # the Overview shows one early, though it costs nothing yet
     explains_idle: bool = False  # its subject is not also reported as idle
+    fails_check: bool = True
 
 
 # Every kind of problem. Of two problems with one key, the earlier finder's is kept.
@@ -49,6 +50,7 @@ KINDS: Mapping[str, Kind] = {
     "idle": Kind([find_idle]),
     "autostop": Kind([find_autostops], wastes=False, headline=True),
     "unmeasured": Kind([find_unmeasured], wastes=False),
+    "uncounted": Kind([find_uncounted], fails_check=False),  # A key may be limited on purpose.
     "access": Kind([find_denied], severe=True, wastes=False),
 }
 

@@ -1,4 +1,4 @@
-"""What cannot be judged idle or busy, and rights that a login lacks."""
+"""What cannot be judged idle or busy, costs that cannot be read, and rights that a login lacks."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -37,6 +37,12 @@ def find_denied(evidence: Evidence) -> Iterator[Problem]:
     for provider in evidence.snapshot.providers:
         if provider.denied:
             yield _problem(provider, provider.denied, "a right is missing", kind="access")
+
+
+def find_uncounted(evidence: Evidence) -> Iterator[Problem]:
+    for provider in evidence.snapshot.providers:
+        if provider.uncounted:
+            yield _problem(provider, provider.uncounted, "some costs cannot be read", kind="uncounted")
 
 
 def _is_rented_and_running(node: Node) -> bool:

@@ -35,7 +35,7 @@ from gpufleet.sdk import (
     Target,
     Task,
 )
-from gpufleet.sdk.cloud import VmCloud, preparing
+from gpufleet.sdk.cloud import VmCloud, preparing, uncounted
 from gpufleet.sdk.http import Fields, Refused
 from gpufleet.sdk.ssh.keys import Login
 
@@ -64,6 +64,9 @@ class Aws(VmCloud[AwsSettings]):
     def machines(self, deadline: Deadline) -> Inventory:
         regions = list(self._account.regions(deadline, anew_if_doubted=True).values())
         listings, failed = _in_each(regions, Region.listing, deadline)
+        billing = {
+            what: it for region in regions if region not in failed for what, it in region.billing.items()
+        }
         notes = [it.partial for it in listings if it.partial]
         if failed:
             names, error = ", ".join(it.name for it in failed), next(iter(failed.values()))
@@ -76,6 +79,7 @@ class Aws(VmCloud[AwsSettings]):
             reservations=[reservation for it in listings for reservation in it.reservations],
             terminations=[termination for it in listings for termination in it.terminations],
             partial=" ".join(notes) or None,
+            uncounted=uncounted(billing),
         )
 
     def machine(self, key: str, deadline: Deadline) -> Node | None:

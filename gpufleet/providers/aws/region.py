@@ -32,6 +32,10 @@ class Region:
         self._provider, self._account, self._api, self._catalog = provider, account, api, catalog
         self._own_volumes = Periodic[list[Fields]](EXTRAS_EVERY_SECONDS, self._list_own_volumes, [])
         self._reservations = Periodic[list[Fields]](EXTRAS_EVERY_SECONDS, self._list_reservations, [])
+        self.billing = {
+            f"capacity reservations in {name}": self._reservations,
+            f"volumes in {name}": self._own_volumes,
+        }
         self._disks: dict[tuple[str, str | None], list[Fields]] = {}  # of stopped instances, by id and stop
 
     def listing(self, deadline: Deadline) -> Inventory:

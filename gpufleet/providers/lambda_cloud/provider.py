@@ -8,7 +8,7 @@ from typing import Any
 from gpufleet.providers.lambda_cloud import KEYS, LambdaSettings, mapping
 from gpufleet.providers.lambda_cloud.first_seen import FirstSeen
 from gpufleet.sdk import Deadline, Folders, Inventory, NoCapacity, Node, Offer, Plan, Task, Volume, login_name
-from gpufleet.sdk.cloud import ApiCloud, Periodic, VmCloud, fetch_extras
+from gpufleet.sdk.cloud import ApiCloud, Periodic, VmCloud, fetch_extras, uncounted
 from gpufleet.sdk.cloud.volumes import volumes_of
 from gpufleet.sdk.http import Fields, Priority, RateLimiter, Refused, Vendor, read_each, segment
 from gpufleet.sdk.ssh.keys import Login
@@ -54,7 +54,12 @@ class Lambda(ApiCloud[LambdaSettings], VmCloud[LambdaSettings]):
         records = self.api.records("/instances", deadline, "data")
         nodes, lost = self.read_machines(records, partial(mapping.to_node, self.name))
         fetch_extras(deadline, self._filesystems.refresh)
-        return Inventory(nodes=self._first_seen.dated(nodes), volumes=self._filesystems.value, partial=lost)
+        return Inventory(
+            nodes=self._first_seen.dated(nodes),
+            volumes=self._filesystems.value,
+            partial=lost,
+            uncounted=uncounted({"filesystems": self._filesystems}),
+        )
 
     def machine(self, key: str, deadline: Deadline) -> Node | None:
         record = self.machine_record(key, deadline)

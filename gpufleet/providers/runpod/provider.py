@@ -54,7 +54,15 @@ from gpufleet.sdk import (
     Volume,
 )
 from gpufleet.sdk.archive import send_script
-from gpufleet.sdk.cloud import ApiCloud, Periodic, fetch_extras, launched, preparing, time_for_extras
+from gpufleet.sdk.cloud import (
+    ApiCloud,
+    Periodic,
+    fetch_extras,
+    launched,
+    preparing,
+    time_for_extras,
+    uncounted,
+)
 from gpufleet.sdk.http import Fields, Priority, Refused
 from gpufleet.sdk.reach import Streams
 from gpufleet.sdk.ssh.connection import Connection, Connections
@@ -100,6 +108,7 @@ class RunPod(ApiCloud[RunPodSettings]):
             partial=lost or (f"Serverless endpoints: {failure}" if failure else None),
             nodes_complete=not lost,
             denied=denied,
+            uncounted=uncounted({"network volumes": self._volumes}),
         )
 
     def readings(self, nodes: Sequence[Node], deadline: Deadline) -> Iterator[Reading]:

@@ -37,7 +37,7 @@ from gpufleet.sdk import (
     Uncertain,
     Volume,
 )
-from gpufleet.sdk.cloud import ApiCloud, Periodic, VmCloud, fetch_extras
+from gpufleet.sdk.cloud import ApiCloud, Periodic, VmCloud, fetch_extras, uncounted
 from gpufleet.sdk.http import Fields, Priority, Refused, read_each, segment
 from gpufleet.sdk.ssh.keys import Login
 from gpufleet.sdk.text import MASK, explain
@@ -67,7 +67,8 @@ class Vast(ApiCloud[VastSettings], VmCloud[VastSettings]):
         volumes, balance = self._volumes.value, self._balance.value
         spend = sum(row.cost_per_hour or 0 for rows in (nodes, volumes) for row in rows)
         credit = None if balance is None else Credit(balance=balance, spend_per_hour=spend or None)
-        return Inventory(nodes=nodes, volumes=volumes, credit=credit, partial=lost)
+        unread = uncounted({"volumes": self._volumes})
+        return Inventory(nodes=nodes, volumes=volumes, credit=credit, partial=lost, uncounted=unread)
 
     def machine(self, key: str, deadline: Deadline) -> Node | None:
         record = self._record(key, deadline)

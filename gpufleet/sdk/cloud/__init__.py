@@ -5,7 +5,7 @@ vendor with a JSON API and a key. A provider may subclass either, or both.
 """
 
 from gpufleet.sdk.cloud.base import ApiCloud, as_rented, launched, marked_name, preparing, split_name
-from gpufleet.sdk.cloud.extras import Periodic, fetch_extras, time_for_extras
+from gpufleet.sdk.cloud.extras import Periodic, fetch_extras, time_for_extras, uncounted
 from gpufleet.sdk.cloud.rented import VmCloud
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "preparing",
     "split_name",
     "time_for_extras",
+    "uncounted",
 ]

@@ -46,7 +46,9 @@ class Draft:
     def on(self, offer: Offer) -> "Draft":
         gpus = _gpus_text(offer.gpu_model, 1 if offer.owned else offer.gpus)
         spot = {} if offer.owned else {"spot": offer.tier == "spot"}
-        return replace(self, texts={**self.texts, "gpus": gpus}, switches={**self.switches, **spot}, pick=offer)
+        return replace(
+            self, texts={**self.texts, "gpus": gpus}, switches={**self.switches, **spot}, pick=offer
+        )
 
     def request(self) -> LaunchRequest:
         typed = self.texts.get

@@ -32,7 +32,9 @@ ENTRIES = {
     "lease": Entry("Lease", "Tear it down after 30m, 4h or 2d, whatever it is doing."),
     "idle": Entry("Idle", "Stop it, or else tear it down, once its GPUs are idle for 30m or 2h."),
     "max_price": Entry("Max $/h", "The most that the whole launch may cost in rent."),
-    "spot": Entry("Spot", "Space switches it. Its vendor may take it back at any time.", "rent a spot machine"),
+    "spot": Entry(
+        "Spot", "Space switches it. Its vendor may take it back at any time.", "rent a spot machine"
+    ),
     "down": Entry("Down", "Space switches it. Ends a rented machine after success.", "when the job succeeds"),
     "wait": Entry("Wait", "Space switches it. Launches once, when there is room.", "until there is room"),
 }

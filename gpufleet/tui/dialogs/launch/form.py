@@ -82,7 +82,9 @@ class LaunchForm(Dialog):
             if not entry.switch
         }
         self._switches = {
-            name: Switch(entry.switch, id=name, compact=True) for name, entry in ENTRIES.items() if entry.switch
+            name: Switch(entry.switch, id=name, compact=True)
+            for name, entry in ENTRIES.items()
+            if entry.switch
         }
         self._inherited = dict.fromkeys(self._switches, False)
         self._labels = {name: Caption(name=name) for name in ENTRIES}

@@ -1,6 +1,7 @@
 """Takes snapshots for the screen on another thread, less often when they are slow to take and draw."""
 
 import gc
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ class Feed:
         self._changed = threading.Event()
         self._shown = threading.Event()
         self._stopped = threading.Event()
+        self._rested_at = math.inf  # when the last pause ended
         self._warmed: int | None = None  # how many jobs there were then
 
     def start(self) -> None:
@@ -65,8 +67,11 @@ class Feed:
         if settled and (self._warmed is None or len(snapshot.jobs) > self._warmed + MANY_NEW_JOBS):
             _warm_up(snapshot)
             self._warmed = len(snapshot.jobs)
-        pause = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, pause))
+        # Idle time before a snapshot counts as its pause, so a new job's reason follows its row at once.
+        idle = max(0, began - self._rested_at)
+        pause = max(0, min(LONGEST_PAUSE, max(SHORTEST_PAUSE, pause)) - idle)
         if not self._stopped.wait(pause):
+            self._rested_at = time.monotonic()
             self._changed.wait(clock - pause)
 
 

@@ -67,7 +67,7 @@ async def test_a_job_is_launched_tailed_and_torn_down_by_keys_alone():
 
 async def test_places_are_ranked_with_reasons_and_the_chosen_one_is_confirmed_with_its_price():
     async with form(gpus="H100:8") as user:
-        await user.sees("no node has 8x H100")
+        await user.sees("research, hpc, lab  no node has 8x H100")
         assert user.order_of("$16.80/h", "$27.20/h", "$22.80/h") == ["$22.80/h", "$27.20/h", "$16.80/h"]
         await user.press("down", "enter")
         await user.sees("on cirrus (us-east), $27.20/h, $652.80/day")
@@ -337,7 +337,7 @@ async def test_clicks_fill_in_the_form_but_never_confirm_it():
         assert launches(user) == []
 
 
-@pytest.mark.parametrize("size", [(60, 15), (40, 10)])
+@pytest.mark.parametrize("size", [(80, 22), (80, 20), (60, 15), (40, 10)])
 async def test_a_short_form_keeps_the_places_the_keys_and_the_field_in_use(size):
     async with form(gpus="H100:8") as user:
         await user.pilot.resize_terminal(*size)

@@ -46,7 +46,7 @@ class LaunchForm(Dialog):
     """Placing, previewing and confirming run plugins' code, so all three are done in the background."""
 
     CSS_PATH = [*STYLESHEETS, Path(__file__).with_suffix(".tcss")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-normal"), (38, "-tall")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (22, "-normal"), (38, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "launch", "Launch", priority=True),
         Binding("up", "move(-1)", "The place above", priority=True),

@@ -1,7 +1,7 @@
 """The lower half of the launch form: what is free, and where the task could run."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
@@ -72,12 +72,10 @@ class Places(Vertical):
             [_row(it, width) for it in places], places.index(selected) if selected in places else None
         )
         self._list.display = bool(places)
-        reasons = (
-            fit(cell(f"{glyphs.UNAVAILABLE} {it.provider}", "muted"), width + 2)
-            + cell(f" {it.reason}", "muted")
-            for it in ruled_out
-        )
-        self._ruled_out.show(joined(reasons, "\n"))
+        alike: dict[str, list[str]] = {}
+        for it in ruled_out:
+            alike.setdefault(it.reason, []).append(it.provider)
+        self._ruled_out.show(joined((_reason(why, some, width) for why, some in alike.items()), "\n"))
         self._mistake.show(cell(assessment.error and f"{glyphs.FAILED} {assessment.error}", "bad"))
         request = placement and placement.request
         notes = [*(f"Policy: {it}" for it in request.changes), *request.warnings] if request else []
@@ -87,6 +85,13 @@ class Places(Vertical):
         title = "Where, best first " if places else "Where: nowhere " if placement else "Where "
         if title != self._where.border_title:
             self._where.border_title = title
+
+
+def _reason(why: str, providers: Sequence[str], name_width: int) -> Cell:
+    """Providers with the same reason share a line, since a short screen has room for only two."""
+    names = ", ".join(providers)
+    width = max(name_width, min(text_width(names), 2 * WIDEST_NAME) + 1) if providers[1:] else name_width
+    return fit(cell(f"{glyphs.UNAVAILABLE} {names}", "muted"), width + 2) + cell(f" {why}", "muted")
 
 
 def _row(candidate: Candidate, name_width: int) -> tuple[Cell, Cell]:

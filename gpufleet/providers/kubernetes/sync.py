@@ -17,7 +17,7 @@ from gpufleet.providers.kubernetes.state import ClusterState, Terms
 from gpufleet.sdk import Changes, Deadline, Inventory, Job, ProviderError, TimedOut
 from gpufleet.sdk.text import counted
 
-COALESCE_SECONDS = 0.3  # A burst of changes gives one report.
+COALESCE_SECONDS = 0.28  # A burst of changes gives one report.
 LOADING_STEP_SECONDS = 0.1
 LONGEST_LOADING_PAUSE_SECONDS = 2
 PENDING_REASON_SECONDS = 3  # How long finished rows wait for the optional collections.

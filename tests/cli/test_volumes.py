@@ -1,14 +1,18 @@
 """Storage that exists, mounted where it is."""
 
-import json
-
 import pytest
 
 from tests.lab.image import IMAGE
 from tests.support.command import write_config
 from tests.support.spending import LAUNCH, configure
+from tests.support.waiting import wait_for
 
 READ = ("--follow", "--", "cat", "/data/set")
+
+
+def create_in_phase(cluster, path, name, spec, phase):
+    cluster.api.create(path, {"metadata": {"name": name}, "spec": spec})
+    wait_for(lambda: cluster.api.get(f"{path}/{name}")["status"]["phase"] == phase, f"{name} to be {phase}")
 
 
 @pytest.mark.xdist_group("cluster")
@@ -19,9 +23,9 @@ def test_a_claim_keeps_files_from_one_job_to_the_next(on_cluster, cluster, names
     size, modes = {"storage": "1Gi"}, {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
     disk = {"capacity": size, "hostPath": {"path": str(folder)}, **modes}
     claim = {"resources": {"requests": size}, "volumeName": namespace, **modes}
-    for kind, name, spec in (("PersistentVolume", namespace, disk), ("PersistentVolumeClaim", "sets", claim)):
-        manifest = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
-        cluster.kubectl("create", "-n", namespace, "-f", "-", stdin=json.dumps(manifest))
+    # A pod that reaches the scheduler before its claim is bound may not be tried again for five minutes.
+    create_in_phase(cluster, "/api/v1/persistentvolumes", namespace, disk, "Available")
+    create_in_phase(cluster, f"/api/v1/namespaces/{namespace}/persistentvolumeclaims", "sets", claim, "Bound")
     run(*launch, "--name", "write", "--follow", "--", "sh", "-c", "echo rows > /data/set")
     assert run(*launch, "--name", "read", *READ).out.endswith("rows\n")
     assert "one node at a time" in run(*launch, "--nodes", "2", "--dry-run", "--", "true").err

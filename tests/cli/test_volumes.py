@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpufleet.providers.kubernetes.kinds import api_path
 from tests.lab.image import IMAGE
 from tests.support.command import write_config
 from tests.support.spending import LAUNCH, configure
@@ -24,8 +25,8 @@ def test_a_claim_keeps_files_from_one_job_to_the_next(on_cluster, cluster, names
     disk = {"capacity": size, "hostPath": {"path": str(folder)}, **modes}
     claim = {"resources": {"requests": size}, "volumeName": namespace, **modes}
     # A pod that reaches the scheduler before its claim is bound may not be tried again for five minutes.
-    create_in_phase(cluster, "/api/v1/persistentvolumes", namespace, disk, "Available")
-    create_in_phase(cluster, f"/api/v1/namespaces/{namespace}/persistentvolumeclaims", "sets", claim, "Bound")
+    create_in_phase(cluster, api_path("v1", "persistentvolumes", None), namespace, disk, "Available")
+    create_in_phase(cluster, api_path("v1", "persistentvolumeclaims", namespace), "sets", claim, "Bound")
     run(*launch, "--name", "write", "--follow", "--", "sh", "-c", "echo rows > /data/set")
     assert run(*launch, "--name", "read", *READ).out.endswith("rows\n")
     assert "one node at a time" in run(*launch, "--nodes", "2", "--dry-run", "--", "true").err
